@@ -1,0 +1,213 @@
+"""The settings of a model, its data and its training, and the checks on them."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from nanolook.errors import require
+from nanolook.layout import Layout, parse_layer_types
+
+FORMAT_VERSION = 1  # of configs, checkpoints, run state and token files
+DTYPES = ("float32", "bfloat16", "float16")
+ROPE_SCALINGS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+LAYOUT_KEYS = (
+    *("sharing", "layer_types", "sliding_window", "force_nodiag", "forward_passes"),
+    *("backward_passes", "use_sequential", "train_kv", "target_layer", "num_encoders"),
+    "num_trained_encoders",
+)
+
+
+def require_format(version: object, where: object) -> None:
+    require(
+        str(version) == str(FORMAT_VERSION),
+        f"{where} has format version {version}, and this nanolook reads version "
+        f"{FORMAT_VERSION}; upgrade nanolook",
+    )
+
+
+def at_least(minimum: float, settings: object, names: str) -> None:
+    for name in names.split():
+        value = getattr(settings, name)
+        require(value is None or value >= minimum, f"{name} is {value}; use {minimum} or more")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Names and defaults are those of Hugging Face's Llama, and of whyNLP/LCKV for sharing."""
+
+    vocab_size: int = 32000
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int | None = None  # default: one for each query head
+    head_dim: int | None = None  # default: hidden_size / num_attention_heads
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None  # rope_type, and its keys in ROPE_SCALINGS
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    initializer_range: float = 0.02
+    bos_token_id: int | None = 1
+    eos_token_id: tuple[int, ...] = (2,)
+
+    sharing: str | None = None  # the notation of layer_types: lckv, cla or index
+    layer_types: str | None = None  # or a name such as sandwich-top-3; default: no sharing
+    sliding_window: int = 4096
+    force_nodiag: bool = False
+    forward_passes: int | None = None  # m, the passes over a span without gradient; default 7
+    backward_passes: int | None = None  # b, the passes with gradient; default 2
+    use_sequential: bool = False  # token by token, in training and in prompts
+    train_kv: bool = False  # add the K/V change between the last two passes to the loss
+    target_layer: int | None = None
+    num_encoders: int | None = None  # m + b - 1
+    num_trained_encoders: int | None = None  # b - 1
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "vocab_size hidden_size intermediate_size num_hidden_layers head_dim")
+        at_least(1, self, "num_attention_heads num_key_value_heads max_position_embeddings")
+        at_least(1, self, "sliding_window backward_passes rope_theta")
+        at_least(0, self, "forward_passes num_trained_encoders rms_norm_eps initializer_range")
+        heads = self.num_attention_heads
+        require(self.num_hidden_layers <= 1024, "num_hidden_layers is over the limit of 1,024")
+        require(
+            heads % self.kv_heads == 0,
+            f"num_key_value_heads ({self.kv_heads}) must divide num_attention_heads ({heads})",
+        )
+        require(
+            self.head_dim or self.hidden_size % heads == 0,
+            f"num_attention_heads ({heads}) must divide hidden_size, unless you set head_dim",
+        )
+        require(self.head_size % 2 == 0, f"head_dim is {self.head_size}; RoPE needs an even one")
+        if self.rope_scaling:
+            kind = str(self.rope_scaling.get("rope_type"))
+            require(
+                kind in ROPE_SCALINGS, f"rope_type {kind} is not implemented: linear, llama3 are"
+            )
+            for key in ROPE_SCALINGS[kind]:
+                value = self.rope_scaling.get(key)
+                require(
+                    isinstance(value, int | float) and value > 0, f"{kind} RoPE needs {key} > 0"
+                )
+        require(
+            self.target_layer is None or self.sharing == "lckv",
+            "target_layer belongs to the lckv notation; set sharing to lckv or leave it out",
+        )
+        backward = self.passes[1]
+        require(not self.train_kv or backward >= 2, "train_kv needs backward_passes of 2 or more")
+        self.layout  # noqa: B018 (a wrong layout fails here, before any work)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @cached_property
+    def passes(self) -> tuple[int, int]:
+        """m and b, from either pair of names."""
+        forward, backward = self.forward_passes, self.backward_passes
+        if self.num_trained_encoders is not None:
+            require(backward is None, "set backward_passes or num_trained_encoders, not both")
+            backward = self.num_trained_encoders + 1
+        backward = backward or 2
+        if self.num_encoders is not None:
+            require(forward is None, "set forward_passes or num_encoders, not both")
+            forward = self.num_encoders + 1 - backward
+        elif forward is None:  # lckv's default fixes the total; index's fixes m
+            forward = 9 - backward if self.sharing == "lckv" else 7
+        require(
+            forward >= 0, f"{backward} passes with gradient need num_encoders >= {backward - 1}"
+        )
+        return forward, backward
+
+    @cached_property
+    def layout(self) -> Layout:
+        text = self.layer_types
+        sources, slides = parse_layer_types(
+            text, self.sharing, self.num_hidden_layers, self.target_layer
+        )
+        in_lckv_notation = self.sharing == "lckv" and (text or "")[:1].isdigit()
+        windows = [self.sliding_window if slide else None for slide in slides]
+        return Layout(sources, windows, self.force_nodiag or in_lckv_notation)
+
+    def with_layout(self, **settings: Any) -> "ModelConfig":
+        """The same shape with a new layout: no sharing setting carries over."""
+        return replace(self, **{key: getattr(ModelConfig, key) for key in LAYOUT_KEYS} | settings)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: tuple[str, ...] = ()  # files, folders or globs; default: Python's standard library
+    validation: tuple[str, ...] = ()  # default: the last `holdout` of the training tokens
+    holdout: float = 0.01
+    text_key: str = "text"  # the field of a JSON Lines record
+    tokenizer: str | None = None  # a file, folder or hub id; default: trained on first use
+    block_size: int = 256
+    bos_each_row: bool = False
+    cache_dir: str | None = None  # for token files; default: OUT_DIR/tokens
+
+    def __post_init__(self) -> None:
+        at_least(2, self, "block_size")
+        require(0 <= self.holdout < 1, f"holdout is {self.holdout}; use a share from 0 to below 1")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    out_dir: str | None = None  # default: out/ and the config file's name
+    init_from: str | None = None  # a checkpoint or hub id
+    init_kv: str = "average"  # or copy: how init_from's K/V weights enter a new layout
+    steps: int | None = None  # wins over epochs
+    epochs: float = 1.0
+    batch_size: int = 16  # rows in one optimizer step, over all processes
+    accumulation: int = 1  # each process takes its share in this many parts
+    lr: float = 3e-4
+    min_lr_ratio: float = 0.1
+    warmup_ratio: float = 0.015
+    weight_decay: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    grad_clip: float = 1.0  # 0: off
+    seed: int = 0
+    device: str = "auto"
+    dtype: str = "auto"  # of autocast; auto is bfloat16 on CUDA and float32 on a CPU
+    kernels: str = "auto"
+    compile: bool = False
+    activation_checkpointing: bool = False
+    parallel: str = "ddp"  # or fsdp; used under torchrun
+    log_every: int = 10
+    eval_every: int = 500
+    eval_rows: int = 64  # 0: no validation
+    save_every: int = 500
+    tensorboard: bool = False
+
+    def __post_init__(self) -> None:
+        at_least(1, self, "steps batch_size accumulation log_every eval_every save_every")
+        at_least(0, self, "lr weight_decay grad_clip seed eval_rows")
+        require(self.epochs > 0, f"epochs is {self.epochs}; use a positive number")
+        for name in ("min_lr_ratio", "warmup_ratio", "beta1", "beta2"):
+            value = getattr(self, name)
+            in_range = 0 <= value < 1 or (value == 1 and name.endswith("ratio"))
+            require(in_range, f"{name} is {value}; use a share between 0 and 1")
+        for name, choices in (
+            ("init_kv", ("average", "copy")),
+            ("dtype", ("auto", "float32", "bfloat16")),
+            ("parallel", ("ddp", "fsdp")),
+        ):
+            value = getattr(self, name)
+            require(value in choices, f"{name} is {value!r}; use {' or '.join(choices)}")
+
+
+@dataclass(frozen=True)
+class Config:
+    # The model's settings as given: train.init_from and the tokenizer supply the rest.
+    model: dict[str, Any] = field(default_factory=dict)
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()

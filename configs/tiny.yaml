@@ -1,0 +1,25 @@
+# A tiny standard Llama: every layer has its own keys and values.
+# A few minutes on two cores. Every key is described in docs/training.md.
+model:
+  vocab_size: 2048  # the size of the tokenizer, which is trained on first use
+  hidden_size: 128
+  intermediate_size: 352
+  num_hidden_layers: 6
+  num_attention_heads: 4
+  num_key_value_heads: 2
+  max_position_embeddings: 512
+  tie_word_embeddings: true
+
+data:
+  train: []  # files, folders or globs; none means the source of Python's standard library
+  block_size: 128
+
+train:
+  steps: 400
+  batch_size: 8
+  lr: 3e-3
+  warmup_ratio: 0.05
+  log_every: 20
+  eval_every: 200
+  eval_rows: 16
+  save_every: 100

@@ -1,0 +1,47 @@
+"""Which device to run on, and whether something fits in it."""
+
+import os
+
+import torch
+
+from nanolook.errors import UserError, require
+
+
+def pick_device(name: str | torch.device = "auto") -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, index = str(name).partition(":")
+    known = kind in ("cpu", "cuda") and (index.isdigit() or not colon)
+    require(known, f"device {name} is not supported; use cpu, cuda or cuda:N")
+    if kind == "cuda":
+        found = torch.cuda.device_count()
+        require(int(index or 0) < found, f"device {name}: PyTorch sees {found} GPUs; use cpu")
+        if index:
+            torch.cuda.set_device(int(index))  # Triton launches on the current device
+    return torch.device(name)
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        name = "bfloat16" if device.type == "cuda" else "float32"
+    return getattr(torch, name)
+
+
+def require_memory(nbytes: int, device: torch.device, what: str, mend: str) -> None:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        available = torch.cuda.mem_get_info(device)[0] + idle
+    else:
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if nbytes > available:
+        raise UserError(
+            f"{what} needs {format_bytes(nbytes)} but {device} has {format_bytes(available)}; {mend}"
+        )
+
+
+def format_bytes(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024 or unit == "GiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:,.{0 if unit == 'B' else 1}f} {unit}"

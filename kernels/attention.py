@@ -1,0 +1,179 @@
+"""Masked lookahead attention: the rows of a tree against a cached prefix and their ancestors."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanolook.kernels.jit import Kernel, cdiv, dense_last, power_of_two
+from nanolook.kernels.mask import TreeMask
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+PROGRAMS = 264  # enough to fill a large GPU twice; the keys are split until there are this many
+MAX_SPLITS = 32
+NO_LIMIT = 1 << 30
+
+
+def tree_attention(
+    q: Tensor, keys: Tensor, values: Tensor, mask: TreeMask, q_sink: Tensor | None = None
+) -> Tensor:
+    """q [B, Q, H, D] and keys, values [B, KV heads, slots, D] give [B, Q, H, D].
+
+    `q_sink` is q at another rotation, and scores the sinks. A row that sees nothing gives zeros.
+    """
+    visible, position = mask.dense
+    used = visible.shape[2]
+    q, keys, values = q.transpose(1, 2), keys[:, :, :used], values[:, :, :used]
+    if q_sink is not None:  # twice the features: sinks meet q_sink, and the other keys meet q
+        is_sink = (position < mask.rule.sink)[..., None]
+        q = torch.cat([q, q_sink.transpose(1, 2)], dim=3)
+        keys = torch.cat([keys * ~is_sink, keys * is_sink], dim=3)
+    out = F.scaled_dot_product_attention(
+        q, keys, values, visible[:, None], scale=values.shape[3] ** -0.5, enable_gqa=True
+    )
+    return out.transpose(1, 2)
+
+
+@Kernel
+def attention_kernel(
+    q_ptr, q_sink_ptr, keys_ptr, values_ptr, out_ptr, log_total_ptr,
+    lengths_ptr, positions_ptr, enter_ptr, leave_ptr, query_positions_ptr, query_enter_ptr,
+    lengths_batch, positions_batch, enter_batch, leave_batch, query_positions_batch,
+    query_enter_batch, kv_batch, kv_head, kv_slot,
+    queries, staged_rows, reach, sink, pinned, ring_size, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, NODIAG: tl.constexpr,
+    SINKS: tl.constexpr, WRAPS: tl.constexpr, SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    b = (tl.program_id(0) // KV_HEADS).to(tl.int64)
+    head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
+    split = tl.program_id(2)
+
+    # A tile's rows are (query, head of the group) pairs, so that one K/V load serves the group.
+    m = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
+    query, is_query = m // GROUP, m < queries * GROUP
+    row = ((b * queries + query) * KV_HEADS + head) * GROUP + m % GROUP  # in [B, Q, H]
+    d = tl.arange(0, BLOCK_D)[None, :]
+    in_tile = is_query[:, None] & (d < D)
+    q = tl.load(q_ptr + row[:, None] * D + d, in_tile, 0.0)
+    if SINKS:
+        q_sink = tl.load(q_sink_ptr + row[:, None] * D + d, in_tile, 0.0)
+    here = tl.load(query_positions_ptr + b * query_positions_batch + query, is_query, 0)
+    entered = tl.load(query_enter_ptr + b * query_enter_batch + query, is_query, 0)
+    here, entered = here.to(tl.int32)[:, None], entered.to(tl.int32)[:, None]
+
+    # The keys are the sinks, then the prefix within reach, then the staged rows.
+    length = tl.load(lengths_ptr + b * lengths_batch).to(tl.int32)
+    oldest = tl.maximum(length - reach, 0)
+    sinks = tl.minimum(sink, oldest)
+    count = sinks + length + staged_rows - oldest
+    share = tl.cdiv(count, SPLITS * BLOCK_N) * BLOCK_N
+    stop = tl.minimum(count, (split + 1) * share)
+
+    peak = tl.full([BLOCK_M], -1e30, tl.float32)  # finite, so that an empty row makes no NaN
+    total = tl.zeros([BLOCK_M], tl.float32)
+    out = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    for start in range(split * share, stop, BLOCK_N):
+        n = start + tl.arange(0, BLOCK_N)
+        is_key = n < stop
+        index = tl.where(n < sinks, n, n - sinks + oldest)
+        slot = index
+        if WRAPS:
+            slot = tl.where(index < pinned, index, pinned + (index - pinned) % (ring_size - pinned))
+        offsets = b * kv_batch + head * kv_head + slot[:, None].to(tl.int64) * kv_slot + d
+        k = tl.load(keys_ptr + offsets, is_key[:, None] & (d < D), 0.0)
+        v = tl.load(values_ptr + offsets, is_key[:, None] & (d < D), 0.0)
+
+        # Only staged rows load anything for the mask; the prefix is everyone's ancestor.
+        staged, j = is_key & (index >= length), index - length
+        position = tl.load(positions_ptr + b * positions_batch + j, staged, 0).to(tl.int32)
+        position = tl.where(staged, position, index)[None, :]
+        enter = tl.load(enter_ptr + b * enter_batch + j, staged, 0).to(tl.int32)
+        leave = tl.load(leave_ptr + b * leave_batch + j, staged, 1 << 30).to(tl.int32)
+        visible = is_key[None, :] & (enter[None, :] <= entered) & (entered < leave[None, :])
+        visible &= (here - position <= reach) | (position < sink)
+        if NODIAG:
+            visible &= position < here
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if SINKS:  # noqa: SIM102 (the outer test is decided at compile time)
+            if (start < sink) | (length < sink):
+                sink_scores = tl.dot(q_sink, tl.trans(k), input_precision="ieee")
+                scores = tl.where(position < sink, sink_scores, scores)
+        scores = tl.where(visible, scores * scale, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * fade + tl.sum(weights, 1)
+        out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
+        peak = new_peak
+
+    total = tl.maximum(total, 1e-30)
+    row = row * SPLITS + split
+    tl.store(out_ptr + row[:, None] * D + d, out / total[:, None], in_tile)
+    if SPLITS > 1:
+        tl.store(log_total_ptr + row, peak + tl.log2(total), is_query)
+
+
+@Kernel
+def merge_kernel(
+    parts_ptr, log_total_ptr, out_ptr, D: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    split, d = row * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK_D)
+    log_total = tl.load(log_total_ptr + split)
+    weights = tl.exp2(log_total - tl.max(log_total))
+    parts = tl.load(parts_ptr + split[:, None] * D + d[None, :], d[None, :] < D, 0.0)
+    tl.store(out_ptr + row * D + d, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), d < D)
+
+
+@torch.library.custom_op("nanolook::tree_attention", mutates_args=())
+def forward(
+    q: Tensor, q_sink: Tensor, keys: Tensor, values: Tensor, tree: list[Tensor],
+    nodiag: bool, reach: int, sink: int, pinned: int,
+) -> Tensor:  # fmt: skip
+    batch, queries, heads, size = q.shape
+    kv_heads, slots = keys.shape[1:3]
+    if keys.stride() != values.stride() or keys.stride(3) != 1:
+        keys, values = keys.contiguous(), values.contiguous()
+    tree = [dense_last(tensor) for tensor in tree]
+    group, wide = heads // kv_heads, q.dtype == torch.float32
+    block_m = min(max(power_of_two(queries * group), 16), 32 if wide else 64)
+    block_n, block_d = 32 if wide else 64, max(power_of_two(size), 16)
+    tiles = cdiv(queries * group, block_m)
+    # The grid depends on shapes alone and lengths are read on the device: a graph can replay it.
+    splits = min(cdiv(PROGRAMS, batch * kv_heads * tiles), cdiv(slots, 2 * block_n), MAX_SPLITS)
+    splits = power_of_two(splits)
+    out = q.new_empty(q.shape)
+    log_total = q.new_empty(batch * queries * heads, splits, dtype=torch.float32)
+    parts = log_total.new_empty(*log_total.shape, size) if splits > 1 else out
+    attention_kernel[(batch * kv_heads, tiles, splits)](
+        q.contiguous(), q_sink.contiguous(), keys, values, parts, log_total,
+        *tree, *(tensor.stride(0) for tensor in tree), *keys.stride()[:3],
+        queries, tree[1].shape[1], reach, sink, pinned, slots, math.log2(math.e) * size**-0.5,
+        KV_HEADS=kv_heads, GROUP=group, D=size, NODIAG=nodiag, SINKS=sink > 0,
+        WRAPS=reach < NO_LIMIT, SPLITS=splits, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d,
+        num_stages=2,
+    )  # fmt: skip
+    if splits > 1:
+        merge_kernel[(len(parts),)](parts, log_total, out, D=size, SPLITS=splits, BLOCK_D=block_d)
+    return out
+
+
+forward.register_fake(lambda q, *_: q.new_empty(q.shape))
+
+
+def tree_attention_triton(
+    q: Tensor, keys: Tensor, values: Tensor, mask: TreeMask, q_sink: Tensor | None = None
+) -> Tensor:
+    tree = [mask.lengths, mask.positions, mask.enter, mask.leave]
+    tree += [mask.query_positions, mask.query_enter]
+    nodiag, reach, sink = mask.rule
+    reach = NO_LIMIT if reach is None else min(reach, NO_LIMIT)
+    q_sink = q if q_sink is None else q_sink
+    return forward(q, q_sink, keys, values, tree, nodiag, reach, sink, mask.ring.pinned)

@@ -1,0 +1,110 @@
+"""One process, or many under torchrun: DDP and FSDP2."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from nanolook.config import TrainConfig
+from nanolook.hardware import pick_device
+from nanolook.model import Llama
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier()
+
+    @contextmanager
+    def leader_first(self) -> Iterator[None]:
+        """The others enter once the leader has left, and find its files."""
+        if not self.leads:
+            self.barrier()
+        yield
+        if self.leads:
+            self.barrier()
+
+    def mean(self, values: Tensor) -> list[float]:
+        if self.size > 1:
+            dist.all_reduce(values)
+        return (values / self.size).tolist()
+
+
+@contextmanager
+def join_world(device_name: str) -> Iterator[World]:
+    device = pick_device(device_name)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield World(device)
+        return
+    if device.type == "cuda":
+        device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    # The wait is long because the leader may be tokenizing a large corpus.
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=24)
+    )
+    yield World(device, dist.get_rank(), dist.get_world_size())
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def prepare(model: Llama, settings: TrainConfig, world: World) -> nn.Module:
+    """Checkpoint, then compile, then shard, block by block. Returns the module to call."""
+    model.model.recompute = settings.activation_checkpointing
+    if settings.compile:
+        # A block has a variant for each role, with and without gradient.
+        torch._dynamo.config.recompile_limit = 64
+        for block in model.model.layers:
+            block.compile()
+    if world.size > 1 and settings.parallel == "fsdp":
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(world.device.type, (world.size,))
+        # A span's blocks stay in the root's group: gathered once a step, whatever the passes.
+        for stage in model.config.layout.stages:
+            if len(stage) == 1:
+                fully_shard(model.model.layers[stage[0]], mesh=mesh)
+        fully_shard(model, mesh=mesh, reshard_after_forward=False)
+        return model
+    model.to(world.device)
+    if world.size == 1:
+        return model
+    one_pass = bool(model.config.layout.spans) and model.config.passes[1] == 1
+    return DistributedDataParallel(model, find_unused_parameters=one_pass)
+
+
+def accumulating(module: nn.Module, more_to_come: bool) -> AbstractContextManager[Any]:
+    """DDP waits for the last part. FSDP reduces every part, to keep gradients sharded."""
+    waits = more_to_come and isinstance(module, DistributedDataParallel)
+    return module.no_sync() if waits else nullcontext()  # type: ignore[operator]
+
+
+def reshard(model: Llama) -> None:
+    """After a forward pass with no backward one, FSDP's root is still gathered."""
+    getattr(model, "reshard", lambda: None)()
+
+
+def whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def gather_weights(model: Llama, world: World) -> dict[str, Tensor]:
+    """Every rank calls this; the leader gets the weights."""
+    gathered = ((name, whole(weight)) for name, weight in model.state_dict().items())
+    return {name: weight.cpu() for name, weight in gathered if world.leads}
