@@ -1,6 +1,7 @@
 """From what a user typed for a checkpoint to a folder on disk."""
 
 import re
+import sys
 from pathlib import Path
 
 from nanolook.errors import UserError, first_line, require
@@ -33,8 +34,14 @@ def find_folder(name: str | Path | None, weights: bool = True) -> Path:
 
 
 def download(hub_id: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download  # slow to import, and often unneeded
+    from huggingface_hub import (
+        errors,
+        snapshot_download,
+        utils,
+    )  # slow to import, and often unneeded
 
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()
     try:
         return Path(snapshot_download(hub_id, allow_patterns=patterns))
     except errors.GatedRepoError:

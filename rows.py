@@ -66,10 +66,11 @@ class StepPlan:
 
     rows: int
     wanted: int
+    has_unread: bool  # if not, every row is wanted, in order
     passes: int = 1  # over each cyclic span
     first: int = 0  # the batch is the cache's sequences from this one on
-    trim: int = 0  # in this many last layers, only the wanted rows attend
     tolerance: float = 0.0  # passes end early once K/V move by less than this share
+    trim: int = 0  # in this many last layers, only the wanted rows attend
     static: bool = False  # no shape may depend on the cache's lengths
 
 
@@ -80,7 +81,7 @@ class Step:
         self.tokens, depth, self.enter, self.leave, self.wanted, self.lengths = packed.split(
             [plan.rows] * 4 + [plan.wanted, 1], dim=1
         )
-        self.has_unread = plan.wanted < plan.rows
+        self.has_unread = plan.has_unread
         self.positions = self.lengths + depth  # [B, T]
         self.query_positions, self.query_enter = self.positions, self.enter
         self.cos, self.sin = rotation(self.positions, cache.config)

@@ -1,0 +1,257 @@
+"""The one decode loop:
+
+propose trees -> stage them -> walk the accepted path -> commit it -> tell the drafter
+"""
+
+import copy
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nanolook.draft import Drafter, Prediction, Tree
+from nanolook.errors import UserError, require
+from nanolook.kvcache import Streaming
+from nanolook.model import Llama
+from nanolook.runner import Prefill, Runner
+from nanolook.sampling import Sampler, Sampling, likeliest
+from nanolook.textstream import TextStream
+from nanolook.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Token:
+    index: int  # of its prompt
+    id: int
+    text: str  # what became certain with it: "" in the middle of a character
+    guessed: bool  # it was an accepted guess
+
+
+@dataclass
+class Completion:
+    index: int
+    ids: list[int] = field(default_factory=list)  # the new tokens, a final EOS included
+    text: str = ""
+    steps: int = 0  # model calls after the prefill
+    passes: int = 0  # over cyclic spans, in those calls
+    prefill_s: float = 0.0
+    decode_s: float = 0.0  # of the steps that it took part in
+    finish: str | None = None  # eos, stop, length or context
+
+
+class Generation:
+    """One sequence under way."""
+
+    def __init__(
+        self, decoder: "Decoder", index: int, prompt: list[int], settings: Sampling, repeat: int
+    ) -> None:
+        self.text, self.result = list(prompt), Completion(index)
+        self.sampler = Sampler(settings, self.text, repeat)
+        self.drafter = copy.copy(decoder.drafter)
+        self.stream = decoder.tokenizer and TextStream(decoder.tokenizer, prompt, settings.stop)
+        self.eos = decoder.model.config.eos_token_id if settings.eos is None else settings.eos
+        self.end = decoder.last_length(prompt, settings)
+        self.end_reason = (
+            "length" if self.end == len(prompt) + settings.max_new_tokens else "context"
+        )
+        self.result.finish = None if settings.max_new_tokens else "length"
+
+    def emit(self, token: int, guessed: bool) -> Token:
+        self.text.append(token)
+        self.result.ids.append(token)
+        at_end = self.end_reason if len(self.text) == self.end else None
+        finish, piece = "eos" if token in self.eos else at_end, ""
+        if self.stream:
+            piece = self.stream.push(None if finish == "eos" else token, last=bool(finish))
+            finish = "stop" if self.stream.stopped else finish
+        self.result.text += piece
+        self.result.finish = finish
+        return Token(self.result.index, token, piece, guessed)
+
+
+class Decoder:
+    def __init__(
+        self,
+        model: Llama,
+        tokenizer: Tokenizer | None = None,
+        drafter: Drafter | None = None,
+        batch_size: int = 1,
+        streaming: Streaming | None = None,
+        prefill: Prefill | None = None,
+        keep_cache: bool = False,
+    ) -> None:
+        """With `keep_cache`, a prompt reuses the K/V of as much of the last text as it repeats."""
+        require(batch_size >= 1, f"the batch size is {batch_size}; use 1 or more")
+        require(batch_size == 1 or not keep_cache, "a kept cache needs a batch size of 1")
+        if tokenizer:
+            tokenizer.require_fits(model.config.vocab_size)
+        self.model, self.tokenizer, self.drafter = model, tokenizer, drafter or Drafter()
+        self.batch_size, self.keep_cache = batch_size, keep_cache
+        self.runner = Runner(model, self.drafter.max_rows, streaming, prefill)
+        self.drafter.cyclic = self.runner.cyclic
+        self.last_text: list[int] = []
+        self.decode_s = 0.0  # in all steps so far
+        self.on_step: Callable[[Tree], None] | None = None
+
+    def stream(self, prompt: Prompt, settings: Sampling | None = None) -> Iterator[Token]:
+        """Yields one prompt's tokens as they come."""
+        return (event for event in self.run([prompt], settings) if isinstance(event, Token))
+
+    def generate(
+        self, prompts: Sequence[Prompt], settings: Sampling | None = None
+    ) -> list[Completion]:
+        """One completion a prompt, in the prompts' order."""
+        done = [event for event in self.run(prompts, settings) if isinstance(event, Completion)]
+        return sorted(done, key=lambda completion: completion.index)
+
+    @torch.inference_mode()
+    def run(
+        self, prompts: Sequence[Prompt], settings: Sampling | None = None
+    ) -> Iterator[Token | Completion]:
+        """Yields every token, and each completion when it ends. A freed place is filled at once."""
+        settings = settings or Sampling()
+        require(not isinstance(prompts, str), "give a list of prompts, or call stream() for one")
+        require(self.tokenizer or not settings.stop, "stop strings need a tokenizer")
+        encoded = [self.encode(prompt) for prompt in prompts]
+        if not encoded:
+            return
+        self.reserve(encoded, settings)
+        waiting, repeats = deque(enumerate(encoded)), Counter[tuple[int, ...]]()
+        active: list[Generation] = []  # active[b] owns sequence b of the cache
+        while waiting or active:
+            if waiting and len(active) < self.batch_size:
+                index, prompt = waiting.popleft()
+                active.append(Generation(self, index, prompt, settings, repeats[tuple(prompt)]))
+                repeats[tuple(prompt)] += 1
+                if not active[-1].result.finish:
+                    yield self.prefill(active[-1], len(active) - 1)
+            else:
+                yield from self.step(active)
+            for b in reversed(range(len(active))):
+                if active[b].result.finish:
+                    yield active[b].result
+                    last = active.pop()
+                    if b < len(active):  # close the gap, so that no step computes an empty place
+                        active[b] = last
+                        self.runner.cache.copy(b, self.runner.cache, len(active))
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        config = self.model.config
+        if isinstance(prompt, str) and prompt:
+            if self.tokenizer is None:
+                raise UserError("the checkpoint has no tokenizer; give the prompt as token ids")
+            prompt = self.tokenizer.encode(prompt)
+        ids = [int(token) for token in prompt]
+        if not ids:
+            bos = config.bos_token_id
+            bos = self.tokenizer.bos_id if bos is None and self.tokenizer else bos
+            if bos is None:
+                raise UserError("the prompt is empty and the model has no BOS; give a prompt")
+            ids = [bos]
+        for token in (min(ids), max(ids)):
+            in_range = 0 <= token < config.vocab_size
+            require(in_range, f"token id {token} is out of range; use 0 to {config.vocab_size - 1}")
+        require(
+            self.runner.streaming or len(ids) < self.runner.context,
+            f"the prompt has {len(ids)} tokens, which leaves no room in the model's context of "
+            f"{self.runner.context}; shorten it or set --window",
+        )
+        return ids
+
+    def reserve(self, prompts: Sequence[list[int]], settings: Sampling) -> None:
+        longest = max(prompts, key=len)
+        batch, length = min(self.batch_size, len(prompts)), self.last_length(longest, settings)
+        self.runner.reserve(batch, length, len(longest), self.keep_cache)
+
+    def last_length(self, prompt: list[int], settings: Sampling) -> int:
+        length = len(prompt) + settings.max_new_tokens
+        return length if self.runner.streaming else min(length, self.runner.context)
+
+    def prefill(self, generation: Generation, sequence: int) -> Token:
+        started, text, shared = time.perf_counter(), generation.text, 0
+        if self.keep_cache:  # the last token always runs again, for its logits
+            most = min(len(self.last_text), len(text) - 1)
+            shared = next((i for i in range(most) if text[i] != self.last_text[i]), most)
+        kept = self.runner.cache.rewind(sequence, shared)
+        self.last_text = text
+        logits = self.runner.prefill(sequence, text[kept:])
+        token = generation.emit(int(generation.sampler.choose(logits, [[]])), guessed=False)
+        generation.drafter.start(text)
+        generation.result.prefill_s = time.perf_counter() - started
+        return token
+
+    def step(self, active: list[Generation]) -> list[Token]:
+        started = time.perf_counter()
+        trees = self.drafter.propose_batch(
+            [each.drafter for each in active],
+            [each.text for each in active],
+            [each.end - len(each.text) - 1 for each in active],  # deeper rows could emit nothing
+        )
+        logits, passes = self.runner.step(trees, self.drafter.trim)
+        choices, predictions = self.read(logits, active, trees)
+
+        emitted, paths = [], []
+        for generation, tree, choose in zip(active, trees, choices, strict=True):
+            rows, tokens = walk(tree, choose)
+            for count, token in enumerate(tokens, 1):
+                emitted.append(generation.emit(token, guessed=count < len(tokens)))
+                if generation.result.finish:
+                    break
+            paths.append(rows[:count])  # nothing past a stop is kept
+        self.runner.cache.commit(paths)
+        for generation, tree, predicted in zip(active, trees, predictions, strict=True):
+            generation.drafter.observe(generation.text, tree, predicted)
+
+        seconds = time.perf_counter() - started
+        self.drafter.timed(seconds, len(emitted))
+        self.decode_s += seconds
+        for generation, tree in zip(active, trees, strict=True):
+            generation.result.steps += 1
+            generation.result.passes += passes
+            generation.result.decode_s += seconds
+            if self.on_step:
+                self.on_step(tree)
+        return emitted
+
+    def read(
+        self, logits: Tensor, active: list[Generation], trees: list[Tree]
+    ) -> tuple[list[Callable[[int], int]], list[dict[int, Prediction]]]:
+        """For each sequence: its next token after any candidate row, and the model's predictions."""
+        top = likeliest(logits, self.drafter.top_k) if self.drafter.top_k else ()
+        top = tuple(tensor.to("cpu", non_blocking=True) for tensor in top)
+
+        def choose(b: int, rows: list[int]) -> Tensor:
+            places = [trees[b].wanted.index(row) for row in rows]
+            chosen = logits[b, places[0] : places[-1] + 1]
+            if len(chosen) > len(places):
+                chosen = logits[b, torch.tensor(places).to(logits.device, non_blocking=True)]
+            return active[b].sampler.choose(chosen, [trees[b].path(row) for row in rows])
+
+        choices: list[Callable[[int], int]]
+        if logits.is_cuda or self.runner.static:  # every candidate now, for the step's one sync
+            every = [choose(b, list(tree.candidates)) for b, tree in enumerate(trees)]
+            tokens = iter(torch.cat(every).tolist())
+            choices = [{row: next(tokens) for row in tree.candidates}.__getitem__ for tree in trees]
+        else:  # only the rows that the walk reaches
+            choices = [partial(lambda b, row: int(choose(b, [row])), b) for b in range(len(trees))]
+        predictions: list[dict[int, Prediction]] = [{} for _ in trees]
+        for b, (ids, shares) in enumerate(zip(*(tensor.tolist() for tensor in top), strict=True)):
+            predictions[b] = dict(zip(trees[b].wanted, map(Prediction, ids, shares), strict=False))
+        return choices, predictions
+
+
+def walk(tree: Tree, choose: Callable[[int], int]) -> tuple[list[int], list[int]]:
+    """Follows candidates while they are the model's own choice. Returns the rows reached, and the
+    token chosen after each. No choice looks at the guesses, which is why the output is exact.
+    """
+    rows, tokens = [0], [choose(0)]
+    while tokens[-1] in tree.candidates[rows[-1]]:
+        rows.append(tree.candidates[rows[-1]][tokens[-1]])
+        tokens.append(choose(rows[-1]))
+    return rows, tokens

@@ -1,0 +1,204 @@
+"""The adaptive drafter, `--decode auto`.
+
+It grows one tree, likeliest row first, from three kinds of evidence: what followed the same tokens
+in this text, what the model predicted after them at any row computed so far (rejected ones too),
+and the N-grams of a small lookahead window. evidence.py learns how far to trust each, pacing.py
+measures what rows cost, and the tree stops at the size with the most expected tokens a second.
+"""
+
+import heapq
+from collections.abc import Hashable, Sequence
+from operator import itemgetter
+from typing import Any
+
+from nanolook.draft import MAX_ROWS, Drafter, Prediction, Tree
+from nanolook.errors import require
+from nanolook.evidence import Evidence, Shares, Table, chances, learn, strong
+from nanolook.graphs import SIZES
+from nanolook.lookahead import Window
+from nanolook.pacing import Pacer, Shape
+
+Context = tuple[int, ...]  # the last few tokens
+CONTEXT = 8
+TOP_K = 8
+WINDOW_W, WINDOW_N = 4, 3
+WINDOW_ROWS = WINDOW_W * (WINDOW_N - 1) - 1
+
+# A source is a table and a slice of the context. The weights are where learning starts.
+SOURCES: dict[tuple[str, int | None, int | None], tuple[float, float, float]] = {
+    ("text", -1, None): (0.3, 1.0, 0.0),
+    ("text", -2, None): (0.3, 0.7, 0.0),
+    ("text", -4, None): (0.3, 0.7, 0.0),
+    ("text", -8, None): (0.3, 0.7, 0.0),
+    ("model", 0, 0): (0.0, 2.0, 4.0),  # whatever the context
+    ("model", -1, None): (0.5, 3.0, 0.3),
+    ("model", -2, None): (0.5, 2.0, 0.3),
+    ("model", -4, None): (0.3, 2.0, 0.3),
+    ("model", -3, -1): (0.3, 1.5, 0.0),  # after a wrong guess in the last token's place
+    ("window", -1, None): (0.3, 0.5, 0.0),
+    ("runner-up", 0, 0): (0.5, 1.0, 0.0),  # what nearly came last often comes next
+}
+
+
+def key_of(context: Context, start: int | None, stop: int | None) -> Hashable:
+    return (context[start:stop], stop) if stop else context[start:stop]
+
+
+class Growth:
+    """One sequence's possible rows, found likeliest first, so that every prefix is a tree."""
+
+    def __init__(self, drafter: "Adaptive", context: Context, max_depth: int) -> None:
+        self.drafter, self.max_depth = drafter, max_depth
+        self.parents, self.depths, self.contexts, self.chances = [-1], [0], [context], [1.0]
+        self.frontier: list[tuple[float, int, int]] = []  # minus the chance, parent, token
+        self.expanded = 0
+
+    def next_chance(self) -> float:
+        """No row still to come is likelier than this."""
+        if self.expanded < len(self.parents):
+            row, self.expanded = self.expanded, self.expanded + 1
+            if self.depths[row] < self.max_depth:
+                children = self.drafter.expect(self.contexts[row], root=not row)[0]
+                for token, chance in sorted(children.items(), key=itemgetter(1))[-24:]:
+                    heapq.heappush(self.frontier, (-chance * self.chances[row], row, token))
+        return -self.frontier[0][0] if self.frontier else 0.0
+
+    def grow(self, rows: int) -> None:
+        while len(self.parents) < rows and self.next_chance():
+            chance, parent, token = heapq.heappop(self.frontier)
+            self.parents.append(parent)
+            self.depths.append(self.depths[parent] + 1)
+            self.contexts.append((*self.contexts[parent][1 - CONTEXT :], token))
+            self.chances.append(-chance)
+
+
+class Adaptive(Drafter):
+    name = "auto"
+
+    def __init__(self, rows: int | None = None, keep: bool = True) -> None:
+        """`rows` fixes the tree's size. With `keep`, what is learned serves later prompts too."""
+        require(rows is None or 1 <= rows <= MAX_ROWS, f"rows is {rows}; use 1 to {MAX_ROWS:,}")
+        self.rows, self.keep, self.max_rows = rows, keep, rows or 128
+        self.pacer, self.shape = Pacer(), Shape(1, 0)
+        self.forget()
+
+    def forget(self) -> None:
+        self.predictions = Table(limit=200_000, memory=16)
+        # For each source, one set of weights for a context seen once, and one for more often.
+        self.weights = {source: (list(start), list(start)) for source, start in SOURCES.items()}
+        self.window_record = [1.0, 20.0]  # tokens that only the window foresaw, and its steps
+
+    def start(self, text: list[int]) -> None:
+        if not self.keep:
+            self.forget()
+        self.tables = {
+            "model": self.predictions,
+            "text": Table(limit=50_000, memory=4),
+            "window": Table(limit=5_000, memory=4),
+            "runner-up": Table(limit=1, memory=1),
+        }
+        self.window: Window | None = None
+        self.read = max(1, len(text) - 10_000)  # the text table holds the tokens before this
+        self.expected: dict[Context, tuple[Evidence, tuple[Shares, float]]] = {}
+        self.growth: Growth | None = None
+        self.catch_up(text)
+
+    def record(self, table: str, context: Context, shares: Shares) -> None:
+        for name, start, stop in SOURCES:
+            if name == table:
+                self.tables[name].add(key_of(context, start, stop), shares)
+
+    def catch_up(self, text: list[int]) -> None:
+        for i in range(self.read, len(text)):
+            self.record("text", tuple(text[max(i - CONTEXT, 0) : i]), {text[i]: 1.0})
+        self.read = len(text)
+
+    def expect(self, context: Context, root: bool) -> tuple[Shares, float]:
+        evidence: Evidence = []
+        for (name, start, stop), weights in self.weights.items():
+            entry = self.tables[name].entries.get(key_of(context, start, stop))
+            if entry and (root or name != "runner-up"):
+                evidence.append((weights[entry[0] > 1], entry[1]))
+        self.expected[context] = evidence, chances(evidence)
+        return self.expected[context][1]
+
+    def propose_batch(
+        self, drafters: Sequence[Any], texts: Sequence[list[int]], max_depths: Sequence[int]
+    ) -> list[Tree]:
+        batch = len(drafters)
+        trees = [Tree(text[-1], depth) for text, depth in zip(texts, max_depths, strict=True)]
+        if not self.rows and self.pacer.should_rest(batch):
+            self.shape, self.top_k = Shape(batch, 0), 0
+            return trees
+        for drafter, text, depth in zip(drafters, texts, max_depths, strict=True):
+            drafter.catch_up(text)
+            drafter.growth = Growth(drafter, tuple(text[-CONTEXT:]), depth)
+        growths = [drafter.growth for drafter in drafters]
+        self.shape = Shape(batch, self.rows) if self.rows else self.best_shape(growths)
+        self.top_k = TOP_K
+        for drafter, text, tree in zip(drafters, texts, trees, strict=True):
+            drafter.fill(tree, self.shape.rows, text)
+        return trees
+
+    def best_shape(self, growths: list[Growth]) -> Shape:
+        """Every tree of a batch gets the same size, because a smaller one would be padded."""
+        best, best_rate = Shape(len(growths), 1), 0.0
+        size, tokens, passes = 1, float(len(growths)), 1
+        for rows in (rows for rows in SIZES if rows <= self.max_rows):
+            if rows > 1:
+                at_most = tokens + (rows - size) * sum(growth.next_chance() for growth in growths)
+                cost = self.pacer.cost(Shape(len(growths), rows, passes))
+                if at_most == tokens or at_most / cost < 0.95 * best_rate:
+                    break
+            for growth in growths:
+                growth.grow(rows)
+            size, tokens = rows, sum(sum(growth.chances) for growth in growths)
+            passes = 1 + max(max(growth.depths) for growth in growths) if self.cyclic else 1
+            shape = Shape(len(growths), rows, passes)
+            if (rate := tokens / self.pacer.cost(shape)) > best_rate:
+                best, best_rate = shape, rate
+        return best
+
+    def fill(self, tree: Tree, rows: int, text: list[int]) -> None:
+        """The window gets the last rows if it has gained more than their guesses would."""
+        growth, (gains, steps) = self.growth, self.window_record
+        assert growth
+        growth.grow(rows)
+        kept = rows - WINDOW_ROWS
+        with_window = kept > 0 and sum(growth.chances[kept:rows]) < gains / steps
+        for row in range(1, min(kept if with_window else rows, len(growth.parents))):
+            tree.guess(growth.contexts[row][-1:], growth.parents[row])
+        if with_window:
+            self.window = self.window or Window(WINDOW_W, WINDOW_N, text[-100:])
+            self.window.hang(tree)
+
+    def observe(self, text: list[int], tree: Tree, predicted: dict[int, Prediction]) -> None:
+        growth, self.growth = self.growth, None
+        if growth is None:  # a resting step
+            self.tables["runner-up"].entries.clear()
+            return
+        row = 0
+        for token in text[self.read :]:
+            last = row
+            if growth.contexts[row] in self.expected:
+                evidence, expected = self.expected[growth.contexts[row]]
+                learn(evidence, expected, token)
+                backers = [weights for weights, shares in evidence if token in shares]
+                from_window = self.weights["window", -1, None]
+                if len(backers) == 1 and any(backers[0] is each for each in from_window):
+                    self.window_record[0] += token in tree.candidates[row]
+            row = tree.candidates[row].get(token, 0)
+        self.expected.clear()
+        for row in reversed(tree.candidates):  # the likeliest rows last, so that they count most
+            self.record("model", growth.contexts[row], strong(*predicted[row]))
+        others = {t: share for t, share in zip(*predicted[last], strict=True) if t != text[-1]}
+        self.record("runner-up", (), others)
+        if self.window and len(tree) > len(tree.candidates):
+            self.window_record[1] += 1
+            for gram in self.window.advance(predicted):
+                for i in range(1, len(gram)):
+                    self.record("window", gram[:i], {gram[i]: 1.0})
+
+    def timed(self, seconds: float, emitted: int) -> None:
+        if not self.rows:
+            self.pacer.record(self.shape, seconds, emitted)

@@ -1,0 +1,180 @@
+"""Generate text. Every decode mode gives the same output; they differ only in speed."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nanolook import options
+from nanolook.errors import Parser, UserError, command, notice, require
+from nanolook.files import require_text
+
+if TYPE_CHECKING:  # the real imports come after parsing, so that --help answers at once
+    from nanolook.chat import ChatTemplate
+    from nanolook.decode import Decoder
+    from nanolook.draft import Drafter, Tree
+    from nanolook.sampling import Sampling
+
+LOOKAHEAD_FLAGS = ("W", "N", "G", "pool_size", "pool", "seed_pool", "trim")
+
+
+def parse(argv: list[str] | None) -> Namespace:
+    parser = Parser(description=__doc__)
+    options.add_model_flags(parser)
+    group = parser.add_argument_group("input and output")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--prompt", default="", help="default: start from BOS")
+    add("--prompts", type=Path, metavar="FILE.jsonl", help='"prompt" or "ids" on each line')
+    add("--interactive", action="store_true", help="chat; Ctrl-C stops an answer, Ctrl-D ends")
+    add = group.add_argument
+    add("--chat", action="store_true", help="wrap each prompt as a user's turn")
+    add("--system", metavar="TEXT", help="the system message; implies --chat")
+    add("--batch-size", type=int, default=1)
+    add("--json", action="store_true", help="print one JSON line a prompt")
+
+    add = parser.add_argument_group("sampling").add_argument
+    add("--max-new-tokens", type=int, default=128)
+    add("--temperature", type=float, default=0.0, help="default 0: greedy")
+    add("--top-k", type=int, default=0)
+    add("--top-p", type=float, default=1.0)
+    add("--repetition-penalty", type=float, default=1.0)
+    add("--stop", action="extend", nargs="+", default=[], metavar="TEXT")
+    add("--ignore-eos", action="store_true")
+    add("--seed", type=int, default=0)
+
+    add = parser.add_argument_group("drafting (a lookahead flag selects lookahead)").add_argument
+    add("--decode", choices=("auto", "lookahead", "plain"), help="default: auto")
+    add("--W", type=int, help="lookahead: the window's width; default 5")
+    add("--N", type=int, help="lookahead: the N-grams' length; default 4")
+    add("--G", type=int, help="lookahead: candidates a step; default 5")
+    add("--pool-size", type=int, help="lookahead: N-grams kept for each token; default G")
+    add("--pool", choices=("recent", "fifo", "frequent"), help="lookahead: the pool's policy")
+    add("--no-seed-pool", dest="seed_pool", action="store_false", default=None,
+        help="lookahead: keep the text's own N-grams out of the pool")  # fmt: skip
+    add("--trim", type=int, metavar="K", help="lookahead: skip window attention in K last layers")
+    add("--rows", type=int, help="auto: fix the tree at this many rows")
+    add("--show-step", type=int, metavar="I", help="print the tree and mask of step I, from 1")
+    args = parser.parse_args(argv)
+
+    args.lookahead = {k: getattr(args, k) for k in LOOKAHEAD_FLAGS if getattr(args, k) is not None}
+    args.decode = args.decode or ("lookahead" if args.lookahead else "auto")
+    require(
+        args.decode != "auto" or not args.lookahead,
+        "--decode auto picks its own sizes; drop it or the lookahead flags",
+    )
+    require(args.decode == "auto" or args.rows is None, "--rows belongs to --decode auto")
+    for text in (args.prompt, args.system or "", *args.stop):
+        require_text(text, "the command line")
+    return args
+
+
+def make_drafter(args: Namespace) -> Drafter:
+    from nanolook.draft import Drafter
+    from nanolook.drafting import Adaptive
+    from nanolook.lookahead import POOLS, Lookahead
+
+    if args.decode == "lookahead":
+        return Lookahead(**args.lookahead | {"pool": POOLS[args.pool or "recent"]})
+    return Adaptive(rows=args.rows) if args.decode == "auto" else Drafter()
+
+
+@command()
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv)
+    prompts = (
+        options.read_prompts(args.prompts) if args.prompts else [("--prompt", args.prompt, "")]
+    )
+
+    from nanolook.chat import ChatTemplate
+    from nanolook.decode import Decoder
+    from nanolook.sampling import Sampling
+    from nanolook.summary import describe
+
+    drafter, streaming = make_drafter(args), options.streaming_of(args)
+    settings = Sampling(
+        args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.repetition_penalty,
+        args.seed, args.stop,
+    )  # fmt: skip
+    model, tokenizer, eos = options.load(args)
+    settings = replace(settings, eos=() if args.ignore_eos else eos)
+    batch_size, prefill = 1 if args.interactive else args.batch_size, options.prefill_of(args)
+    decoder = Decoder(model, tokenizer, drafter, batch_size, streaming, prefill, args.interactive)
+    if args.show_step:
+        steps = iter(range(1, sys.maxsize))
+
+        def show(tree: Tree) -> None:
+            if next(steps) == args.show_step:
+                notice("\n" + tree.picture())
+
+        decoder.on_step = show
+
+    template = None
+    if args.chat or args.interactive or args.system is not None:
+        if tokenizer is None:
+            raise UserError("chat needs a tokenizer, and the checkpoint has none; give ids")
+        template = ChatTemplate(tokenizer, args.system)
+    encoded = []
+    for where, prompt, _ in [] if args.interactive else prompts:
+        try:
+            wrapped = template.ask(prompt) if template and isinstance(prompt, str) else prompt
+            encoded.append(decoder.encode(wrapped))
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+    if encoded:
+        decoder.reserve(encoded, settings)  # a cache that cannot fit fails here
+
+    notice(describe(model.config, model.dtype))
+    if model.config.layout.spans and args.decode == "lookahead":
+        notice("note: on a cyclic layout each guess costs a pass; --decode auto is likely faster")
+    if args.interactive and template:
+        converse(decoder, template, settings, args.json)
+    else:
+        echoes = [p if isinstance(p, str) and not template else "" for _, p, _ in prompts]
+        answer(decoder, encoded, settings, args.json, echoes, said=[])
+
+
+def answer(
+    decoder: Decoder,
+    prompts: Sequence[list[int]],
+    settings: Sampling,
+    as_json: bool,
+    echoes: list[str],
+    said: list[str],
+) -> None:
+    """Prints as it goes. `said` gathers the text, so that an interrupted answer is kept too."""
+    from nanolook.decode import Token
+    from nanolook.terminal import Printer
+
+    printer, before = Printer(as_json, decoder.tokenizer is None, echoes), decoder.decode_s
+    for event in decoder.run(prompts, settings):
+        if isinstance(event, Token) and decoder.keep_cache:
+            said.append(event.text)
+        printer.show(event)
+    printer.statistics(decoder, decoder.decode_s - before)
+
+
+def converse(decoder: Decoder, template: ChatTemplate, settings: Sampling, as_json: bool) -> None:
+    messages: list[dict[str, str]] = []
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline().decode("utf-8-sig", "replace")):
+            return
+        if not line.strip():
+            continue
+        turn, said = [*messages, {"role": "user", "content": line.rstrip("\r\n")}], list[str]()
+        try:
+            answer(decoder, [template.encode(turn)], settings, as_json, [""], said)
+        except KeyboardInterrupt:
+            notice("\n[stopped]")
+        except UserError as error:  # the conversation so far is kept
+            notice(f"error: {error}")
+            continue
+        messages = [*turn, {"role": "assistant", "content": "".join(said)}]
+
+
+if __name__ == "__main__":
+    main()
