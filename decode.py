@@ -222,7 +222,7 @@ class Decoder:
     def read(
         self, logits: Tensor, active: list[Generation], trees: list[Tree]
     ) -> tuple[list[Callable[[int], int]], list[dict[int, Prediction]]]:
-        """For each sequence: its next token after any candidate row, and the model's predictions."""
+        """For each sequence: its next token after any candidate row, and what was predicted."""
         top = likeliest(logits, self.drafter.top_k) if self.drafter.top_k else ()
         top = tuple(tensor.to("cpu", non_blocking=True) for tensor in top)
 

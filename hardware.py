@@ -34,9 +34,8 @@ def require_memory(nbytes: int, device: torch.device, what: str, mend: str) -> N
     else:
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if nbytes > available:
-        raise UserError(
-            f"{what} needs {format_bytes(nbytes)} but {device} has {format_bytes(available)}; {mend}"
-        )
+        needed, there = format_bytes(nbytes), format_bytes(available)
+        raise UserError(f"{what} needs {needed} but {device} has {there}; {mend}")
 
 
 def format_bytes(nbytes: float) -> str:

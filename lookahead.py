@@ -2,7 +2,6 @@
 the N-grams that it leaves behind.
 """
 
-import itertools
 import random
 from collections.abc import Callable, Sequence
 
@@ -124,8 +123,7 @@ class Lookahead(Drafter):
     def propose(self, text: list[int], max_depth: int) -> Tree:
         tree = Tree(text[-1], max_depth)
         self.window.hang(tree)
-        tails = self.pool.choose(self.pool.entries.get(text[-1], {}), self.G)
-        for tail in itertools.islice(tails, self.G):
+        for tail in self.pool.choose(self.pool.entries.get(text[-1], {}), self.G):
             tree.guess(tail)
         return tree
 

@@ -225,6 +225,7 @@ class Llama(nn.Module):
             return self.lm_head(hidden)
         return self.ops.cross_entropy(hidden, self.lm_head.weight, targets), kv_loss
 
+    @torch.no_grad()
     def step(self, step: Step) -> Tensor:
         """Logits [B, wanted, V] for new tokens that follow a cache, where their K/V are staged."""
         return self.lm_head(self.model(step.tokens, step)[0])

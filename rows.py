@@ -14,7 +14,6 @@ from nanolook.config import ModelConfig
 from nanolook.kernels.causal import causal_attention
 from nanolook.kernels.mask import Ring, Rule, TreeMask
 from nanolook.kernels.ops import Ops
-from nanolook.kernels.rope import rotation
 from nanolook.kvcache import KVCache
 from nanolook.layout import Role
 
@@ -25,8 +24,7 @@ KV = tuple[Tensor, Tensor]  # rotated keys and values, each [B, KV heads, tokens
 class Text:
     """Frozen, and K/V travel as plain tensors, so a recomputed layer sees what it first saw."""
 
-    cos: Tensor  # [1, T, 1, D]
-    sin: Tensor
+    turn: Tensor  # [1, T, ...]: each position's rotation
     ops: Ops
     passes: int
     start: int = 0  # the first row's position
@@ -34,14 +32,13 @@ class Text:
 
     @classmethod
     def at(cls, positions: Tensor, config: ModelConfig, ops: Ops) -> "Text":
-        return cls(*rotation(positions, config), ops, sum(config.passes))
+        return cls(ops.rotation(positions, config), ops, sum(config.passes))
 
     def single(self, position: int, earlier: dict[int, KV]) -> "Text":
-        cos, sin = self.cos.narrow(1, position, 1), self.sin.narrow(1, position, 1)
-        return replace(self, cos=cos, sin=sin, start=position, earlier=earlier)
+        return replace(self, turn=self.turn.narrow(1, position, 1), start=position, earlier=earlier)
 
     def store(self, role: Role, k: Tensor, v: Tensor) -> KV:
-        k, v = self.ops.rope(k, self.cos, self.sin).transpose(1, 2), v.transpose(1, 2)
+        k, v = self.ops.rope(k, self.turn).transpose(1, 2), v.transpose(1, 2)
         if self.start:
             keys, values = self.earlier[role.index]
             return torch.cat([keys, k], dim=2), torch.cat([values, v], dim=2)
@@ -50,7 +47,7 @@ class Text:
     def attend(self, role: Role, q: Tensor, source: KV | None) -> Tensor:
         if source is None:  # a span's first pass reads zeros, and so gives zeros
             return torch.zeros_like(q)
-        q = self.ops.rope(q, self.cos, self.sin)
+        q = self.ops.rope(q, self.turn)
         return causal_attention(q, *source, self.start, role.nodiag, role.window)
 
     def start_span(self, producers: list[int]) -> None:
@@ -84,7 +81,7 @@ class Step:
         self.has_unread = plan.has_unread
         self.positions = self.lengths + depth  # [B, T]
         self.query_positions, self.query_enter = self.positions, self.enter
-        self.cos, self.sin = rotation(self.positions, cache.config)
+        self.turn = ops.rotation(self.positions, cache.config)
 
         batch = slice(plan.first, plan.first + len(packed))
         self.kv = cache.kv
@@ -93,13 +90,15 @@ class Step:
         self.end = None if plan.static else max(cache.lengths[batch]) + plan.rows
         staged = self.lengths + torch.arange(plan.rows, device=packed.device)
         self.slots = {ring: ring.slot(staged) for ring in cache.storage}  # [B, T]
+        shape = -1, -1, cache.config.kv_heads, cache.config.head_size
+        self.spots = {ring: s[:, :, None, None].expand(shape) for ring, s in self.slots.items()}
         self.sequence = torch.arange(len(packed), device=packed.device)[:, None]
         self.masks: dict[tuple[Rule, Ring], TreeMask] = {}  # one serves many layers
         self.last_pass: Tensor | None = None
 
     def store(self, role: Role, k: Tensor, v: Tensor) -> KV:
-        slots = self.slots[self.cache.rings[role.index]]
-        self.ops.rope_store(k, v, self.cos, self.sin, *self.kv[role.index], slots)
+        spots = self.spots[self.cache.rings[role.index]]
+        self.ops.rope_store(k, v, self.turn, *self.kv[role.index], spots)
         return self.kv[role.index]
 
     def attend(self, role: Role, q: Tensor, source: KV | None) -> Tensor:
@@ -109,16 +108,16 @@ class Step:
             keys = self.positions, self.enter, self.leave
             queries = self.query_positions, self.query_enter
             mask = self.masks[key] = TreeMask(rule, ring, self.lengths, *keys, *queries, self.end)
-        q_sink = self.ops.rope(q, *self.sink_rotation) if rule.sink else None
-        q = self.ops.rope(q, self.cos, self.sin)
+        q_sink = self.ops.rope(q, self.sink_turn) if rule.sink else None
+        q = self.ops.rope(q, self.turn)
         return self.ops.attention(q, *self.kv[role.source], mask, q_sink)
 
     @cached_property
-    def sink_rotation(self) -> tuple[Tensor, Tensor]:
+    def sink_turn(self) -> Tensor:
         """Sinks are scored as if the query stood no further away than the cache is long."""
         assert self.cache.streaming
         furthest = self.cache.streaming.sink + self.cache.streaming.window
-        return rotation(self.query_positions.clamp(max=furthest), self.cache.config)
+        return self.ops.rotation(self.query_positions.clamp(max=furthest), self.cache.config)
 
     def pick(self, x: Tensor) -> Tensor:
         """[B, T, ...] to [B, wanted, ...]."""
@@ -133,10 +132,10 @@ class Step:
     def wanted_only(self) -> "Step":
         """The same step, with only the wanted rows as queries."""
         step = copy.copy(self)
-        vars(step).pop("sink_rotation", None)
+        vars(step).pop("sink_turn", None)
         step.has_unread, step.masks = False, {}
         step.query_positions, step.query_enter = self.pick(self.positions), self.pick(self.enter)
-        step.cos, step.sin = self.pick(self.cos), self.pick(self.sin)
+        step.turn = self.pick(self.turn)
         return step
 
     def trims(self, role: Role) -> bool:

@@ -14,7 +14,7 @@ from nanolook.runner import Runner
 def block_scores(
     model: Llama, blocks: Sequence[Sequence[int]], batch_size: int, sequential: bool | None = None
 ) -> list[tuple[Tensor, Tensor]]:
-    """For every token of each block but its first: its loss, and whether it is the greedy choice."""
+    """For every token of each block but its first: its loss, and if it is the greedy choice."""
     scores = []
     for start in range(0, len(blocks), batch_size):
         batch = blocks[start : start + batch_size]

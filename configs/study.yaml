@@ -15,11 +15,11 @@ data:
   block_size: 128
 
 train:
-  steps: 1200
+  steps: 2400
   batch_size: 8
   lr: 2e-3
   warmup_ratio: 0.05
   log_every: 20
-  eval_every: 400
+  eval_every: 800
   eval_rows: 32
   save_every: 100

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 PROGRAMS = 264  # enough to fill a large GPU twice; the keys are split until there are this many
 MAX_SPLITS = 32
+MAX_FOLDED = 128  # queries; past this, a mask for each head of the group costs more than it saves
 NO_LIMIT = 1 << 30
 
 
@@ -27,17 +28,20 @@ def tree_attention(
 
     `q_sink` is q at another rotation, and scores the sinks. A row that sees nothing gives zeros.
     """
-    visible, position = mask.dense
-    used = visible.shape[2]
-    q, keys, values = q.transpose(1, 2), keys[:, :, :used], values[:, :, :used]
+    batch, queries, heads, size = q.shape
+    # With a group's query heads folded into the row axis, its K/V are read once.
+    fold = heads // keys.shape[1] if queries <= MAX_FOLDED else 1
+    bias = mask.bias(fold, q.dtype)
+    keys, values = keys.narrow(2, 0, bias.shape[3]), values.narrow(2, 0, bias.shape[3])
     if q_sink is not None:  # twice the features: sinks meet q_sink, and the other keys meet q
-        is_sink = (position < mask.rule.sink)[..., None]
-        q = torch.cat([q, q_sink.transpose(1, 2)], dim=3)
-        keys = torch.cat([keys * ~is_sink, keys * is_sink], dim=3)
-    out = F.scaled_dot_product_attention(
-        q, keys, values, visible[:, None], scale=values.shape[3] ** -0.5, enable_gqa=True
-    )
-    return out.transpose(1, 2)
+        is_sink = (mask.dense[1] < mask.rule.sink)[..., None]
+        q, keys = torch.cat([q, q_sink], dim=3), torch.cat([keys * ~is_sink, keys * is_sink], dim=3)
+        values = F.pad(values, (0, size))  # the flash path needs equal widths
+    q = q.transpose(1, 2).reshape(batch, heads // fold, fold * queries, -1)
+    out = F.scaled_dot_product_attention(q, keys, values, bias, scale=size**-0.5, enable_gqa=True)
+    out = out if q_sink is None else out[..., :size]
+    out = out.view(batch, -1, fold, queries, size).permute(0, 3, 1, 2, 4)
+    return out.reshape(batch, queries, heads, size)
 
 
 @Kernel

@@ -28,7 +28,7 @@ def pack_half(weight: Tensor, bias: Tensor | None) -> Product:
     """Takes and gives float32, and reads two bytes a weight."""
     bias = None if bias is None else bias.float()
     packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
-    product = torch.ops.quantized.linear_dynamic_fp16.default
+    product = torch.ops.quantized.linear_dynamic_fp16.default._op  # skips 5 µs of Python a call
     return lambda x: product(x, packed)
 
 
@@ -38,5 +38,5 @@ def pack(weight: Tensor, bias: Tensor | None) -> Product:
     if not on_cpu or weight.dtype != torch.float32:
         return lambda x: F.linear(x, weight, bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 8)  # laid out for about 8 rows
-    product = torch.ops.mkldnn._linear_pointwise.default
+    product = torch.ops.mkldnn._linear_pointwise.default._op
     return lambda x: product(x, packed, bias, "none", [], "")

@@ -1,6 +1,6 @@
 """Which keys each row of a tree may see, in the compact form that tree attention takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -47,6 +47,13 @@ class TreeMask:
     query_positions: Tensor  # [B, Q]: the queries may be only some of the staged rows
     query_enter: Tensor  # [B, Q]
     end: int | None = None  # no slot from here on is in use, where the host knows that
+    made: Tensor | None = field(default=None, init=False)
+
+    def bias(self, copies: int, dtype: torch.dtype) -> Tensor:
+        """[B, 1, copies * Q, S], to add to the scores. Made once, for all the layers that ask."""
+        if self.made is None:
+            self.made = self.dense[0].to(dtype).log_().repeat(1, copies, 1)[:, None]
+        return self.made
 
     @cached_property
     def dense(self) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,11 @@
 
 import importlib.util
 import os
+from collections.abc import Callable
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from nanolook.errors import require
 from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, swiglu
@@ -48,8 +51,9 @@ class Ops:
         self.fast = fast
         self.rms_norm = rmsnorm.rms_norm_triton if "rmsnorm" in fast else rmsnorm.rms_norm
         self.swiglu = swiglu.swiglu_triton if "swiglu" in fast else swiglu.swiglu
-        self.rope = rope.rope_triton if "rope" in fast else rope.rope
-        self.rope_store = rope.rope_store_triton if "rope" in fast else rope.rope_store
+        self.rotation = rope.rotation
+        self.rope: Callable[..., Tensor] = rope.rope_triton if "rope" in fast else rope.rope
+        self.rope_store: Callable[..., None] = rope.rope_store_triton if "rope" in fast else rope.rope_store
         self.attention = (
             attention.tree_attention_triton if "attention" in fast else attention.tree_attention
         )
@@ -58,3 +62,8 @@ class Ops:
             self.cross_entropy = cross_entropy.cross_entropy_triton
         elif "chunked_loss" in fast:
             self.cross_entropy = cross_entropy.cross_entropy_chunked
+
+    def use_pairs(self) -> None:
+        """For float32 queries and keys in the order of `rope.pair_up`."""
+        self.rotation, self.rope = rope.rotation_paired, rope.rope_paired
+        self.rope_store = partial(rope.rope_store, rope=rope.rope_paired)

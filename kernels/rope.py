@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -30,32 +31,55 @@ def frequencies(size: int, theta: float, device: torch.device, **scaling: Any) -
     return torch.cat([-rates, rates]).to(device, torch.float64)
 
 
-def rotation(positions: Tensor, config: ModelConfig) -> tuple[Tensor, Tensor]:
-    """cos and sin, [B, T, 1, D]. Float64 angles stay precise however long a stream runs."""
+def angles(positions: Tensor, config: ModelConfig) -> Tensor:
+    """[B, T, 1, D], in float64, which stays precise however long a stream runs."""
     scaling = config.rope_scaling or {}
     rates = frequencies(config.head_size, config.rope_theta, positions.device, **scaling)
-    angles = positions[:, :, None, None] * rates
-    return angles.cos().float(), angles.sin().float()
+    return positions[:, :, None, None] * rates
 
 
-def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotation(positions: Tensor, config: ModelConfig) -> Tensor:
+    """The `turn` that the functions below take: cos and sin, [B, T, 2, D]."""
+    angle = angles(positions, config)
+    return torch.cat([angle.cos(), angle.sin()], dim=2).float()
+
+
+def rope(x: Tensor, turn: Tensor) -> Tensor:
+    cos, sin = turn.chunk(2, dim=2)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 
 def rope_store(
-    k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, slots: Tensor
-) -> None:
-    """Writes rotated k, and v, into slots [B, T] of keys and values [B, H, slots, D]."""
-    index = slots[:, :, None, None].expand(k.shape)
-    keys.transpose(1, 2).scatter_(1, index, rope(k, cos, sin))
-    values.transpose(1, 2).scatter_(1, index, v)
+    k: Tensor, v: Tensor, turn: Tensor, keys: Tensor, values: Tensor, slots: Tensor,
+    rope: Callable[[Tensor, Tensor], Tensor] = rope,
+) -> None:  # fmt: skip
+    """Writes rotated k, and v, into keys and values [B, H, slots, D]. `slots` is [B, T],
+    expanded to k's shape.
+    """
+    keys.transpose(1, 2).scatter_(1, slots, rope(k, turn))
+    values.transpose(1, 2).scatter_(1, slots, v)
+
+
+def pair_up(features: Tensor, size: int) -> Tensor:
+    """Reorders a q or k projection's outputs so that those that turn together are neighbours.
+    No score changes, and on float32 the rotation becomes one complex product.
+    """
+    return features.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def rotation_paired(positions: Tensor, config: ModelConfig) -> Tensor:
+    return (angles(positions, config)[..., config.head_size // 2 :] * 1j).exp().cfloat()
+
+
+def rope_paired(x: Tensor, turn: Tensor) -> Tensor:
+    return (x.view(torch.complex64) * turn).view(torch.float32)
 
 
 @Kernel
 def rope_kernel(
-    x_ptr, v_ptr, cos_ptr, sin_ptr, out_ptr, values_ptr, slots_ptr,
+    x_ptr, v_ptr, turn_ptr, out_ptr, values_ptr, slots_ptr,
     x_batch, x_token, x_head, v_batch, v_token, v_head, out_batch, out_token, out_head,
-    angle_batch, tokens, heads, sign,
+    turn_batch, tokens, heads, sign,
     D: tl.constexpr, STORE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -63,8 +87,8 @@ def rope_kernel(
     h = tl.arange(0, BLOCK_H)[:, None].to(tl.int64)
     d = tl.arange(0, BLOCK_D)[None, :]
     inside = (h < heads) & (d < D // 2)
-    cos = tl.load(cos_ptr + b * angle_batch + t * D + D // 2 + d, d < D // 2, 0.0)
-    sin = tl.load(sin_ptr + b * angle_batch + t * D + D // 2 + d, d < D // 2, 0.0) * sign
+    turn = turn_ptr + b * turn_batch + t * 2 * D + D // 2 + d
+    cos, sin = tl.load(turn, d < D // 2, 0.0), tl.load(turn + D, d < D // 2, 0.0) * sign
     x = x_ptr + b * x_batch + t * x_token + h * x_head + d
     first = tl.load(x, inside, 0.0).to(tl.float32)
     second = tl.load(x + D // 2, inside, 0.0).to(tl.float32)
@@ -81,50 +105,41 @@ def rope_kernel(
 
 
 def launch(
-    x: Tensor, cos: Tensor, sin: Tensor, sign: float, out: Tensor, store: tuple[Tensor, ...] = ()
+    x: Tensor, turn: Tensor, sign: float, out: Tensor, store: tuple[Tensor, ...] = ()
 ) -> None:
-    x, cos, sin = dense_last(x), cos.contiguous(), sin.contiguous()
+    x, turn = dense_last(x), turn.contiguous()
     v, values, slots = store or (x, out, out)
     batch, tokens, heads, size = x.shape
     rope_kernel[(batch * tokens,)](
-        x, v, cos, sin, out, values, slots, *x.stride()[:3], *v.stride()[:3], *out.stride()[:3],
-        tokens * size if len(cos) > 1 else 0, tokens, heads, sign,
+        x, v, turn, out, values, slots, *x.stride()[:3], *v.stride()[:3], *out.stride()[:3],
+        tokens * 2 * size if len(turn) > 1 else 0, tokens, heads, sign,
         D=size, STORE=bool(store), BLOCK_H=power_of_two(heads), BLOCK_D=power_of_two(size // 2),
     )  # fmt: skip
 
 
 @torch.library.custom_op("nanolook::rope", mutates_args=())
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
+def rope_triton(x: Tensor, turn: Tensor, sign: float = 1.0) -> Tensor:
     out = x.new_empty(x.shape)
-    launch(x, cos, sin, sign, out)
+    launch(x, turn, sign, out)
     return out
 
 
 @torch.library.custom_op("nanolook::rope_store", mutates_args=("keys", "values"))
-def rotate_and_store(
-    k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, slots: Tensor
+def rope_store_triton(
+    k: Tensor, v: Tensor, turn: Tensor, keys: Tensor, values: Tensor, slots: Tensor
 ) -> None:
-    launch(k, cos, sin, 1.0, keys.transpose(1, 2), (dense_last(v), values, slots.contiguous()))
+    store = dense_last(v), values, slots[:, :, 0, 0].contiguous()
+    launch(k, turn, 1.0, keys.transpose(1, 2), store)
 
 
 def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-    ctx.sign = inputs[3]
+    ctx.save_for_backward(inputs[1])
+    ctx.sign = inputs[2]
 
 
 def gradients(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    return rotate(dout, *ctx.saved_tensors, -ctx.sign), None, None, None  # the turn back
+    return rope_triton(dout, *ctx.saved_tensors, -ctx.sign), None, None  # the turn back
 
 
-rotate.register_fake(lambda x, *_: x.new_empty(x.shape))
-rotate.register_autograd(gradients, setup_context=remember)
-
-
-def rope_triton(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    return rotate(x, cos, sin, 1.0)
-
-
-def rope_store_triton(
-    k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, slots: Tensor
-) -> None:
-    rotate_and_store(k, v, cos, sin, keys, values, slots)
+rope_triton.register_fake(lambda x, *_: x.new_empty(x.shape))
+rope_triton.register_autograd(gradients, setup_context=remember)
