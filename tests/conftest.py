@@ -1,0 +1,49 @@
+import inspect
+import textwrap
+
+import pytest
+from helpers import SMOL, train_args
+
+from nanolook import train
+from nanolook.errors import UserError
+from nanolook.hub import find_folder
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "corpus.txt"
+    path.write_text(inspect.getsource(textwrap), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, corpus):
+    """A standard-layout run, with its own SentencePiece tokenizer. Tests must not change it."""
+    out_dir = tmp_path_factory.mktemp("trained") / "run"
+    train.main(train_args(corpus, out_dir, "train.steps=30"))
+    return out_dir
+
+
+@pytest.fixture(scope="session")
+def smol():
+    try:
+        return find_folder(SMOL)
+    except UserError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Calls a script's main(), which must fail with one line, and returns that line."""
+
+    def call(script, *args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            script.main([str(arg) for arg in args])
+        code, printed = stopped.value.code, capsys.readouterr()
+        line = code if isinstance(code, str) else printed.err.strip()
+        assert code and line.startswith("error: ") and "\n" not in line
+        assert not printed.out
+        return line
+
+    return call

@@ -1,0 +1,197 @@
+"""Stops, limits, batches, chat and streams: each against plain decoding."""
+
+import pytest
+import torch
+from helpers import LAYOUTS, Oracle, naive_logits, tiny_model
+
+from nanolook.decode import Decoder
+from nanolook.draft import Drafter
+from nanolook.drafting import Adaptive
+from nanolook.errors import UserError
+from nanolook.kvcache import Streaming
+from nanolook.lookahead import Lookahead
+from nanolook.runner import Prefill
+from nanolook.sampling import Sampling
+from nanolook.textstream import TextStream
+from nanolook.tokenizer import load_tokenizer
+from nanolook.tuning import tune
+
+DRAFTERS = {
+    "lookahead": Lookahead,
+    "N=2": lambda: Lookahead(N=2),
+    "W=1": lambda: Lookahead(W=1),
+    "G=0": lambda: Lookahead(G=0),
+    "smallest": lambda: Lookahead(1, 2, 1),
+    "auto": Adaptive,
+    "auto, 24 rows": lambda: Adaptive(rows=24),
+}
+PROMPTS = [[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5], [], [7], [2, 7], [1] * 8, [*range(12)] * 3, [7]]
+VARIED = {"temperature": 1.0, "seed": 3}  # greedy text from random weights soon loops
+every_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+def ids_of(decoder, prompts, *args, **settings):
+    return [done.ids for done in decoder.generate(prompts, Sampling(*args, **settings))]
+
+
+@every_layout
+@pytest.mark.parametrize("drafter", DRAFTERS.values(), ids=DRAFTERS)
+def test_prompts_of_any_length_one_after_another(layout, drafter):
+    model = tiny_model(**layout)
+    fresh = [ids_of(Decoder(model), [prompt], 12)[0] for prompt in PROMPTS[:5]]
+    decoder = Decoder(model, drafter=drafter())
+    assert [ids_of(decoder, [prompt], 12)[0] for prompt in PROMPTS[:5]] == fresh
+
+
+def test_an_empty_prompt_is_bos_alone():
+    decoder = Decoder(tiny_model(bos_token_id=5))
+    assert ids_of(decoder, [[]], 8) == ids_of(decoder, [""], 8) == ids_of(decoder, [[5]], 8)
+
+
+@every_layout
+@pytest.mark.parametrize("kernels", ["auto", "pack,graphs"])
+def test_a_seed_gives_one_text_in_every_mode_and_batch(layout, kernels):
+    settings = {"temperature": 0.8, "top_k": 6, "top_p": 0.9, "repetition_penalty": 1.3, "eos": [4]}
+    expected = ids_of(Decoder(tiny_model(**layout)), PROMPTS, 20, **settings)
+    assert len(set(map(len, expected))) > 1  # they finish at different times
+    model = tune(tiny_model(**layout), kernels)
+    for drafter, batch in ((Drafter(), 3), (Lookahead(), 1), (Lookahead(), 8), (Adaptive(8), 3)):
+        assert ids_of(Decoder(model, None, drafter, batch), PROMPTS, 20, **settings) == expected
+    assert ids_of(Decoder(model), PROMPTS, 20, seed=1, **settings) != expected
+
+
+@every_layout
+def test_an_eos_in_the_middle_of_an_accepted_run(layout):
+    model, prompt = tiny_model(vocab_size=50, **layout), [1, 2, 3]
+    (free,) = ids_of(Decoder(model), [prompt], 20, **VARIED)
+    place = next(i for i in (3, 4, 2, 9, 10) if free[i] not in free[:i])
+    unused = next(token for token in range(50) if token not in free)
+    for eos in ([free[place]], [unused, free[place]]):
+        decoder = Decoder(model, drafter=Oracle(prompt + free))
+        (done,) = decoder.generate([prompt], Sampling(20, eos=eos, **VARIED))
+        assert (done.ids, done.finish) == (free[: place + 1], "eos")
+        assert done.steps < place
+        assert decoder.runner.cache.lengths == [len(prompt) + place]  # nothing past the stop
+
+
+def test_an_eos_inside_the_prompt_stops_nothing():
+    model, prompt = tiny_model(vocab_size=50), [1, 49, 3, 49]
+    (free,) = ids_of(Decoder(model), [prompt], 10)
+    assert 49 not in free
+    assert ids_of(Decoder(model, drafter=Lookahead()), [prompt], 10, eos=[49]) == [free]
+
+
+@pytest.mark.parametrize("limit", [0, 1, 2, 3])
+@pytest.mark.parametrize("drafter", DRAFTERS.values(), ids=DRAFTERS)
+def test_never_a_token_too_many(trained, limit, drafter):
+    model, tokenizer = tiny_model(vocab_size=400), load_tokenizer(trained)
+    (plain,) = ids_of(Decoder(model, tokenizer), ["a a a a a a a a"], 4)
+    oracle = Oracle(tokenizer.encode("a a a a a a a a") + plain)
+    for each in (drafter(), oracle):
+        assert ids_of(Decoder(model, tokenizer, each), ["a a a a a a a a"], limit) == [plain[:limit]]
+
+
+def test_a_stop_string_that_spans_two_steps(trained):
+    model, tokenizer = tiny_model(vocab_size=400), load_tokenizer(trained)
+    with torch.no_grad():  # whole pieces only, no bytes
+        model.lm_head.weight[:259] = 0
+        model.lm_head.weight *= 5
+    prompt = tokenizer.encode("def ")
+    free = list(Decoder(model, tokenizer).stream(prompt, Sampling(20, **VARIED)))
+    text, stop = "".join(token.text for token in free), free[6].text + free[7].text[:1]
+    assert text.index(stop) == sum(len(token.text) for token in free[:6])
+    for drafter, steps in ((Drafter(), 7), (Oracle(prompt + [token.id for token in free]), 2)):
+        settings = Sampling(20, stop=["never", stop], **VARIED)
+        (done,) = Decoder(model, tokenizer, drafter).generate([prompt], settings)
+        assert (done.text, done.finish, done.steps) == (text[: text.index(stop)], "stop", steps)
+        assert done.ids == [token.id for token in free[:8]]
+
+
+@every_layout
+@pytest.mark.parametrize("drafter", DRAFTERS.values(), ids=DRAFTERS)
+def test_generation_reaches_the_last_position(layout, drafter):
+    model, prompt = tiny_model(max_position_embeddings=20, **layout), [1, 2, 3] * 4
+    decoder, deepest = Decoder(model, drafter=drafter()), []
+    decoder.on_step = lambda tree: deepest.append(max(tree.depths) <= tree.max_depth <= 6)
+    (done,) = decoder.generate([prompt], Sampling(100))
+    assert (len(done.ids), done.finish) == (8, "context")
+    assert [done.ids] == ids_of(Decoder(model), [prompt], 100)
+    assert all(deepest)
+
+
+def test_a_prompt_that_is_too_long():
+    with pytest.raises(UserError, match=r"25 tokens.*context of 20.*--window"):
+        Decoder(tiny_model(max_position_embeddings=20)).generate([[1] * 25])
+
+
+@pytest.mark.parametrize("checkpoint", ["trained", "smol"])
+def test_characters_split_across_tokens(checkpoint, request):
+    tokenizer = load_tokenizer(request.getfixturevalue(checkpoint))
+    text = " naïve 👩‍🔬🎉 龘靐齉 你好，世界\n\tdone 🙂"  # noqa: RUF001
+    ids = tokenizer.encode_plain(text)
+    assert any("\ufffd" in tokenizer.decode([token]) for token in ids)
+    stream = TextStream(tokenizer, tokenizer.encode("Say:"), stop=())
+    assert "".join(stream.push(token, i == len(ids)) for i, token in enumerate(ids, 1)) == text
+
+
+@every_layout
+@pytest.mark.parametrize("drafter", [Drafter, Lookahead, Adaptive])
+def test_a_kept_cache_equals_a_fresh_prefill(layout, drafter):
+    model, exact = tiny_model(**layout), Prefill(sequential=True)
+    chat, fed = Decoder(model, None, drafter(), prefill=exact, keep_cache=True), []
+    prefill = chat.runner.prefill
+    chat.runner.prefill = lambda b, tokens: fed.append(len(tokens)) or prefill(b, tokens)
+    text = []
+    for turn in ([1, 2, 3], [4] * 60, [5, 6]):
+        text = text + turn
+        (answer,) = ids_of(chat, [text], 9, **VARIED)
+        assert [answer] == ids_of(Decoder(model, prefill=exact), [text], 9, **VARIED)
+        text = text + answer
+    assert fed == [3, 61, 3]
+    edited = [9, *text[1:]]
+    assert ids_of(chat, [edited], 9) == ids_of(Decoder(model, prefill=exact), [edited], 9)
+
+
+@every_layout
+@pytest.mark.parametrize(("sink", "window"), [(4, 7), (0, 3), (2, 1)])
+@torch.inference_mode()
+def test_streaming_follows_the_definition(layout, sink, window):
+    model = tiny_model(max_position_embeddings=16, **layout)
+    prefill = Prefill(chunk=8, sequential=True)
+    runner = Decoder(model, streaming=Streaming(sink, window), prefill=prefill).runner
+    ids = torch.randint(12, (40,)).tolist()
+    runner.reserve(1, 40, 40)
+    logits = torch.cat(list(runner.feed(0, ids, all_logits=True)))
+    torch.testing.assert_close(logits, naive_logits(model, ids, sink, window), atol=1e-4, rtol=0)
+
+
+def test_a_stream_goes_past_the_context_in_the_same_memory():
+    model, streaming = tiny_model(max_position_embeddings=32), Streaming(4, 16)
+    plain = Decoder(model, streaming=streaming)
+    fast = Decoder(model, drafter=Lookahead(), streaming=streaming)
+    ids_of(fast, [[1, 2]], 30)
+    nbytes = fast.runner.cache.nbytes
+    assert ids_of(fast, [[1, 2]], 400, **VARIED) == ids_of(plain, [[1, 2]], 400, **VARIED)
+    assert fast.runner.cache.nbytes == nbytes
+
+
+@pytest.mark.parametrize("name", ["standard", "cla", "yoco"])
+def test_chunks_do_not_change_a_layout_with_no_cycle(name):
+    model = tiny_model(**LAYOUTS[name])
+    whole, chunked = (Decoder(model, prefill=Prefill(chunk)) for chunk in (256, 5))
+    assert ids_of(whole, PROMPTS, 5) == ids_of(chunked, PROMPTS, 5)
+
+
+@torch.inference_mode()
+def test_a_tolerance_ends_the_passes_early_and_stays_close():
+    model, calls = tiny_model(initializer_range=0.02, **LAYOUTS["lckv"]), []
+    model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))
+    logits, passes = [], []
+    for tolerance in (0.0, 0.01):
+        runner = Decoder(model, prefill=Prefill(tolerance=tolerance)).runner
+        runner.reserve(1, 40, 40)
+        calls.clear()
+        logits.append(runner.prefill(0, [*range(12)] * 3))
+        passes.append(len(calls))
+    assert passes[0] == 9 and 2 < passes[1] < 7
+    torch.testing.assert_close(*logits, atol=1e-2, rtol=0)
