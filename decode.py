@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from nanolook.approximate import warm_start
 from nanolook.draft import Drafter, Prediction, Tree
 from nanolook.errors import UserError, require
 from nanolook.kvcache import Streaming
@@ -85,8 +86,16 @@ class Decoder:
         streaming: Streaming | None = None,
         prefill: Prefill | None = None,
         keep_cache: bool = False,
+        approximate: int = 0,
     ) -> None:
-        """With `keep_cache`, a prompt reuses the K/V of as much of the last text as it repeats."""
+        """With `keep_cache`, a prompt reuses the K/V of as much of the last text as it repeats.
+        `approximate` limits a step's passes over a cyclic span, and so CHANGES the output.
+        """
+        require(approximate >= 0, f"approximate is {approximate}; use 1 or more passes")
+        require(
+            not approximate or model.config.layout.spans,
+            "approximate decoding is for cyclic layouts; this one is exact in one pass, so drop it",
+        )
         require(batch_size >= 1, f"the batch size is {batch_size}; use 1 or more")
         require(batch_size == 1 or not keep_cache, "a kept cache needs a batch size of 1")
         if tokenizer:
@@ -94,7 +103,7 @@ class Decoder:
         self.model, self.tokenizer, self.drafter = model, tokenizer, drafter or Drafter()
         self.batch_size, self.keep_cache = batch_size, keep_cache
         self.runner = Runner(model, self.drafter.max_rows, streaming, prefill)
-        self.drafter.cyclic = self.runner.cyclic
+        self.approximate, self.drafter.cyclic = approximate, self.runner.cyclic and not approximate
         self.last_text: list[int] = []
         self.decode_s = 0.0  # in all steps so far
         self.on_step: Callable[[Tree], None] | None = None
@@ -193,7 +202,9 @@ class Decoder:
             [each.text for each in active],
             [each.end - len(each.text) - 1 for each in active],  # deeper rows could emit nothing
         )
-        logits, passes = self.runner.step(trees, self.drafter.trim)
+        if self.approximate:
+            warm_start(self.runner.cache, self.model.ops, trees, [each.text for each in active])
+        logits, passes = self.runner.step(trees, self.drafter.trim, self.approximate)
         choices, predictions = self.read(logits, active, trees)
 
         emitted, paths = [], []

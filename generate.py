@@ -57,6 +57,8 @@ def parse(argv: list[str] | None) -> Namespace:
         help="lookahead: keep the text's own N-grams out of the pool")  # fmt: skip
     add("--trim", type=int, metavar="K", help="lookahead: skip window attention in K last layers")
     add("--rows", type=int, help="auto: fix the tree at this many rows")
+    add("--approximate", type=int, default=0, metavar="P",
+        help="cyclic layouts: at most P passes a step; this CHANGES the output")  # fmt: skip
     add("--show-step", type=int, metavar="I", help="print the tree and mask of step I, from 1")
     args = parser.parse_args(argv)
 
@@ -102,7 +104,16 @@ def main(argv: list[str] | None = None) -> None:
     model, tokenizer, eos = options.load(args)
     settings = replace(settings, eos=() if args.ignore_eos else eos)
     batch_size, prefill = 1 if args.interactive else args.batch_size, options.prefill_of(args)
-    decoder = Decoder(model, tokenizer, drafter, batch_size, streaming, prefill, args.interactive)
+    decoder = Decoder(
+        model,
+        tokenizer,
+        drafter,
+        batch_size,
+        streaming,
+        prefill,
+        args.interactive,
+        args.approximate,
+    )
     if args.show_step:
         steps = iter(range(1, sys.maxsize))
 
@@ -128,7 +139,9 @@ def main(argv: list[str] | None = None) -> None:
         decoder.reserve(encoded, settings)  # a cache that cannot fit fails here
 
     notice(describe(model.config, model.dtype))
-    if model.config.layout.spans and args.decode == "lookahead":
+    if args.approximate:
+        notice("note: APPROXIMATE decoding; the text may differ from plain decoding's")
+    elif model.config.layout.spans and args.decode == "lookahead":
         notice("note: on a cyclic layout each guess costs a pass; --decode auto is likely faster")
     if args.interactive and template:
         converse(decoder, template, settings, args.json)

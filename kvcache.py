@@ -34,7 +34,7 @@ def attention_rule(role: Role, streaming: Streaming | None) -> Rule:
 
 
 def plan_rings(
-    config: ModelConfig, length: int, room: int, streaming: Streaming | None = None
+    config: ModelConfig, length: int, room: int, spare: int, streaming: Streaming | None = None
 ) -> dict[int, Ring]:
     """For each producer, the storage that its widest reader needs."""
     rings = {}
@@ -42,7 +42,7 @@ def plan_rings(
         rules = [attention_rule(r, streaming) for r in config.layout.roles if r.source == producer]
         sink = max(rule.sink for rule in rules)
         reach = max(length if rule.reach is None else rule.reach for rule in rules)
-        rings[producer] = Ring(min(sink, length), min(sink + reach, length) + room)
+        rings[producer] = Ring(min(sink, length), min(sink + reach + room, length + spare))
     return rings
 
 
@@ -60,13 +60,18 @@ class KVCache:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
         streaming: Streaming | None = None,
+        spare: int | None = None,
     ) -> None:
-        """Holds `batch` sequences of up to `length` tokens, with `room` staged rows for each."""
+        """Holds `batch` sequences of up to `length` tokens. A call stages up to `room` rows for
+        each, of which at most `spare` (default: all) lie past that length.
+        """
+        spare = room if spare is None else spare
         self.config, self.length, self.room, self.streaming = config, length, room, streaming
         self.device = torch.device(device)
         self.lengths = [0] * batch  # the tokens committed so far, evicted ones included
         self.rules = [attention_rule(role, streaming) for role in config.layout.roles]
-        self.rings = plan_rings(config, length, room, streaming)
+        self.rings = plan_rings(config, length, room, spare, streaming)
+        self.wrapping = {ring for ring in self.rings.values() if ring.size < length + spare}
         slots = batch * sum(ring.size for ring in self.rings.values())
         self.nbytes = slots * bytes_per_slot(config, dtype)
         mend = "lower --batch-size or --max-new-tokens, or set --window"
@@ -102,7 +107,7 @@ class KVCache:
     def rewind(self, sequence: int, length: int) -> int:
         """Forgets all but the first `length` tokens, or all of them if a ring has lost some."""
         held = self.lengths[sequence]
-        wrapped = any(held + self.room > ring.size for ring in self.storage)
+        wrapped = any(held + self.room > ring.size for ring in self.wrapping)
         self.lengths[sequence] = 0 if length < held and wrapped else min(length, held)
         return self.lengths[sequence]
 

@@ -69,6 +69,7 @@ class StepPlan:
     tolerance: float = 0.0  # passes end early once K/V move by less than this share
     trim: int = 0  # in this many last layers, only the wanted rows attend
     static: bool = False  # no shape may depend on the cache's lengths
+    warm: bool = False  # the staged slots hold a guess at their K/V, for a span's first pass
 
 
 class Step:
@@ -144,7 +145,7 @@ class Step:
     def start_span(self, producers: list[int]) -> None:
         """The first pass reads zeros for the new tokens, not what an earlier step left there."""
         self.last_pass = None
-        if self.plan.rows > 1:
+        if self.plan.rows > 1 and not self.plan.warm:
             for i in producers:
                 for stored in self.kv[i]:
                     stored[self.sequence, :, self.slots[self.cache.rings[i]]] = stored.new_zeros(())

@@ -64,8 +64,9 @@ class Runner:
             del old  # free it first
             self.cache = KVCache(model.config, 0, 0, 1, model.dtype, model.device)
         length = math.ceil(length / 64) * 64
+        place = model.dtype, model.device
         self.cache = KVCache(
-            model.config, batch, length, room, model.dtype, model.device, self.streaming
+            model.config, batch, length, room, *place, self.streaming, self.max_rows
         )
         self.graphs = Graphs()
         if keep:
@@ -100,9 +101,9 @@ class Runner:
         (logits,) = self.feed(sequence, tokens, all_logits=False)
         return logits
 
-    def step(self, trees: Sequence[Tree], trim: int = 0) -> tuple[Tensor, int]:
+    def step(self, trees: Sequence[Tree], trim: int = 0, max_passes: int = 0) -> tuple[Tensor, int]:
         """Stages a tree on each of the first sequences. Returns logits [B, wanted, V], and the
-        number of passes that cyclic spans took.
+        number of passes that cyclic spans took. `max_passes` belongs to approximate.py.
         """
         rows, wanted = max(map(len, trees)), max(len(tree.wanted) for tree in trees)
         require(rows <= self.max_rows, f"a tree has {rows} rows; raise the drafter's max_rows")
@@ -110,7 +111,8 @@ class Runner:
             rows, wanted = padded_size(rows), padded_size(wanted)
         has_unread = any(len(tree.wanted) < len(tree) for tree in trees)
         passes = max(tree.passes for tree in trees) if self.cyclic else 1
-        plan = StepPlan(rows, wanted, has_unread, passes, trim=trim, static=self.static)
+        passes, warm = min(passes, max_passes or passes), bool(max_passes)
+        plan = StepPlan(rows, wanted, has_unread, passes, trim=trim, static=self.static, warm=warm)
         packed = pack(trees, self.cache.lengths[: len(trees)], rows, wanted)
         if self.static:
             return self.graphs.run(self.call, packed, plan, self.model.device), passes

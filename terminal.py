@@ -55,4 +55,7 @@ class Printer:
                 figures.append(f"{sum(each.passes for each in done) / decoded:.2f} passes/token")
         figures.append(f"prefill {sum(each.prefill_s for each in done):.2f} s")
         figures.append(f"cache {format_bytes(decoder.runner.cache.nbytes)}")
-        notice(f"[{decoder.drafter.name}] " + ", ".join(figures))
+        notice(
+            f"[{decoder.drafter.name}{', approximate' * bool(decoder.approximate)}] "
+            + ", ".join(figures)
+        )

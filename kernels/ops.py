@@ -53,7 +53,9 @@ class Ops:
         self.swiglu = swiglu.swiglu_triton if "swiglu" in fast else swiglu.swiglu
         self.rotation = rope.rotation
         self.rope: Callable[..., Tensor] = rope.rope_triton if "rope" in fast else rope.rope
-        self.rope_store: Callable[..., None] = rope.rope_store_triton if "rope" in fast else rope.rope_store
+        self.rope_store: Callable[..., None] = (
+            rope.rope_store_triton if "rope" in fast else rope.rope_store
+        )
         self.attention = (
             attention.tree_attention_triton if "attention" in fast else attention.tree_attention
         )

@@ -88,7 +88,9 @@ def test_never_a_token_too_many(trained, limit, drafter):
     (plain,) = ids_of(Decoder(model, tokenizer), ["a a a a a a a a"], 4)
     oracle = Oracle(tokenizer.encode("a a a a a a a a") + plain)
     for each in (drafter(), oracle):
-        assert ids_of(Decoder(model, tokenizer, each), ["a a a a a a a a"], limit) == [plain[:limit]]
+        assert ids_of(Decoder(model, tokenizer, each), ["a a a a a a a a"], limit) == [
+            plain[:limit]
+        ]
 
 
 def test_a_stop_string_that_spans_two_steps(trained):

@@ -18,7 +18,12 @@ PROMPT, LENGTH, DRAWS = [0, 1, 2, 2, 1, 0, 0, 2, 1, 1, 2, 0, 1], 4, 1500
 def test_settings_mean_what_they_do_in_transformers(seed):
     torch.manual_seed(seed)
     logits, text, path = 3 * torch.randn(1, 50), torch.randint(50, (12,)).tolist(), [7, 8]
-    temperature, top_k, top_p, penalty = 0.5 + seed / 5, 3 + 4 * seed, 0.5 + seed / 21, 0.8 + seed / 9
+    temperature, top_k, top_p, penalty = (
+        0.5 + seed / 5,
+        3 + 4 * seed,
+        0.5 + seed / 21,
+        0.8 + seed / 9,
+    )
     expected = transformers.LogitsProcessorList(
         [
             transformers.RepetitionPenaltyLogitsProcessor(penalty),

@@ -1,0 +1,114 @@
+"""Each Triton kernel beside the best that PyTorch offers, for bench.py gpu."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from nanolook.benchmarks.report import Row
+from nanolook.benchmarks.timing import Call, bandwidth, take_turns
+from nanolook.config import ModelConfig
+from nanolook.errors import first_line
+from nanolook.hardware import pick_dtype
+from nanolook.kernels import cross_entropy, rmsnorm, rope, swiglu
+from nanolook.kernels.attention import tree_attention, tree_attention_triton
+from nanolook.kernels.mask import Ring, Rule, TreeMask
+
+REPLAYS = 10
+
+
+def microseconds(calls: Mapping[str, Call], repeats: int, device: torch.device) -> Row:
+    """On a GPU, of calls replayed from a graph, so that Python's time is left out for all."""
+    row: Row = {}
+    ready = {}
+    for name, call in calls.items():
+        try:
+            call()
+            if device.type == "cuda":
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph):
+                    for _ in range(REPLAYS):
+                        call()
+                call = graph.replay
+            ready[name] = call
+        except Exception as error:  # one rival's failure leaves the others' figures
+            row[f"{name} error"] = first_line(error)
+    scale = 1e6 / (REPLAYS if device.type == "cuda" else 1)
+    return {
+        f"{n} us": scale * median(s) for n, s in take_turns(ready, repeats, device).items()
+    } | row
+
+
+def compiled(function: Callable[..., Any], args: Namespace) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False, backend="aot_eager" if args.small else "inductor")
+
+
+def both_ways(function: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
+    fresh = [x.detach().requires_grad_() if getattr(x, "requires_grad", 0) else x for x in inputs]
+    out = function(*fresh)
+    outs = out if isinstance(out, tuple) else (out,)
+    leaves = [x for x in fresh if getattr(x, "requires_grad", False)]
+    torch.autograd.grad(outs, leaves, [each.detach() for each in outs])
+
+
+def kernels(args: Namespace, device: torch.device) -> Iterator[Row]:
+    rows, width, inner, vocabulary = (4, 64, 96, 50) if args.small else (8192, 2048, 5632, 32000)
+    new = partial(
+        torch.randn, dtype=pick_dtype(args.dtype, device), device=device, requires_grad=True
+    )
+    x, positions = new(1, rows, width), torch.arange(rows, device=device)[None]
+    gate, turn = new(rows, inner), rope.rotation(positions, ModelConfig(head_dim=64))
+    cases: dict[str, tuple[Any, Any, tuple[Any, ...], int]] = {  # and the bytes that it must move
+        "rmsnorm": (rmsnorm.rms_norm_triton, rmsnorm.rms_norm,
+                    (x, new(width), 1e-5, new(1, rows, width)), 4 * x.nbytes),
+        "swiglu": (swiglu.swiglu_triton, swiglu.swiglu, (gate, new(rows, inner)), 3 * gate.nbytes),
+        "rope": (rope.rope_triton, rope.rope, (new(1, rows, width // 64, 64), turn), 2 * x.nbytes),
+        "cross_entropy": (cross_entropy.cross_entropy_triton, cross_entropy.cross_entropy,
+                          (x, new(vocabulary, width), positions % vocabulary), 0),
+    }  # fmt: skip
+    copying = bandwidth(device, copy=True)
+    for name, (kernel, twin, inputs, moved) in cases.items():
+        ways = {"triton": kernel, "eager": twin, "compiled": compiled(twin, args)}
+        if moved:
+            with torch.no_grad():
+                row = microseconds(
+                    {n: partial(f, *inputs) for n, f in ways.items()}, args.repeats, device
+                )
+            share = 100 * moved / copying / (row.get("triton us", float("inf")) / 1e6)
+            yield {"kernel": name} | row | {"% of copy bandwidth": share}
+        calls = {n: partial(both_ways, f, inputs) for n, f in ways.items()}
+        yield {"kernel": f"{name}, with backward"} | microseconds(calls, args.repeats, device)
+
+
+@torch.no_grad()
+def attention(args: Namespace, device: torch.device) -> Iterator[Row]:
+    new = partial(torch.randn, dtype=pick_dtype(args.dtype, device), device=device)
+    sizes = [(30, 2048, 32, 32, 128), (30, 2048, 32, 4, 64), (1, 2048, 32, 32, 128)]
+    for rows, prefix, heads, kv_heads, size in [(3, 20, 2, 1, 16)] if args.small else sizes:
+        q, slots = new(1, rows, heads, size), prefix + rows
+        keys, values = new(2, 1, kv_heads, slots, size)
+        depth = torch.arange(rows, device=device)[None]
+        lengths, leave, at = depth[:, :1] + prefix, torch.full_like(depth, rows), depth + prefix
+        mask = TreeMask(Rule(), Ring(0, slots), lengths, at, depth, leave, at, depth)
+        visible, qkv = mask.dense[0][0], (q.transpose(1, 2), keys, values)
+
+        def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor, prefix: int = prefix) -> Tensor:
+            return j <= i + prefix
+
+        blocks = create_block_mask(sees, None, None, rows, slots, device)
+        flex = flex_attention if args.small else compiled(flex_attention, args)
+        calls: dict[str, Call] = {
+            "triton": partial(tree_attention_triton, q, keys, values, mask),
+            "eager": partial(tree_attention, q, keys, values, mask),
+            "compiled": partial(compiled(tree_attention, args), q, keys, values, mask),
+            "masked SDPA": partial(F.scaled_dot_product_attention, *qkv, visible, enable_gqa=True),
+            "FlexAttention": partial(flex, *qkv, block_mask=blocks, enable_gqa=True),
+        }
+        name = f"{rows} rows over {prefix}, {heads}/{kv_heads} heads of {size}"
+        yield {"shape": name} | microseconds(calls, args.repeats, device)
