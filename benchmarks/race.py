@@ -1,9 +1,10 @@
 """Decoders side by side on the same prompts."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
+from operator import eq
 from statistics import median
 
 from tqdm import tqdm
@@ -79,7 +80,8 @@ def loops(ids: list[int]) -> bool:
 
 
 def shared(a: Completion, b: Completion) -> int:
-    return len(os.path.commonprefix([a.ids, b.ids]))  # type: ignore[type-var]
+    """How many tokens two texts have in common before they part."""
+    return len(list(takewhile(bool, map(eq, a.ids, b.ids))))
 
 
 def standings(results: dict[str, Rounds], chosen: Sequence[int] | None = None) -> list[Row]:

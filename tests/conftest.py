@@ -1,12 +1,17 @@
 import inspect
+import os
 import textwrap
 
 import pytest
+import torch
 from helpers import SMOL, train_args
 
 from nanolook import train
 from nanolook.errors import UserError
 from nanolook.hub import find_folder
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -140,8 +140,8 @@ def worst_candidate_error(seed):
     )
     run_step, errors = decoder.runner.step, [0.0]
 
-    def checked_step(trees, trim):
-        logits, passes = run_step(trees, trim)
+    def checked_step(trees, *how):
+        logits, passes = run_step(trees, *how)
         (tree,) = trees
         row = max(reversed(tree.candidates), key=tree.depths.__getitem__)
         exact = naive_logits(reference, decoder.last_text + tree.path(row), **rule)

@@ -1,0 +1,22 @@
+import pytest
+from helpers import json_lines, run
+
+from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, swiglu
+from nanolook.kernels.jit import Kernel
+
+SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # for one block, on an A100 and an H100
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_every_kernel_builds_and_fits(arch, dtype):
+    pytest.importorskip("triton")
+    done = run("tests/compile_kernels.py", arch, dtype, env={"TRITON_INTERPRET": "0"})
+    built = json_lines(done.stdout)
+    assert {each["kernel"] for each in built} == {
+        f"{module.__name__}.{name}"
+        for module in (attention, cross_entropy, rmsnorm, rope, swiglu)
+        for name, value in vars(module).items()
+        if isinstance(value, Kernel)
+    }
+    assert all(each["size"] and each["shared"] <= SHARED_MEMORY[arch] for each in built)

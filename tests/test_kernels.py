@@ -1,0 +1,241 @@
+"""Each Triton kernel and its twin against float64: on a GPU, or else in Triton's interpreter."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import LAYOUTS, tiny_model
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from nanolook.config import ModelConfig
+from nanolook.decode import Decoder
+from nanolook.draft import Tree, pack
+from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, swiglu
+from nanolook.kernels.mask import Ring, Rule, TreeMask
+from nanolook.kernels.ops import FAST_PATHS, TRITON_KERNELS
+from nanolook.kvcache import Streaming
+from nanolook.lookahead import Lookahead
+from nanolook.sampling import Sampling
+from nanolook.tuning import tune
+
+pytest.importorskip("triton")
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+
+
+# The interpreter's bfloat16 arithmetic is wrong.
+@pytest.fixture(params=["float32", "float16"] + ["bfloat16"] * GPU)
+def dtype(request):
+    torch.manual_seed(0)
+    return getattr(torch, request.param)
+
+
+def strided(dtype, *shape, last=1):
+    """Random, and not contiguous: every axis has gaps, the last one too if asked."""
+    whole = torch.randn(*(n + 1 for n in shape[:-1]), (shape[-1] + 3) * last, device=DEVICE)
+    return whole.to(dtype)[(*(slice(n) for n in shape[:-1]), slice(0, shape[-1] * last, last))]
+
+
+def assert_close(found, wanted, dtype):
+    assert found.shape == wanted.shape
+    error = (found.double() - wanted).abs().max() / wanted.abs().max().clamp(min=1e-9)
+    assert error < TOLERANCE[dtype]
+
+
+def check(functions, reference, inputs, dtype):
+    """Outputs, and gradients under random weights."""
+
+    def run(function, inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        outs = function(*leaves)
+        outs = outs if isinstance(outs, tuple) else (outs,)
+        torch.manual_seed(1)
+        weights = [torch.randn(out.shape, device=DEVICE).to(dtype).to(out.dtype) for out in outs]
+        return [*outs, *torch.autograd.grad(outs, leaves, weights)]
+
+    wanted = run(reference, [x.double() for x in inputs])
+    for function in functions:
+        for found, true in zip(run(function, inputs), wanted, strict=True):
+            assert_close(found, true, dtype)
+
+
+@pytest.mark.parametrize("shape, last", [((1, 1, 5), 1), ((2, 7, 97), 1), ((1, 3, 1100), 2)])
+@pytest.mark.parametrize("residual", [False, True])
+def test_rms_norm(dtype, shape, last, residual, monkeypatch):
+    monkeypatch.setattr(rmsnorm, "BACKWARD_PROGRAMS", 4)  # so that programs take several rows
+
+    def reference(x, weight, delta=0):
+        x = x + delta
+        return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight, x
+
+    inputs = [strided(dtype, *shape, last=last), strided(dtype, shape[-1], last=last)]
+    inputs += [strided(dtype, *shape)] * residual
+    both = rmsnorm.rms_norm_triton, rmsnorm.rms_norm
+    check([lambda x, w, *d, f=f: f(x, w, 1e-5, *d) for f in both], reference, inputs, dtype)
+
+
+@pytest.mark.parametrize("shape, last", [((1, 1, 1), 1), ((2, 3, 97), 2), ((1, 2, 1100), 1)])
+def test_swiglu(dtype, shape, last):
+    inputs = [strided(dtype, *shape, last=last), strided(dtype, *shape)]
+    both = swiglu.swiglu_triton, swiglu.swiglu
+    check(both, lambda gate, up: gate / (1 + (-gate).exp()) * up, inputs, dtype)
+
+
+def rotated(x, positions):
+    rates = 10000.0 ** (-torch.arange(0, x.shape[-1], 2, device=DEVICE).double() / x.shape[-1])
+    turned = torch.complex(*x.chunk(2, -1)) * (1j * positions[:, :, None, None] * rates).exp()
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+@pytest.mark.parametrize("size, last, sequences", [(6, 1, 1), (80, 2, 2)])
+def test_rope(dtype, size, last, sequences):
+    positions = torch.randint(50, (sequences, 5), device=DEVICE)
+    turn = rope.rotation(positions, ModelConfig(head_dim=size))
+    both = [lambda x, f=f: f(x, turn) for f in (rope.rope_triton, rope.rope)]
+    check(both, lambda x: rotated(x, positions), [strided(dtype, 2, 5, 3, size, last=last)], dtype)
+
+
+@pytest.mark.parametrize("store", [rope.rope_store_triton, rope.rope_store])
+def test_rope_with_the_cache_write(dtype, store):
+    k, v = strided(dtype, 2, 3, 3, 10), strided(dtype, 2, 3, 3, 10, last=2)
+    slots = torch.tensor([[6, 0, 1], [2, 3, 4]], device=DEVICE)
+    cache = torch.zeros(2, 2, 3, 7, 10, dtype=dtype, device=DEVICE)
+    turn, wanted = rope.rotation(slots + 9, ModelConfig(head_dim=10)), cache.double()
+    store(k, v, turn, cache[0], cache[1], slots[:, :, None, None].expand(k.shape))
+    for b in range(2):
+        wanted[0, b, :, slots[b]] = rotated(k.double(), slots + 9)[b].transpose(0, 1)
+        wanted[1, b, :, slots[b]] = v[b].double().transpose(0, 1)
+    assert_close(cache, wanted, dtype)
+
+
+@pytest.mark.parametrize("vocabulary", [37, 9001])
+def test_cross_entropy(dtype, vocabulary, monkeypatch):
+    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, DEVICE, 4 * vocabulary)  # chunks of 4 rows
+    targets = torch.randint(vocabulary, (2, 5), device=DEVICE)
+    targets[0, 1], targets[1, 0] = cross_entropy.IGNORE, vocabulary - 1
+    inputs = [strided(dtype, 2, 5, 13), strided(dtype, vocabulary, 13) / 4]
+    kinds = ("cross_entropy_triton", "cross_entropy_chunked", "cross_entropy")
+    functions = [lambda x, w, n=name: getattr(cross_entropy, n)(x, w, targets) for name in kinds]
+    check(functions, lambda x, w: F.cross_entropy((x @ w.T).mT, targets), inputs, dtype)
+
+
+@pytest.mark.parametrize(
+    "rule, lengths, rows, queries, heads, kv_heads, size",
+    [
+        (Rule(), [300, 3], 21, 12, 6, 2, 32),  # a prefix split over programs; fewer queries
+        (Rule(), [0], 1, 1, 1, 1, 128),
+        (Rule(), [37], 256, 256, 1, 1, 64),
+        (Rule(nodiag=True), [0, 9], 5, 5, 3, 1, 80),  # the first row sees nothing
+        (Rule(reach=6), [50, 2], 11, 11, 2, 2, 48),
+        (Rule(nodiag=True, reach=0), [4], 3, 3, 2, 1, 32),  # no row sees anything
+        (Rule(reach=5, sink=3), [41, 1, 7], 9, 4, 4, 2, 32),
+        (Rule(nodiag=True, reach=200, sink=70), [1000], 7, 7, 2, 1, 96),
+    ],
+)
+def test_tree_attention(dtype, rule, lengths, rows, queries, heads, kv_heads, size):
+    draw, batch, trees = random.Random(0), len(lengths), []
+    for _ in lengths:
+        trees.append(Tree(0))
+        for row in range(1, rows):
+            trees[-1].scratch(draw.randrange(max(row - 3, 0), row), 0)
+    asked = sorted(draw.sample(range(rows), queries))
+    ring = Ring(rule.sink, rule.sink + (max(lengths) if rule.reach is None else rule.reach) + rows)
+    q, q_sink = (strided(dtype, batch, queries, heads, size) for _ in range(2))
+    text = torch.randn(2, batch, kv_heads, max(lengths) + rows, size, device=DEVICE).to(dtype)
+    cache = strided(dtype, 2, batch, kv_heads, ring.size, size)
+    wanted = torch.zeros_like(q, dtype=torch.float64)
+    for b, (tree, length) in enumerate(zip(trees, lengths, strict=True)):
+        for index, slot in enumerate(ring.slot(torch.arange(length + rows)).tolist()):
+            cache[:, b, :, slot] = text[:, b, :, index]
+        for i, row in enumerate(asked):
+            line = [row]
+            while line[0]:
+                line.insert(0, tree.parents[line[0]])
+            past = [*range(length), *(length + each for each in line)]  # by position
+            here = len(past) - 1
+            near = [
+                p
+                for p in range(here + 1 - rule.nodiag)
+                if p < rule.sink or rule.reach is None or here - p <= rule.reach
+            ]
+            k, v = (
+                text[:, b, :, [past[p] for p in near]]
+                .double()
+                .repeat_interleave(heads // kv_heads, 1)
+            )
+            scores = torch.einsum("hd,hsd->hs", q[b, i].double(), k)
+            sinks = sum(p < rule.sink for p in near)
+            scores[:, :sinks] = torch.einsum("hd,hsd->hs", q_sink[b, i].double(), k[:, :sinks])
+            wanted[b, i] = torch.einsum("hs,hsd->hd", (scores / size**0.5).softmax(1), v)
+
+    packed = pack(trees, lengths, rows, 1).to(DEVICE)
+    _, depth, enter, leave, _, length = packed.split([rows] * 4 + [1, 1], 1)
+    at = length + depth
+    mask = TreeMask(rule, ring, length, at, enter, leave, at[:, asked], enter[:, asked])
+    for function in (attention.tree_attention_triton, attention.tree_attention):
+        assert_close(function(q, *cache, mask, q_sink if rule.sink else None), wanted, dtype)
+
+
+def small(layout):
+    passes = {"forward_passes": 1, "backward_passes": 2}
+    return tiny_model(num_attention_heads=2, num_key_value_heads=1, **LAYOUTS[layout], **passes).to(
+        DEVICE
+    )
+
+
+def loss_and_gradients(model, kernels, autocast=None):
+    ids = torch.arange(7, device=DEVICE)[None]
+    model.ops.use(kernels)
+    model.zero_grad()
+    with torch.autocast(DEVICE, autocast, enabled=bool(autocast)):
+        loss = model(ids[:, :-1], targets=ids[:, 1:])[0]
+    loss.backward()
+    return torch.cat([loss[None], *(weight.grad.flatten() for weight in model.parameters())])
+
+
+@pytest.mark.parametrize("layout", ["standard", "lckv"])
+def test_a_model_trains_alike_through_kernels_and_twins(layout, dtype):
+    model, autocast = small(layout), None if dtype == torch.float32 else dtype
+    wanted = loss_and_gradients(model, frozenset()).double()
+    assert_close(loss_and_gradients(model, TRITON_KERNELS, autocast), wanted, dtype)
+
+
+def test_the_kernels_go_through_torch_compile_with_no_graph_break():
+    model = small("cla")
+    wanted = loss_and_gradients(model, frozenset()).double()
+    for block in model.model.layers:
+        block.compile(backend="inductor" if GPU else "aot_eager", fullgraph=True)
+    assert_close(loss_and_gradients(model, TRITON_KERNELS), wanted, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "layout, streaming", [("yoco", Streaming(2, 3)), ("lckv", None), ("sliding", None)]
+)
+def test_a_model_decodes_alike_through_kernels_and_graphs(layout, streaming):
+    prompts, settings = [[1, 2, 3, 1, 2], [4]], Sampling(5)
+    wanted = Decoder(small(layout), streaming=streaming).generate(prompts, settings)
+    model = tune(small(layout), ",".join(FAST_PATHS))
+    found = Decoder(model, None, Lookahead(2, 2, 1), 2, streaming).generate(prompts, settings)
+    assert [done.ids for done in found] == [done.ids for done in wanted]
+
+
+@pytest.mark.parametrize("name", sorted(TRITON_KERNELS))
+def test_each_kernel_can_be_chosen_alone(name):
+    ops = tune(small("standard"), name).ops
+    chosen = {key for key, f in vars(ops).items() if "triton" in str(f) or "CustomOp" in str(f)}
+    assert chosen == {"rmsnorm": {"rms_norm"}, "rope": {"rope", "rope_store"}}.get(name, {name})
+
+
+def test_no_diagonal_training_needs_no_mask(monkeypatch):
+    original, masks = F.scaled_dot_product_attention, []
+
+    def spy(q, k, v, mask, **how):
+        masks.append(mask)
+        return original(q, k, v, mask, **how)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        loss_and_gradients(small("lckv"), frozenset(), torch.bfloat16)
+    assert masks and all(mask is None for mask in masks)
