@@ -70,7 +70,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
             raise UserError(f"{path} is truncated or damaged ({cause}); fetch it again") from None
         plain = isinstance(shard, dict) and all(isinstance(t, Tensor) for t in shard.values())
         require(plain, f"{path} is not a plain set of tensors; save it again as safetensors")
-        weights |= shard
+        weights |= shard or {}
     return {name: weight for name, weight in weights.items() if not name.endswith("inv_freq")}
 
 

@@ -234,8 +234,8 @@ class Decoder:
         self, logits: Tensor, active: list[Generation], trees: list[Tree]
     ) -> tuple[list[Callable[[int], int]], list[dict[int, Prediction]]]:
         """For each sequence: its next token after any candidate row, and what was predicted."""
-        top = likeliest(logits, self.drafter.top_k) if self.drafter.top_k else ()
-        top = tuple(tensor.to("cpu", non_blocking=True) for tensor in top)
+        best = likeliest(logits, self.drafter.top_k) if self.drafter.top_k else ()
+        top = [tensor.to("cpu", non_blocking=True) for tensor in best]
 
         def choose(b: int, rows: list[int]) -> Tensor:
             places = [trees[b].wanted.index(row) for row in rows]

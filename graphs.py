@@ -1,6 +1,7 @@
 """Decode steps in a few fixed shapes, each captured once as a CUDA graph and then replayed."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ class Graphs:
 
     def __init__(self) -> None:
         self.captured: dict[tuple[int, StepPlan], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
-        self.pool = None  # shared, since each step's logits are read before the next step
+        self.pool: Any = None  # shared, since each step's logits are read before the next step
 
     def run(
         self,

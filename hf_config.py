@@ -53,14 +53,15 @@ def from_hugging_face(stored: dict[str, Any]) -> ModelConfig:
         notice("note: attention_dropout is ignored; nanolook trains without dropout")
     require(kind != "opt-llama" or stored.get("layer_types"), "opt-llama needs layer_types")
 
-    settings = {
+    settings: dict[str, Any] = {
         key: convert(stored[key], hint, f"config.json: {key}")
         for key, hint in get_type_hints(ModelConfig).items()
         if key in stored
         and (stored[key] is not None or key.endswith("token_id"))
         and (kind != "llama" or key not in LAYOUT_KEYS)
     }
-    return ModelConfig(**settings | {"sharing": NOTATIONS[kind]})
+    settings["sharing"] = NOTATIONS[kind]
+    return ModelConfig(**settings)
 
 
 def to_hugging_face(config: ModelConfig) -> dict[str, Any]:

@@ -34,11 +34,7 @@ def find_folder(name: str | Path | None, weights: bool = True) -> Path:
 
 
 def download(hub_id: str, patterns: list[str]) -> Path:
-    from huggingface_hub import (
-        errors,
-        snapshot_download,
-        utils,
-    )  # slow to import, and often unneeded
+    from huggingface_hub import errors, snapshot_download, utils  # slow, and often unneeded
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()

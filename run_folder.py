@@ -85,8 +85,9 @@ class Run:
         given, tokenizer = self.config.model, self.tokenizer
         if self.base is None:
             eos = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
-            implied = {"bos_token_id": tokenizer.bos_id, "eos_token_id": eos}
-            config = ModelConfig(**{"vocab_size": tokenizer.size} | implied | given)
+            implied: dict[str, Any] = {"bos_token_id": tokenizer.bos_id, "eos_token_id": eos}
+            implied["vocab_size"] = tokenizer.size
+            config = ModelConfig(**implied | given)
         elif "layer_types" in given:
             config = self.base.with_layout(**given)
         else:

@@ -74,7 +74,7 @@ def steps(name: str, args: Namespace, device: torch.device) -> Iterator[Row]:
         cache.crop(-rows)
 
     for rows in sizes:
-        calls = {
+        calls: dict[str, Call] = {
             "nanolook": step_call(runner, 1, prefix, rows),
             "transformers": partial(peer_step, rows),
         }

@@ -102,7 +102,7 @@ def attention(args: Namespace, device: torch.device) -> Iterator[Row]:
             return j <= i + prefix
 
         blocks = create_block_mask(sees, None, None, rows, slots, device)
-        flex = flex_attention if args.small else compiled(flex_attention, args)
+        flex: Any = flex_attention if args.small else compiled(flex_attention, args)
         calls: dict[str, Call] = {
             "triton": partial(tree_attention_triton, q, keys, values, mask),
             "eager": partial(tree_attention, q, keys, values, mask),

@@ -45,7 +45,7 @@ def tree_attention(
 
 
 @Kernel
-def attention_kernel(
+def attention_kernel(  # type: ignore[no-untyped-def]
     q_ptr, q_sink_ptr, keys_ptr, values_ptr, out_ptr, log_total_ptr,
     lengths_ptr, positions_ptr, enter_ptr, leave_ptr, query_positions_ptr, query_enter_ptr,
     lengths_batch, positions_batch, enter_batch, leave_batch, query_positions_batch,
@@ -125,7 +125,7 @@ def attention_kernel(
 
 
 @Kernel
-def merge_kernel(
+def merge_kernel(  # type: ignore[no-untyped-def]
     parts_ptr, log_total_ptr, out_ptr, D: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64)

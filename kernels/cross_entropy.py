@@ -38,7 +38,9 @@ def chunk_losses(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 @Kernel
-def loss_kernel(logits_ptr, targets_ptr, losses_ptr, V: tl.constexpr, BLOCK: tl.constexpr):
+def loss_kernel(  # type: ignore[no-untyped-def]
+    logits_ptr, targets_ptr, losses_ptr, V: tl.constexpr, BLOCK: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     logits = logits_ptr + row * V
     target = tl.maximum(tl.load(targets_ptr + row), 0)

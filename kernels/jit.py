@@ -8,6 +8,8 @@ from torch import Tensor
 
 
 class Kernel:
+    """Only constexpr parameters are annotated: Triton reads annotations as its own types."""
+
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
 

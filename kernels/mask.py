@@ -26,7 +26,7 @@ class Ring(NamedTuple):
         wrapped = self.pinned + (index - self.pinned) % (self.size - self.pinned)
         return torch.where(index < self.pinned, index, wrapped)
 
-    def index(self, slot: Tensor, end: Tensor) -> Tensor:
+    def occupant(self, slot: Tensor, end: Tensor) -> Tensor:
         """The last index below `end` that each slot was given, or -1."""
         latest = end - 1 - (end - 1 - slot) % (self.size - self.pinned)
         return torch.where(slot < end, torch.where(slot < self.pinned, slot, latest), -1)
@@ -61,7 +61,7 @@ class TreeMask:
         slots = torch.arange(
             min(self.end or self.ring.size, self.ring.size), device=self.enter.device
         )
-        index = self.ring.index(slots, self.lengths + self.enter.shape[1])  # [B, S]
+        index = self.ring.occupant(slots, self.lengths + self.enter.shape[1])  # [B, S]
         staged, row = index >= self.lengths, (index - self.lengths).clamp(min=0)
         position = torch.where(staged, self.positions.gather(1, row), index)[:, None]
         enter, leave = self.enter.gather(1, row)[:, None], self.leave.gather(1, row)[:, None]

@@ -37,7 +37,7 @@ def lean(weight: Tensor, eps: float) -> Callable[..., tuple[Tensor, Tensor]]:
 
 
 @Kernel
-def forward_kernel(
+def forward_kernel(  # type: ignore[no-untyped-def]
     x_ptr, delta_ptr, weight_ptr, out_ptr, sum_ptr, rstd_ptr, x_stride, delta_stride, width, eps,
     ADD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -57,7 +57,7 @@ def forward_kernel(
 
 
 @Kernel
-def backward_kernel(
+def backward_kernel(  # type: ignore[no-untyped-def]
     x_ptr, weight_ptr, rstd_ptr, dout_ptr, dsum_ptr, dx_ptr, dweight_ptr,
     x_stride, dout_stride, dsum_stride, rows, width,
     ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
@@ -68,7 +68,7 @@ def backward_kernel(
     dweight = tl.zeros([BLOCK], tl.float32)
     for i in range(ROWS):
         row = program * ROWS + i
-        inside = (columns < width) & (row < rows)
+        inside = columns < tl.where(row < rows, width, 0)
         rstd = tl.load(rstd_ptr + row, row < rows, 0.0)
         normed = tl.load(x_ptr + row * x_stride + columns, inside, 0.0).to(tl.float32) * rstd
         dout = tl.load(dout_ptr + row * dout_stride + columns, inside, 0.0).to(tl.float32)

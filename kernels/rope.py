@@ -68,7 +68,8 @@ def pair_up(features: Tensor, size: int) -> Tensor:
 
 
 def rotation_paired(positions: Tensor, config: ModelConfig) -> Tensor:
-    return (angles(positions, config)[..., config.head_size // 2 :] * 1j).exp().cfloat()
+    angle = angles(positions, config)[..., config.head_size // 2 :]
+    return (angle * 1j).exp().to(torch.complex64)
 
 
 def rope_paired(x: Tensor, turn: Tensor) -> Tensor:
@@ -76,7 +77,7 @@ def rope_paired(x: Tensor, turn: Tensor) -> Tensor:
 
 
 @Kernel
-def rope_kernel(
+def rope_kernel(  # type: ignore[no-untyped-def]
     x_ptr, v_ptr, turn_ptr, out_ptr, values_ptr, slots_ptr,
     x_batch, x_token, x_head, v_batch, v_token, v_head, out_batch, out_token, out_head,
     turn_batch, tokens, heads, sign,

@@ -21,7 +21,9 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 @Kernel
-def forward_kernel(gate_ptr, up_ptr, out_ptr, gate_stride, up_stride, width, BLOCK: tl.constexpr):
+def forward_kernel(  # type: ignore[no-untyped-def]
+    gate_ptr, up_ptr, out_ptr, gate_stride, up_stride, width, BLOCK: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
@@ -31,7 +33,7 @@ def forward_kernel(gate_ptr, up_ptr, out_ptr, gate_stride, up_stride, width, BLO
 
 
 @Kernel
-def backward_kernel(
+def backward_kernel(  # type: ignore[no-untyped-def]
     gate_ptr, up_ptr, dout_ptr, dgate_ptr, dup_ptr, gate_stride, up_stride, dout_stride, width,
     BLOCK: tl.constexpr,
 ):  # fmt: skip

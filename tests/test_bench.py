@@ -1,0 +1,88 @@
+"""Every benchmark at a small size. No test asserts a speed."""
+
+import json
+import sys
+
+import pytest
+from helpers import TINY_RUN, run
+
+from nanolook import bench
+from nanolook.benchmarks.race import loops
+
+
+@pytest.fixture
+def tables(capsys, tmp_path):
+    def call(*args):
+        files = ["--out", tmp_path / "out.json", "--plot", tmp_path / "plot.png"]
+        bench.main([*map(str, [*args, *files]), "--repeats", "1"])
+        assert "| --- |" in capsys.readouterr().out and (tmp_path / "plot.png").exists()
+        return json.loads((tmp_path / "out.json").read_text())["tables"]
+
+    return call
+
+
+def test_decode_beside_its_peers(tables, trained, tmp_path):
+    program = tmp_path / "llama-bench"  # a stand-in, which takes a second whatever it is asked
+    program.write_text(f"#!{sys.executable}\nprint('[{{\"avg_ns\": 1e9}}]')\n")
+    program.chmod(0o755)
+    flags = "--max-new-tokens", 6, "--gguf", program, "--llama-bench", program
+    found = tables("decode", "--ckpt", trained, *flags)
+    *writers, llama = found["all prompts"]
+    assert [row["same text"] for row in writers] == ["12/12"] * 6
+    assert all(row["peak MiB"] > 50 for row in writers)
+    assert (llama["tokens/s"], writers[0]["tokens/step"]) == (5, 1)
+    assert len(found["tokens/s by group"]) == 6
+
+
+def test_sweep_and_switches(tables, trained):
+    flags = "--ckpt", trained, "--max-new-tokens", 5, "--batch-size", 6
+    rows = tables("sweep", *flags, *"--W 1 2 --N 3 --G 2 --rows 8".split())["sweep"]
+    rows += tables("switches", *flags)["switches"]
+    assert len(rows) > 10 and {row["same text"] for row in rows} == {"12/12"}
+
+
+def test_the_largest_batch_fits_its_budget(tables):
+    flags = "--config tiny --prompt-length 4 --max-new-tokens 3 --memory 0.5".split()
+    rows = tables("throughput", *flags)["throughput"]
+    assert [row["batch"] for row in rows] == [2, 5, 5, 5]
+    assert all(row["cache MiB"] <= 0.5 for row in rows)
+
+
+def test_the_study_and_the_tolerance(tables, corpus, tmp_path):
+    settings = [*TINY_RUN, f"data.train={corpus}", "train.steps=2"]
+    found = tables("study", *settings, "--dir", tmp_path, "--memory", 0.1, "--prompt-count", 1)
+    assert [row["cache B/token"] for row in found["study"]] == [512, 512, 256, 256, 384, 384]
+    errors = [row["K error"] for row in found["K/V convergence of lckv"]]
+    assert errors[-1] < errors[0] / 100
+    exact = [row for row in found["drafting"] if "approximate" not in row["system"]]
+    assert {row["% same tokens"] for row in exact} == {100}
+    rows = tables("tolerance", "--ckpt", tmp_path / "lckv", "--prompt-length", 32)["tolerance"]
+    assert rows[1]["perplexity"] == pytest.approx(rows[0]["perplexity"], rel=0.01)
+
+
+def test_layouts_and_train(tables):
+    rows = tables("layouts", *"--config tiny --layouts 0_0_2s_2_4_4 --prompt-length 8".split())
+    assert [row["layout"] for row in rows["layouts"]] == ["standard", "0_0_2s_2_4_4"]
+    found = tables("train", *"--config tiny --block 8 --corpus-mib 0.01".split())
+    assert [row["system"] for row in found["training step"]] == ["nanolook", "transformers"]
+    assert [row["corpus MiB"] for row in found["tokenizing"]] == [0.01, 0.1]
+
+
+def test_the_gpu_check_at_a_small_size():
+    found = json.loads(run("bench.py", "gpu", "--small", "--repeats", 1, "--json").stdout)["tables"]
+    assert len(found) == 7 and all(found.values()) and found["tests"][0]["passed"]
+    assert not [
+        row for rows in found.values() for row in rows if any("error" in key for key in row)
+    ]
+
+
+def test_a_failing_part_does_not_stop_the_rest(tables, monkeypatch):
+    from nanolook.benchmarks import gpu
+
+    monkeypatch.setattr(gpu, "PARTS", dict.fromkeys(["no such part", "layouts"], (None, 60)))
+    found = tables("gpu", "--small")
+    assert "KeyError" in found["no such part"][0]["error"] and len(found["layouts"]) == 4
+
+
+def test_what_counts_as_a_loop():
+    assert loops([*range(40), *[1, 2, 3] * 20]) and not loops([*range(100), *range(12)])

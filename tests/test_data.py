@@ -1,0 +1,109 @@
+import gzip
+import json
+import random
+
+import pytest
+import torch
+from helpers import train_args
+
+from nanolook import corpus as reading
+from nanolook import data, files, train
+from nanolook.config import DataConfig
+from nanolook.tokenizer import load_tokenizer
+
+TEXT = "def café():\n\tif  x:\n\n        return '你好 🙂 </s> ▁'\n"
+
+
+@pytest.fixture
+def tokenizer(trained):
+    return load_tokenizer(trained)
+
+
+def tokens_of(path, tokenizer):
+    tokens = data.tokenize(
+        reading.find_files([str(path)]), tokenizer, "text", path.parent / ".cache"
+    )
+    return tokens.read(0, len(tokens)).tolist()
+
+
+def test_any_text_comes_back_unchanged(tokenizer):
+    draw = random.Random(0)
+    alphabet = [*" \t\n\rab1é▁你🙂\x00\u200b", "    ", "<s>", "<unk>", "<0x41>"]
+    for text in [TEXT, *("".join(draw.choices(alphabet, k=12)) for _ in range(200))]:
+        assert tokenizer.decode(tokenizer.encode_plain(text)) == text
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a b.txt", TEXT.encode()),
+        ("a.txt", ("\ufeff" + TEXT.replace("\n", "\r\n")).encode()),
+        ("a.txt", TEXT.strip().encode()),
+        ("a.txt", f"\n{TEXT}\n\n".encode()),
+        ("a.txt.gz", gzip.compress(TEXT.encode(), mtime=0)),
+        ("a.jsonl", f"\ufeff\r\n{json.dumps({'text': TEXT})}\r\n\r\n".encode()),
+        ("a.jsonl.gz", gzip.compress(json.dumps({"text": TEXT}).encode(), mtime=0)),
+    ],
+    ids=range(7),
+)
+def test_a_document_however_it_was_saved(tmp_path, tokenizer, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert tokens_of(tmp_path / name, tokenizer) == [1, *tokenizer.encode_plain(TEXT), 2]
+
+
+def test_folders_globs_and_shards(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(data, "SHARD_TOKENS", 30)
+    monkeypatch.setattr(reading, "PIECE", 20)
+    (tmp_path / "texts/sub").mkdir(parents=True)
+    for name in ("texts/a.txt", "texts/sub/b.txt", "texts/.hidden"):
+        (tmp_path / name).write_text(TEXT * 3, encoding="utf-8")
+    ids = tokens_of(tmp_path / "texts", tokenizer)
+    assert tokenizer.decode(ids) == TEXT * 6 and ids.count(2) == 2
+    assert len(list(tmp_path.glob(".cache/*/*.bin"))) > 2
+    assert len(reading.find_files([f"{tmp_path}/texts/**/*.txt"])) == 2
+
+
+def test_tokens_are_made_again_only_when_an_input_changes(tmp_path, tokenizer):
+    path = tmp_path / "a.txt"
+    for text in ("one\n", "three\n"):
+        path.write_text(text)
+        assert tokenizer.decode(tokens_of(path, tokenizer)) == text
+        tokens_of(path, tokenizer)
+    tokenizer.fingerprint, tokenizer.size = "another", 70000
+    tokenizer.encode_plain = lambda text: [69999]
+    assert tokens_of(path, tokenizer) == [1, 69999, 2]
+    assert len(list(tmp_path.glob(".cache/*/index.json"))) == 3
+
+
+@pytest.mark.parametrize("bos_each_row", [False, True])
+def test_an_epoch_has_each_target_once(corpus, tmp_path, tokenizer, bos_each_row):
+    config = DataConfig((str(corpus),), block_size=16, holdout=0.1, bos_each_row=bos_each_row)
+    training, validation = data.load_splits(config, tokenizer, tmp_path)
+    first, second = (training.shuffled(i * len(training), len(training), 0) for i in range(2))
+    assert first != second and sorted(first) == sorted(second) == list(range(len(training)))
+    inputs, targets = training.batch(sorted(first), torch.device("cpu"))
+    start = 1 - bos_each_row
+    assert (
+        targets.flatten().tolist() == training.tokens.read(start, start + targets.numel()).tolist()
+    )
+    assert bool((inputs[:, 0] == 1).all()) == bos_each_row
+    assert start + targets.numel() <= validation.start
+
+
+@pytest.mark.parametrize(
+    "name, content, named",
+    [
+        ("a.txt", b"", "corpus is empty"),
+        ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: not valid UTF-8"),
+        ("a.txt", b"x" * 2000, "a.txt, line 1: over 1,000 characters"),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2: no text under 'text'"),
+        ("a.jsonl", b'{"text": "a"', "line 1: not valid JSON"),
+        ("a.txt.gz", gzip.compress(b"words " * 99, mtime=0)[:-9], "damaged gzip"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_corpus(tmp_path, refusal, monkeypatch, name, content, named):
+    monkeypatch.setattr(files, "MAX_LINE", 1000)
+    (tmp_path / name).write_bytes(content)
+    assert named in refusal(train, *train_args(tmp_path / name, tmp_path / "run"))
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,103 @@
+import json
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from helpers import LAYOUTS, naive_logits, tiny_model
+
+from nanolook import eval as evaluate
+from nanolook.checkpoint import load_model
+from nanolook.scoring import block_scores
+from nanolook.tokenizer import load_tokenizer
+
+ROWS = [
+    {"q": "The capital of France is", "options": ["Paris", "a kind of cheese"], "gold": 0, "a": " Paris"},
+    {"q": "One, two, three,", "options": ["nine", "four"], "gold": 1, "a": " four"},
+    {"q": "Café au lait is made with coffee and, as its name says, with a good deal of warm", "options": ["sand", "milk"], "gold": 1, "a": " sand"},
+]  # fmt: skip
+TASKS = {
+    "choice": {
+        "output_type": "multiple_choice",
+        "doc_to_choice": "options",
+        "doc_to_target": "gold",
+    },
+    "likely": {"output_type": "loglikelihood", "doc_to_target": "a"},
+    "rolling": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "q"},
+    "until": {
+        "output_type": "generate_until",
+        "doc_to_target": "a",
+        "generation_kwargs": {"until": [".", ","], "max_gen_toks": 5, "do_sample": False},
+    },
+}
+
+
+def scores(capsys, *args):
+    evaluate.main([*map(str, args), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def test_perplexity_equals_transformers(trained, corpus, capsys):
+    found = scores(capsys, "--ckpt", trained, "--text", corpus, "--block", 32, "--max-blocks", 5)
+    ids = torch.tensor(load_tokenizer(trained).encode_plain(corpus.read_text())[:160]).view(5, 32)
+    loss = transformers.AutoModelForCausalLM.from_pretrained(trained)(ids, labels=ids).loss
+    assert found["tokens"] == 5 * 31
+    assert found["perplexity"] == pytest.approx(math.exp(loss.item()), rel=1e-5)
+
+
+def test_streaming_perplexity_follows_the_definition(trained, corpus, capsys, tmp_path):
+    flags = "--block 20 --max-blocks 3 --window 6 --sink 2 --documents".split()
+    found = scores(
+        capsys, "--ckpt", trained, "--text", corpus, *flags, "--plot", tmp_path / "a.png"
+    )
+    ids = load_tokenizer(trained).encode(corpus.read_text())[:60]
+    loss = F.cross_entropy(naive_logits(load_model(trained), ids[:-1], 2, 6), torch.tensor(ids[1:]))
+    assert found["perplexity"] == pytest.approx(math.exp(loss), rel=1e-5)
+    assert len(found["blocks"]) == 3 and (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_token_by_token_over_blocks_of_unequal_length():
+    model, blocks = tiny_model(**LAYOUTS["lckv"]), [[*range(12)] * 2, [3, 1], [5] * 15]
+    for block, (losses, _) in zip(blocks, block_scores(model, blocks, 2, True), strict=True):
+        wanted = F.cross_entropy(
+            naive_logits(model, block[:-1]), torch.tensor(block[1:]), reduction="none"
+        )
+        torch.testing.assert_close(losses, wanted, atol=1e-4, rtol=0)
+
+
+def test_task_scores_equal_the_harnesss_own_back_end(smol, tmp_path, capsys):
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    data = {
+        "data_files": {"test": str(tmp_path / "rows.jsonl")},
+        "cache_dir": str(tmp_path / "cache"),
+    }
+    common = {
+        "dataset_path": "json",
+        "dataset_kwargs": data,
+        "test_split": "test",
+        "doc_to_text": "q",
+    }
+    for name, task in TASKS.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(common | task | {"task": name}))
+    flags = "--tasks", ",".join(TASKS), "--include-path", tmp_path, "--block", 16
+    found = scores(capsys, "--ckpt", smol, "--dtype", "float32", *flags)
+    settings = {"pretrained": str(smol), "dtype": "float32", "max_length": 16}
+    manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
+    wanted = simple_evaluate(
+        "hf", settings, list(TASKS), device="cpu", task_manager=manager, bootstrap_iters=0
+    )
+    for name in TASKS:
+        figures = {
+            k: v
+            for k, v in wanted["results"][name].items()
+            if re.fullmatch(r"\w+(?<!stderr),none", k)
+        }
+        assert figures and {key: found[name][key] for key in figures} == pytest.approx(
+            figures, rel=1e-4
+        )
+    assert 0 < found["until"]["exact_match,none"] < 1

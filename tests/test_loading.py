@@ -1,0 +1,194 @@
+"""Other people's checkpoints, against transformers; and those that must be refused."""
+
+import json
+import os
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from helpers import tiny_model
+from safetensors.torch import load_file
+
+from nanolook import convert, generate
+from nanolook.chat import ChatTemplate
+from nanolook.checkpoint import load_model, save_checkpoint, stop_tokens
+from nanolook.decode import Decoder
+from nanolook.drafting import Adaptive
+from nanolook.errors import UserError
+from nanolook.lookahead import Lookahead
+from nanolook.sampling import Sampling
+from nanolook.tokenizer import load_tokenizer
+from nanolook.tuning import tune
+
+IDS = torch.arange(40).view(2, 20) * 7 % 50
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+          "original_max_position_embeddings": 32}  # fmt: skip
+
+
+def reference(folder, **settings):
+    torch.manual_seed(0)
+    shape = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**shape | {"num_attention_heads": 4} | settings)
+    model = transformers.LlamaForCausalLM(config)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, 0.2 if weight.dim() == 1 else 0.0, 0.2)
+    model.save_pretrained(folder, max_shard_size="20KB")
+    return model
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"num_key_value_heads": 2, "tie_word_embeddings": True},
+        {"num_key_value_heads": 1, "head_dim": 12, "attention_bias": True, "mlp_bias": True},
+        {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}},
+        {"rope_parameters": LLAMA3 | {"rope_theta": 1000.0}},
+    ],
+)
+def test_logits_equal_transformers(tmp_path, settings):
+    wanted = reference(tmp_path, **settings)(IDS).logits
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    torch.testing.assert_close(load_model(tmp_path)(IDS), wanted, atol=1e-5, rtol=0)
+    torch.testing.assert_close(tune(load_model(tmp_path))(IDS), wanted, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_packed_half_weights_are_the_same_weights(tmp_path, dtype):
+    wanted = reference(tmp_path, attention_bias=True).to(dtype).float()(IDS).logits
+    found = tune(load_model(tmp_path, dtype))(IDS)
+    tolerance = 1e-3 if found.dtype == torch.float32 else 0.05
+    torch.testing.assert_close(found.float(), wanted, atol=tolerance, rtol=0)
+
+
+def test_an_older_checkpoint(tmp_path):
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 300.0}
+    model = reference(tmp_path / "new", rope_parameters=rope)
+    shutil.copy(tmp_path / "new/config.json", tmp_path)
+    old = {"rope_theta": 300, "rope_scaling": {"type": "linear", "factor": 2}, "pretraining_tp": 2}
+    edit(
+        tmp_path / "config.json",
+        rope_parameters=None,
+        auto_map={"A": "b.C"},
+        eos_token_id=[2, 7],
+        **old,
+    )
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 9}')
+    stored = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
+    torch.save(model.state_dict() | stored, tmp_path / "pytorch_model.bin")
+    torch.testing.assert_close(load_model(tmp_path)(IDS), model(IDS).logits, atol=1e-5, rtol=0)
+    assert stop_tokens(tmp_path) == (2, 7, 9)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    model = tiny_model()
+    save_checkpoint(tmp_path / "model", model.config, model.state_dict())
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize(
+    "changes, named",
+    [
+        ({"model_type": "mistral"}, "mistral"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"format_version": 2}, "format version 2"),
+        ({"num_hidden_layers": 5}, "lacks model.layers.4"),
+        ({"num_hidden_layers": 3}, "unexpected model.layers.3"),
+        ({"intermediate_size": 50}, "has shape"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(folder, refusal, changes, named):
+    edit(folder / "config.json", **changes)
+    assert named in refusal(generate, "--ckpt", folder)
+
+
+@pytest.mark.parametrize(
+    "name, size", [("model.safetensors", 3000), ("model.safetensors", 0), ("config.json", 40)]
+)
+def test_a_truncated_file(folder, refusal, name, size):
+    os.truncate(folder / name, size)
+    assert name in refusal(generate, "--ckpt", folder)
+
+
+def test_a_checkpoint_runs_no_code(folder, refusal, trained):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")
+    torch.save({"weight": Marker()}, folder / "pytorch_model.bin")
+    assert "not a plain set of tensors" in refusal(generate, "--ckpt", folder)
+    assert not (folder / "ran").exists()
+    index = {"weight_map": {"a": "../outside.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert "outside the folder" in refusal(generate, "--ckpt", folder)
+    load_tokenizer(trained).save(folder)
+    (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(UserError, match="unsafe"):
+        ChatTemplate(load_tokenizer(folder)).ask("hello")
+
+
+def test_a_tokenizer_larger_than_the_vocabulary(folder, refusal, trained):
+    load_tokenizer(trained).save(folder)
+    assert "400 tokens but vocab_size is 12" in refusal(generate, "--ckpt", folder)
+
+
+@pytest.mark.parametrize(
+    "kind, named",
+    [
+        ("GatedRepoError", "gated"),
+        ("RepositoryNotFoundError", "check the name"),
+        ("LocalEntryNotFoundError", "cannot be reached"),
+    ],
+)
+def test_the_hubs_refusals(monkeypatch, refusal, kind, named):
+    def download(*_, **__):
+        error = getattr(huggingface_hub.errors, kind)
+        raise error.__new__(error)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert named in refusal(generate, "--ckpt", "someone/model")
+
+
+@pytest.mark.parametrize("kv", ["copy", "average"])
+def test_converting(folder, tmp_path, kv):
+    line = f"--layer-types lasagna-bottom-2 --kv {kv}".split()
+    convert.main(["--ckpt", str(folder), "--out", str(tmp_path / "new"), *line])
+    old, new = load_file(folder / "model.safetensors"), load_model(tmp_path / "new").state_dict()
+    own, readers = (old[f"model.layers.{i}.self_attn.v_proj.weight"] for i in (2, 3))
+    wanted = own if kv == "copy" else (own + readers) / 2
+    torch.testing.assert_close(new["model.layers.2.self_attn.v_proj.weight"], wanted)
+    assert len(old.keys() - new.keys()) == 4
+
+
+def test_a_run_trained_here_loads_in_transformers(trained):
+    text = "def wrap(text):\n\tif  x:\n        return 'é 你好 🙂'\n"
+    ids = load_tokenizer(trained).encode(text)
+    assert transformers.AutoTokenizer.from_pretrained(trained)(text).input_ids == ids
+    batch = torch.tensor([ids])
+    wanted = transformers.AutoModelForCausalLM.from_pretrained(trained)(batch).logits
+    torch.testing.assert_close(load_model(trained)(batch), wanted, atol=1e-5, rtol=0)
+
+
+def test_a_real_chat_model_equals_transformers(smol):
+    theirs, tokenizer = transformers.AutoTokenizer.from_pretrained(smol), load_tokenizer(smol)
+    turn = [{"role": "user", "content": "Count from one to ten, twice. 你好 🙂"}]
+    prompt = ChatTemplate(tokenizer).encode(turn)
+    assert prompt == theirs.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+    peer = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+    text = peer.generate(torch.tensor([prompt]), max_new_tokens=20, repetition_penalty=1.2)
+    wanted, model = text[0, len(prompt) :].tolist(), tune(load_model(smol))
+    for drafter in (None, Lookahead(), Adaptive()):
+        decoder = Decoder(model, tokenizer, drafter)
+        (done,) = decoder.generate([prompt], Sampling(20, repetition_penalty=1.2))
+        assert (done.ids, done.text) == (wanted, theirs.decode(wanted, skip_special_tokens=True))

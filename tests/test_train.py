@@ -1,0 +1,182 @@
+"""Training that survives kills and full disks, and gives one result however it is spread out."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from helpers import LAYOUTS, ROOT, TINY_RUN, command, json_lines, run, tiny_model, train_args
+from safetensors.torch import load_file
+
+from nanolook import train
+from nanolook.checkpoint import load_model
+from nanolook.config import TrainConfig
+from nanolook.files import locked
+from nanolook.optimize import learning_rate, make_optimizer
+from nanolook.run_state import saved_states
+
+SHARING = {
+    "standard": [],
+    "cla": ["model.layer_types=lasagna-bottom-2"],
+    "lckv": ["model.sharing=lckv", "model.layer_types=0_1_2_0", "model.train_kv=true"],
+}
+
+
+def logged(out_dir, key="loss"):
+    return [
+        line[key] for line in json_lines((out_dir / "metrics.jsonl").read_text()) if key in line
+    ]
+
+
+def assert_same_weights(a, b):
+    torch.testing.assert_close(
+        *(load_file(f / "model.safetensors") for f in (a, b)), atol=0, rtol=0
+    )
+
+
+def saved_step(out_dir):
+    return max([0, *(int(path.name[6:]) for path in saved_states(out_dir))])
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None
+        time.sleep(0.001)
+
+
+def test_the_loss_falls_and_the_best_is_kept(trained):
+    losses = logged(trained)
+    assert len(losses) == 30 and losses[-1] < losses[0] - 0.5
+    assert_same_weights(trained, trained / "best")
+
+
+def test_signals_and_kills_change_no_bit(corpus, tmp_path):
+    settings = [*SHARING["lckv"], "train.steps=24", "train.save_every=2", "train.eval_every=8"]
+    whole, broken, draw = tmp_path / "whole", tmp_path / "broken", random.Random(0)
+    run("train.py", *train_args(corpus, whole, *settings))
+    line = command("train.py", *train_args(corpus, broken, *settings))
+    for ending in ("in a save", "at random", signal.SIGTERM, "at random", signal.SIGINT):
+        before, process = saved_step(broken), subprocess.Popen(line)
+        wait_for(lambda before=before: saved_step(broken) > before, process)
+        if ending == "in a save":
+            wait_for((broken / "state.partial").exists, process)
+        time.sleep(draw.random() / 10 * (ending == "at random"))
+        process.send_signal(signal.SIGKILL if isinstance(ending, str) else ending)
+        assert process.wait() == (-signal.SIGKILL if isinstance(ending, str) else 128 + ending)
+        if not isinstance(ending, str):
+            assert saved_step(broken) == len(logged(broken))
+        load_model(broken)
+    subprocess.run(line, check=True)
+    assert_same_weights(whole, broken)
+    assert_same_weights(whole / "best", broken / "best")
+    assert logged(whole) == logged(broken)
+
+
+@pytest.fixture
+def resumable(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus, trained, resumable):
+    def limit():  # writes fail past this size, as on a full disk
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    args = train_args(corpus, resumable, "train.steps=32")
+    done = run("train.py", *args, check=False, preexec_fn=limit)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("error: cannot save")
+    assert_same_weights(trained, resumable)
+    assert not list(resumable.rglob("*.partial"))
+    train.main(args)
+    assert saved_step(resumable) == 32
+
+
+def test_a_disk_that_fills_while_the_state_is_written(corpus, resumable, refusal, monkeypatch):
+    def full(*_, **__):
+        raise OSError(28, os.strerror(28))
+
+    monkeypatch.setattr("safetensors.torch.save", full)
+    assert "last save is whole" in refusal(train, *train_args(corpus, resumable, "train.steps=32"))
+    assert [path.name for path in resumable.glob("state*")] == ["state-30"]
+
+
+def test_what_would_spoil_a_run_is_refused(corpus, trained, resumable, refusal):
+    args = train_args(corpus, resumable, "train.steps=40")
+    assert "model.hidden_size=32, not 64" in refusal(train, *args, "model.hidden_size=64")
+    with locked(resumable):
+        assert "another process" in refusal(train, *args)
+    assert "not finite" in refusal(train, *args, "train.lr=1e30")
+    assert_same_weights(trained, resumable)
+
+
+@pytest.mark.parametrize("layout", SHARING)
+def test_ranks_parts_and_recomputing_give_the_same_losses(corpus, tmp_path, layout):
+    def args(name, *more):
+        return train_args(corpus, tmp_path / name, *SHARING[layout], "train.eval_every=2", *more)
+
+    train.main(args("single"))
+    train.main(args("parts", "train.accumulation=2", "train.kernels=torch"))
+    train.main(args("recomputed", "train.activation_checkpointing=true"))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    for kind in ("ddp", "fsdp"):
+        line = args(kind, f"train.parallel={kind}", "train.accumulation=2")
+        subprocess.run([*torchrun, ROOT / "train.py", *line], check=True)
+    for name in ("single", "fsdp"):  # one process takes up the state that two wrote
+        train.main(args(name, "train.steps=6"))
+    for name, steps in {"parts": 4, "recomputed": 4, "ddp": 4, "fsdp": 6}.items():
+        for key, count in {"loss": steps, "grad_norm": steps, "val_loss": steps // 2}.items():
+            wanted = logged(tmp_path / "single", key)[:count]
+            assert logged(tmp_path / name, key) == pytest.approx(wanted, abs=1e-4)
+
+
+def test_fine_tuning_into_a_new_layout(corpus, trained, tmp_path):
+    more = [
+        f"train.init_from={trained}",
+        "model.layer_types=sandwich-top-3",
+        "train.tensorboard=true",
+    ]
+    train.main(train_args(corpus, tmp_path, *more))
+    assert str(load_model(tmp_path).config.layout) == "0_2_2_3"
+    assert logged(tmp_path)[0] < logged(trained)[0] - 0.5
+    assert logged(tmp_path, "val_loss_sequential") == pytest.approx(
+        logged(tmp_path, "val_loss"), abs=0.01
+    )
+    assert list((tmp_path / "tensorboard").iterdir())
+
+
+@pytest.mark.parametrize("config", ["50m_lckv", "50m_cla"])
+def test_the_wikitext_recipe_scaled_down(corpus, trained, tmp_path, config):
+    small = [each for each in TINY_RUN if "steps" not in each and "layers" not in each]
+    data = [f"data.train={corpus}", f"data.validation={corpus}", f"data.tokenizer={trained}"]
+    train.main([config, *small, *data, "train.epochs=0.02", f"train.out_dir={tmp_path}"])
+    rates = logged(tmp_path, "lr")
+    assert max(rates) == 3e-4 and rates[-1] < 1e-4
+
+
+def test_autocast_gives_every_weight_of_a_span_its_gradient():
+    model, ids, gradients = tiny_model(**LAYOUTS["lckv"]), torch.arange(12)[None], []
+    for half in (False, True):
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            loss = model(ids[:, :-1], targets=ids[:, 1:])[0]
+        loss.backward()
+        gradients.append(torch.stack([weight.grad.norm() for weight in model.parameters()]))
+    torch.testing.assert_close(*gradients, atol=0, rtol=0.1)
+
+
+def test_the_schedule_and_the_decay_groups():
+    settings = TrainConfig(lr=1.0, warmup_ratio=0.1, min_lr_ratio=0.2)
+    rates = [learning_rate(step, 100, settings) for step in (1, 10, 56, 100)]
+    assert rates == pytest.approx([0.1, 1.0, 0.6, 0.2], abs=1e-3)
+    groups = make_optimizer(tiny_model(), settings).param_groups
+    assert [(g["weight_decay"], {p.dim() for p in g["params"]}) for g in groups] == [
+        (0.1, {2}),
+        (0, {1}),
+    ]
