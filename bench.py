@@ -81,7 +81,7 @@ def make_parser() -> Parser:
     return parser
 
 
-@command()
+@command
 def main(argv: list[str] | None = None) -> None:
     args = make_parser().parse_args(argv)
     least = {"max_new_tokens": 2, "block": 2, "corpus_mib": 0.001}

@@ -8,7 +8,7 @@ from nanolook.errors import Parser, command, notice, require
 from nanolook.layout import NOTATIONS
 
 
-@command()
+@command
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(description=__doc__)
     add = parser.add_argument

@@ -3,9 +3,8 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NoReturn
+from functools import wraps
+from typing import NoReturn, Protocol
 
 
 class UserError(ValueError):
@@ -30,19 +29,30 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see --help)\n")
 
 
-@contextmanager
-def command() -> Iterator[None]:
+class Main(Protocol):
+    def __call__(self, argv: list[str] | None = None) -> None: ...
+
+
+def command(main: Main) -> Main:
     """Decorates a script's main(): UTF-8 under any locale, and errors as one line."""
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure") and stream.encoding.lower() != "utf-8":
-            stream.reconfigure(encoding="utf-8", errors=stream.errors)
-    try:
-        yield
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes stdout once more at exit
-        sys.exit(141)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (UserError, OSError) as error:
-        sys.exit(f"error: {first_line(error)}")
+
+    @wraps(main)
+    def guarded(argv: list[str] | None = None) -> None:
+        if argv is None and sys.getfilesystemencoding() != "utf-8" and "utf8" not in sys._xoptions:
+            # Only at start-up can Python be told that arguments and paths are UTF-8.
+            os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+        for stream in (sys.stdin, sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure") and stream.encoding.lower() != "utf-8":
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+        try:
+            main(argv)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes stdout again at exit
+            sys.exit(141)
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except (UserError, OSError) as error:
+            sys.exit(f"error: {first_line(error)}")
+
+    return guarded

@@ -20,7 +20,7 @@ if TYPE_CHECKING:  # the real imports come after parsing, so that --help answers
     from nanolook.decode import Decoder
 
 
-@command()
+@command
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(description=__doc__)
     options.add_model_flags(parser)

@@ -84,7 +84,7 @@ def make_drafter(args: Namespace) -> Drafter:
     return Adaptive(rows=args.rows) if args.decode == "auto" else Drafter()
 
 
-@command()
+@command
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     prompts = (

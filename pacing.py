@@ -1,5 +1,6 @@
 """What a step of each shape costs here, measured while decoding, and whether drafting pays."""
 
+import math
 from collections import deque
 from statistics import median_low
 from typing import NamedTuple
@@ -27,17 +28,23 @@ class Pacer:
         self.resting = False
 
     def cost(self, shape: Shape) -> float:
-        """A shape not yet timed gets a hopeful guess, so that it is tried."""
+        """A shape not yet timed gets a hopeful guess, so that it is tried: half the growth that
+        rows have shown so far. Trees at most double from one trial to the next.
+        """
         if shape in self.costs:
             return self.costs[shape]
-        guesses = [
-            cost * (shape.passes / known.passes) ** 0.7 * (shape.rows / max(known.rows, 1)) ** 0.15
-            for known, cost in self.costs.items()
-            if known.batch == shape.batch
-            and known.rows <= shape.rows
-            and known.passes <= shape.passes
-        ]
-        return max(guesses)
+        plain = Shape(shape.batch, 0)
+        timed = [s for s in self.costs if s.batch == shape.batch and len(self.samples[s]) >= 3]
+        if shape.rows > 2 * max(2, *(s.rows for s in timed)):
+            return math.inf
+        smaller = [s for s in timed if s.rows <= shape.rows and s.passes <= shape.passes]
+        near = max(smaller, key=lambda s: (s.passes, s.rows))
+        rows = max(near.rows, 1)
+        yardstick = self.costs[plain] * near.passes
+        growth = math.log(max(self.costs[near] / yardstick, 1.0), max(rows, 2)) / 2
+        return (
+            self.costs[near] * (shape.passes / near.passes) ** 0.7 * (shape.rows / rows) ** growth
+        )
 
     def should_rest(self, batch: int) -> bool:
         """Plain steps are the yardstick, so a few are timed first, and one now and then."""
@@ -58,7 +65,7 @@ class Pacer:
         self.last_used[shape] = self.steps
 
         spent = self.costs[shape] / self.costs[Shape(shape.batch, 0)]
-        self.credit = min(max(self.credit + emitted / shape.batch - spent + PROBING, -2.0), 30.0)
+        self.credit = min(max(self.credit + emitted / shape.batch - spent + PROBING, -5.0), 30.0)
         for old, step in list(self.last_used.items()):
             if old.rows and self.steps - step > FORGET:
                 del self.costs[old], self.samples[old], self.last_used[old]

@@ -1,6 +1,7 @@
 """Pretrain or fine-tune a Llama of any layout. The same command resumes; torchrun scales it out."""
 
 import math
+import shutil
 import signal
 import sys
 import time
@@ -9,11 +10,11 @@ from pathlib import Path
 
 from nanolook.config import Config
 from nanolook.config_file import load_config
-from nanolook.errors import Parser, command, notice, require
+from nanolook.errors import Parser, UserError, command, notice, require
 from nanolook.files import locked
 
 
-@command()
+@command
 def main(argv: list[str] | None = None) -> None:
     parser = Parser(description=__doc__)
     parser.add_argument("config", help="a YAML file, or a bundled config's name such as tiny_lckv")
@@ -51,11 +52,17 @@ def train(config: Config, cleanup: ExitStack) -> None:
     )
 
     with world.leader_first():
+        is_new = world.leads and not out_dir.exists()
         if world.leads:
             cleanup.enter_context(locked(out_dir))
-        run = Run(config, world)
-        cache = Path(config.data.cache_dir or out_dir / "tokens")
-        training, validation = load_splits(config.data, run.tokenizer, cache)
+        try:
+            run = Run(config, world)
+            cache = Path(config.data.cache_dir or out_dir / "tokens")
+            training, validation = load_splits(config.data, run.tokenizer, cache)
+        except UserError:
+            if is_new:
+                shutil.rmtree(out_dir)
+            raise
     steps = settings.steps or math.ceil(settings.epochs * len(training) / settings.batch_size)
     step_tokens = settings.batch_size * training.block
 

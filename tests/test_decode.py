@@ -189,7 +189,7 @@ def test_a_tolerance_ends_the_passes_early_and_stays_close():
     model, calls = tiny_model(initializer_range=0.02, **LAYOUTS["lckv"]), []
     model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))
     logits, passes = [], []
-    for tolerance in (0.0, 0.01):
+    for tolerance in (0.0, 0.1):
         runner = Decoder(model, prefill=Prefill(tolerance=tolerance)).runner
         runner.reserve(1, 40, 40)
         calls.clear()

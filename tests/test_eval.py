@@ -14,10 +14,20 @@ from nanolook.scoring import block_scores
 from nanolook.tokenizer import load_tokenizer
 
 ROWS = [
-    {"q": "The capital of France is", "options": ["Paris", "a kind of cheese"], "gold": 0, "a": " Paris"},
+    {
+        "q": "The capital of France is",
+        "options": ["Paris", "a kind of cheese"],
+        "gold": 0,
+        "a": " Paris",
+    },
     {"q": "One, two, three,", "options": ["nine", "four"], "gold": 1, "a": " four"},
-    {"q": "Café au lait is made with coffee and, as its name says, with a good deal of warm", "options": ["sand", "milk"], "gold": 1, "a": " sand"},
-]  # fmt: skip
+    {
+        "q": "Café au lait is made with coffee and, as its name says, with a good deal of warm",
+        "options": ["sand", "milk"],
+        "gold": 1,
+        "a": " sand",
+    },
+]
 TASKS = {
     "choice": {
         "output_type": "multiple_choice",
