@@ -18,6 +18,15 @@ from nanolook.layout import Role
 from nanolook.rows import KV, Rows, Step, Text
 
 
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, bias: bool, ops: Ops) -> None:
+        super().__init__(inputs, outputs, bias)
+        self.ops = ops
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ops.linear(x, self.weight, self.bias)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, config: ModelConfig, ops: Ops) -> None:
         super().__init__()
@@ -33,7 +42,7 @@ class MLP(nn.Module):
     def __init__(self, config: ModelConfig, ops: Ops) -> None:
         super().__init__()
         self.ops = ops
-        linear = partial(nn.Linear, bias=config.mlp_bias)
+        linear = partial(Linear, bias=config.mlp_bias, ops=ops)
         self.gate_proj = linear(config.hidden_size, config.intermediate_size)
         self.up_proj = linear(config.hidden_size, config.intermediate_size)
         self.down_proj = linear(config.intermediate_size, config.hidden_size)
@@ -48,10 +57,10 @@ class MLP(nn.Module):
 class Attention(nn.Module):
     """Attention for every layout. `role` says whose K/V it reads; `rows` knows where they are."""
 
-    def __init__(self, config: ModelConfig, role: Role) -> None:
+    def __init__(self, config: ModelConfig, role: Role, ops: Ops) -> None:
         super().__init__()
         self.role, self.head_size = role, config.head_size
-        linear = partial(nn.Linear, bias=config.attention_bias)
+        linear = partial(Linear, bias=config.attention_bias, ops=ops)
         width = config.num_attention_heads * config.head_size
         self.q_proj = linear(config.hidden_size, width)
         if role.produces:
@@ -90,7 +99,7 @@ class Block(nn.Module):
         super().__init__()
         self.role = role
         self.input_layernorm = RMSNorm(config, ops)
-        self.self_attn = Attention(config, role)
+        self.self_attn = Attention(config, role, ops)
         self.post_attention_layernorm = RMSNorm(config, ops)
         self.mlp = MLP(config, ops)
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanolook.kernels.jit import Kernel, power_of_two, warps_for
+from nanolook.kernels.linear import times
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -86,19 +87,19 @@ def summed_loss(
     loss, dhidden, dweight = outputs(hidden, weight, targets, triton, gradient)
     weight = weight.to(hidden.dtype)
     rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
-    buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
     for start in range(0, len(hidden), rows):
         chunk = slice(start, start + rows)
         x, scored = hidden[chunk], targets[chunk] != IGNORE
-        logits = torch.mm(x, weight.T, out=buffer[: len(x)])
+        logits = times(x, weight)
         losses = (chunk_losses_triton if triton else chunk_losses)(logits, targets[chunk])
         loss += (losses * scored).sum()
         if gradient:
-            dhidden[chunk] = (logits @ weight) * scored[:, None]
+            dhidden[chunk] = times(logits, weight.T) * scored[:, None]
             if logits.dtype == dweight.dtype:
                 dweight.addmm_(logits.T, x * scored[:, None])
             else:
                 dweight += logits.T @ (x * scored[:, None])
+        del logits  # before the next chunk is made
     return loss, dhidden, dweight
 
 

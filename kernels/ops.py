@@ -6,15 +6,16 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nanolook.errors import require
-from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, swiglu
+from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, swiglu
 
 TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy"})
 # pack: fused and packed weights. graphs: static decode steps. chunked_loss: cross_entropy's
-# chunks, in PyTorch.
-FAST_PATHS = TRITON_KERNELS | {"pack", "graphs", "chunked_loss"}
+# chunks, in PyTorch. onednn: float32 products on a CPU, for weights that are not packed.
+FAST_PATHS = TRITON_KERNELS | {"pack", "graphs", "chunked_loss", "onednn"}
 
 
 def fast_paths(kernels: str, device: torch.device) -> frozenset[str]:
@@ -23,7 +24,7 @@ def fast_paths(kernels: str, device: torch.device) -> frozenset[str]:
     if kernels == "torch":
         return frozenset()
     if kernels == "auto" and not (cuda and installed):
-        return frozenset({"pack", "chunked_loss"})
+        return frozenset({"pack", "chunked_loss", "onednn"})
     if kernels in ("auto", "triton"):
         chosen = FAST_PATHS if cuda else FAST_PATHS - {"graphs"}
     else:
@@ -49,6 +50,7 @@ class Ops:
 
     def use(self, fast: frozenset[str]) -> None:
         self.fast = fast
+        self.linear = linear.linear_onednn if "onednn" in fast else F.linear
         self.rms_norm = rmsnorm.rms_norm_triton if "rmsnorm" in fast else rmsnorm.rms_norm
         self.swiglu = swiglu.swiglu_triton if "swiglu" in fast else swiglu.swiglu
         self.rotation = rope.rotation

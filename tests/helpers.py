@@ -25,7 +25,7 @@ LAYOUTS = {
 TINY_RUN = (
     "model.vocab_size=400 model.hidden_size=32 model.intermediate_size=48 "
     "model.num_hidden_layers=4 data.block_size=16 train.batch_size=4 train.steps=4 "
-    "train.log_every=1 train.eval_rows=2"
+    "train.log_every=1 train.eval_rows=2 model.max_position_embeddings=1024"
 ).split()
 
 

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nanolook.config import ModelConfig
 from nanolook.decode import Decoder
 from nanolook.draft import Tree, pack
-from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, swiglu
+from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, swiglu
 from nanolook.kernels.mask import Ring, Rule, TreeMask
 from nanolook.kernels.ops import FAST_PATHS, TRITON_KERNELS
 from nanolook.kvcache import Streaming
@@ -219,6 +219,13 @@ def test_a_model_decodes_alike_through_kernels_and_graphs(layout, streaming):
     model = tune(small(layout), ",".join(FAST_PATHS))
     found = Decoder(model, None, Lookahead(2, 2, 1), 2, streaming).generate(prompts, settings)
     assert [done.ids for done in found] == [done.ids for done in wanted]
+
+
+@pytest.mark.skipif(GPU or not linear.ONEDNN, reason="for a CPU with oneDNN")
+def test_products_through_onednn():
+    inputs = [strided(torch.float32, *shape) for shape in [(3, 67, 131), (101, 131), (101,)]]
+    assert linear.suits_onednn(*inputs[:2])
+    check([linear.linear_onednn], F.linear, inputs, torch.float32)
 
 
 @pytest.mark.parametrize("name", sorted(TRITON_KERNELS))
