@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import shutil
 from pathlib import Path
 
 import torch
@@ -150,3 +151,4 @@ def save_checkpoint(
             save_file(tensors, partial, {"format": "pt"} | (notes or {}))
         except SafetensorError as error:
             raise UserError(f"cannot save to {folder} ({error}); free some disk space") from None
+        shutil.copymode(folder / "config.json", partial)  # safetensors makes its file private

@@ -1,4 +1,5 @@
-# CLA-2, at TinyLlama's size. Point data.train at your corpus and start it with torchrun.
+# CLA-2, at TinyLlama's size.
+# Point data.train at your corpus and start it with torchrun.
 model:
   hidden_size: 2048
   intermediate_size: 5632

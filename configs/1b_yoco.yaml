@@ -1,4 +1,5 @@
-# YOCO, at TinyLlama's size. Point data.train at your corpus and start it with torchrun.
+# YOCO, at TinyLlama's size.
+# Point data.train at your corpus and start it with torchrun.
 model:
   hidden_size: 2048
   intermediate_size: 5632

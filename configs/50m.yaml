@@ -10,8 +10,8 @@ model:
   rms_norm_eps: 1e-5
 
 data:
-  train: data/wikitext103-train.txt
-  validation: data/wikitext103-validation.txt
+  train: data/wikitext103-train.jsonl
+  validation: data/wikitext103-validation.jsonl
   tokenizer: TinyLlama/TinyLlama-1.1B-intermediate-step-1431k-3T
   block_size: 1024
   bos_each_row: true

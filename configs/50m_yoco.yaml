@@ -11,8 +11,8 @@ model:
   layer_types: pizza-bottom-4  # 0_1_2_3_3_3_3_3
 
 data:
-  train: data/wikitext103-train.txt
-  validation: data/wikitext103-validation.txt
+  train: data/wikitext103-train.jsonl
+  validation: data/wikitext103-validation.jsonl
   tokenizer: TinyLlama/TinyLlama-1.1B-intermediate-step-1431k-3T
   block_size: 1024
   bos_each_row: true

@@ -54,6 +54,7 @@ def test_the_loss_falls_and_the_best_is_kept(trained):
     losses = logged(trained)
     assert len(losses) == 30 and losses[-1] < losses[0] - 0.5
     assert_same_weights(trained, trained / "best")
+    assert len({path.stat().st_mode for path in (trained / "best").iterdir()}) == 1
 
 
 def test_signals_and_kills_change_no_bit(corpus, tmp_path):

@@ -1,0 +1,89 @@
+"""The manual's commands and examples, run with a tiny model in place of each real one."""
+
+import importlib
+import io
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from helpers import ROOT, TINY_RUN
+
+from nanolook import train
+from nanolook.checkpoint import load_model
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CHECKPOINT = re.compile(r"HuggingFaceTB/[\w-]+|out/tiny_lckv")
+
+
+def blocks(language):
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    return re.findall(f"```{language}\n(.*?)```", text.replace("\\\n", ""), re.DOTALL)
+
+
+COMMANDS = sorted({c for b in blocks("sh") for c in re.findall(r"\b\w+\.py .*", b)})
+
+
+@pytest.fixture(autouse=True)
+def users_files(tmp_path, monkeypatch, corpus, trained):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
+    Path("corpus.txt").write_bytes(corpus.read_bytes()[:4000])
+    Path("prompts.jsonl").write_text('{"prompt": "def"}\n{"ids": [1, 5]}\n')
+    shutil.copy(ROOT / "configs/tiny.yaml", "config.yaml")
+    shutil.copytree(trained, "model")
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_a_command(line, capsys, monkeypatch):
+    name, *args = shlex.split(CHECKPOINT.sub("model", line), comments=True)
+    script = importlib.import_module(f"nanolook.{name.removesuffix('.py')}")
+    if name == "bench.py":  # test_bench.py runs each subcommand
+        assert script.make_parser().parse_args(args).module
+        return
+    if name == "train.py":
+        small = [each for each in TINY_RUN if "layers" not in each]
+        data = ["data.train=corpus.txt", "data.validation=corpus.txt", "data.tokenizer=model"]
+        args += [*small, *data, "train.steps=1", "train.accumulation=1"]
+    elif name == "generate.py":
+        args += ["--max-new-tokens", "8"]
+    elif name == "eval.py":
+        text = args[args.index("--text") + 1] if "--text" in args else None
+        args = ["corpus.txt" if arg == text else arg for arg in args] + ["--max-blocks", "2"]
+        # Public tasks need the network. test_eval.py runs local ones.
+        monkeypatch.setattr(script, "run_tasks", lambda args, *_: {args.tasks: {"perplexity": 1}})
+    if "--layer-types" in args:  # the tiny model has four layers
+        args += ["--layer-types", "lasagna-bottom-2"]
+    script.main(args)
+    ending = {"generate.py": "tokens", "eval.py": "perplexity"}.get(name, "checkpoint in")
+    assert ending in "".join(capsys.readouterr())
+
+
+@pytest.mark.parametrize("source", blocks("python"), ids=lambda source: source.split()[1])
+def test_a_python_example(source, capsys, monkeypatch):
+    rows = SimpleNamespace(to_json=print)
+    monkeypatch.setitem(
+        sys.modules, "datasets", SimpleNamespace(load_dataset=lambda *_, **__: rows)
+    )
+    exec(CHECKPOINT.sub("model", source), {})
+    assert capsys.readouterr().out
+
+
+def test_the_fine_tuning_config():
+    (text,) = blocks("yaml")
+    Path("tune.yaml").write_text(re.sub(r"-\d+\n", "-2\n", CHECKPOINT.sub("model", text), count=1))
+    train.main(["tune.yaml", "train.steps=1"])
+    assert len(load_model("out/tune").config.layout.producers) == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if heading:
+            titles = re.findall("^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles]

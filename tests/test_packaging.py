@@ -1,0 +1,49 @@
+"""Installed outside the checkout, with no network: the dependencies come from this environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, json_lines, train_args
+
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+IMPORTS = "import nanolook.model as m; from transformers import LlamaForCausalLM; print(m.__file__)"
+
+
+def call(*line, **how):
+    return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True, **how).stdout
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """The working tree, with its uncommitted edits, as a repository of its own."""
+    unwanted = shutil.ignore_patterns(".*", "out", "data", "tests", "__pycache__")
+    folder = shutil.copytree(ROOT, tmp_path / "source", ignore=unwanted)
+    author = "-c user.name=test -c user.email=test@example.com -c commit.gpgsign=false".split()
+    for step in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
+        call("git", *step, cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_installed_commands(origin, repository, corpus, tmp_path):
+    source, target = f"git+{repository.as_uri()}", tmp_path / "installed"
+    if origin == "wheel":
+        call(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, repository)
+        (source,) = tmp_path.glob("*.whl")
+    call(*PIP, "install", *OFFLINE, "--target", target, source)
+    assert {path.name.split("-")[0] for path in target.iterdir()} == {"bin", "nanolook"}
+
+    how = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(target)}}
+    call(target / "bin/nanolook-train", *train_args(corpus, "out/run"), **how)
+    flags = "--W 5 --N 4 --G 5 --max-new-tokens 9 --ignore-eos --json".split()
+    (answer,) = json_lines(call(target / "bin/nanolook-generate", *flags, **how))
+    assert len(answer["ids"]) == 9
+    assert call(sys.executable, "-c", IMPORTS, **how).startswith(str(target))
+
+
+def test_the_checkouts_kernels_folder_does_not_break_transformers():
+    assert call(sys.executable, "-c", IMPORTS, cwd=ROOT).strip() == str(ROOT / "model.py")
