@@ -189,9 +189,13 @@ class Decoder:
             shared = next((i for i in range(most) if text[i] != self.last_text[i]), most)
         kept = self.runner.cache.rewind(sequence, shared)
         self.last_text = text
-        logits = self.runner.prefill(sequence, text[kept:])
-        token = generation.emit(int(generation.sampler.choose(logits, [[]])), guessed=False)
+        top_k, predicted = self.drafter.prompt_top_k, list[Prediction]()
+        for logits in self.runner.feed(sequence, text[kept:], all_logits=bool(top_k)):
+            if top_k:
+                predicted += map(Prediction, *(each.tolist() for each in likeliest(logits, top_k)))
+        token = generation.emit(int(generation.sampler.choose(logits[-1:], [[]])), guessed=False)
         generation.drafter.start(text)
+        generation.drafter.observe_prompt(text, predicted)
         generation.result.prefill_s = time.perf_counter() - started
         return token
 

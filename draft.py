@@ -127,11 +127,15 @@ class Drafter:
     name = "plain"
     max_rows = 1  # the cache keeps room for a tree of this size
     top_k = 0  # how many of the model's predictions `observe` needs for each wanted row
+    prompt_top_k = 0  # the same for `observe_prompt`; it costs logits for the whole prompt
     cyclic = False  # set by the decoder: each level of candidates costs a pass
     trim = 0  # in this many last layers, rows with no wanted logits skip attention
 
     def start(self, text: list[int]) -> None:
         """Before the first step."""
+
+    def observe_prompt(self, text: list[int], predicted: list[Prediction]) -> None:
+        """After `start`. The last prediction is of `text[-1]`, and the others precede it."""
 
     def propose(self, text: list[int], max_depth: int) -> Tree:
         return Tree(text[-1], max_depth)

@@ -21,6 +21,7 @@ from nanolook.pacing import Pacer, Shape
 Context = tuple[int, ...]  # the last few tokens
 CONTEXT = 8
 TOP_K = 8
+LARGE = 32  # rows; trees of this size repay the logits of a whole prompt
 WINDOW_W, WINDOW_N = 4, 3
 WINDOW_ROWS = WINDOW_W * (WINDOW_N - 1) - 1
 
@@ -30,11 +31,12 @@ SOURCES: dict[tuple[str, int | None, int | None], tuple[float, float, float]] = 
     ("text", -2, None): (0.3, 0.7, 0.0),
     ("text", -4, None): (0.3, 0.7, 0.0),
     ("text", -8, None): (0.3, 0.7, 0.0),
-    ("model", 0, 0): (0.0, 2.0, 4.0),  # whatever the context
     ("model", -1, None): (0.5, 3.0, 0.3),
     ("model", -2, None): (0.5, 2.0, 0.3),
-    ("model", -4, None): (0.3, 2.0, 0.3),
     ("model", -3, -1): (0.3, 1.5, 0.0),  # after a wrong guess in the last token's place
+    ("recent", -1, None): (0.2, 1.0, 0.0),  # the model's predictions in this text alone
+    ("accepted", 0, 0): (0.0, 2.0, 4.0),  # and at accepted rows alone, whatever the context
+    ("accepted", -1, None): (0.2, 1.0, 0.0),
     ("window", -1, None): (0.3, 0.5, 0.0),
     ("runner-up", 0, 0): (0.5, 1.0, 0.0),  # what nearly came last often comes next
 }
@@ -80,10 +82,12 @@ class Adaptive(Drafter):
         require(rows is None or 1 <= rows <= MAX_ROWS, f"rows is {rows}; use 1 to {MAX_ROWS:,}")
         self.rows, self.keep, self.max_rows = rows, keep, rows or 128
         self.pacer, self.shape = Pacer(), Shape(1, 0)
+        self.prompt_top_k = TOP_K if rows and rows >= LARGE else 0
         self.forget()
 
     def forget(self) -> None:
-        self.predictions = Table(limit=200_000, memory=16)
+        self.predictions = Table(limit=200_000, memory=6)
+        self.accepted = Table(limit=50_000, memory=200)
         # For each source, one set of weights for a context seen once, and one for more often.
         self.weights = {source: (list(start), list(start)) for source, start in SOURCES.items()}
         self.window_record = [1.0, 20.0]  # tokens that only the window foresaw, and its steps
@@ -93,6 +97,8 @@ class Adaptive(Drafter):
             self.forget()
         self.tables = {
             "model": self.predictions,
+            "accepted": self.accepted,
+            "recent": Table(limit=20_000, memory=6),
             "text": Table(limit=50_000, memory=4),
             "window": Table(limit=5_000, memory=4),
             "runner-up": Table(limit=1, memory=1),
@@ -107,6 +113,15 @@ class Adaptive(Drafter):
         for name, start, stop in SOURCES:
             if name == table:
                 self.tables[name].add(key_of(context, start, stop), shares)
+
+    def remember(self, context: Context, prediction: Prediction) -> None:
+        shares = strong(*prediction)
+        self.record("model", context, shares)
+        self.record("recent", context, shares)
+
+    def observe_prompt(self, text: list[int], predicted: list[Prediction]) -> None:
+        for end, prediction in enumerate(predicted, len(text) - len(predicted)):
+            self.remember(tuple(text[max(end - CONTEXT, 0) : end]), prediction)
 
     def catch_up(self, text: list[int]) -> None:
         for i in range(self.read, len(text)):
@@ -135,7 +150,7 @@ class Adaptive(Drafter):
             drafter.growth = Growth(drafter, tuple(text[-CONTEXT:]), depth)
         growths = [drafter.growth for drafter in drafters]
         self.shape = Shape(batch, self.rows) if self.rows else self.best_shape(growths)
-        self.top_k = TOP_K
+        self.top_k, self.prompt_top_k = TOP_K, TOP_K if self.shape.rows >= LARGE else 0
         for drafter, text, tree in zip(drafters, texts, trees, strict=True):
             drafter.fill(tree, self.shape.rows, text)
         return trees
@@ -187,10 +202,11 @@ class Adaptive(Drafter):
                 from_window = self.weights["window", -1, None]
                 if len(backers) == 1 and any(backers[0] is each for each in from_window):
                     self.window_record[0] += token in tree.candidates[row]
+            self.record("accepted", growth.contexts[row], strong(*predicted[row]))
             row = tree.candidates[row].get(token, 0)
         self.expected.clear()
         for row in reversed(tree.candidates):  # the likeliest rows last, so that they count most
-            self.record("model", growth.contexts[row], strong(*predicted[row]))
+            self.remember(growth.contexts[row], predicted[row])
         others = {t: share for t, share in zip(*predicted[last], strict=True) if t != text[-1]}
         self.record("runner-up", (), others)
         if self.window and len(tree) > len(tree.candidates):

@@ -9,7 +9,7 @@ Shares = dict[int, float]  # token -> its share
 Evidence = list[tuple[list[float], Shares]]  # each source's weights, and what it suggests
 
 LEARNING_RATE = 0.03
-WIDTH = 12  # tokens kept for one context
+WIDTH = 16  # tokens kept for one context
 
 
 class Table:

@@ -10,7 +10,9 @@ from nanolook.approximate import warm_start
 from nanolook.decode import Decoder, walk
 from nanolook.draft import Prediction, Tree
 from nanolook.drafting import Adaptive
+from nanolook.evidence import WIDTH
 from nanolook.examples.copy_drafter import CopyDrafter
+from nanolook.runner import Prefill
 from nanolook.sampling import Sampling
 
 
@@ -58,7 +60,20 @@ def test_its_tables_and_its_trees_are_bounded():
     assert max(sizes) == 8 and not drafter.expected
     for name in ("model", "text"):
         assert len(drafter.tables[name].entries) == drafter.tables[name].limit
-    assert max(len(shares) for _, shares in drafter.predictions.entries.values()) <= 12
+    assert max(len(shares) for _, shares in drafter.predictions.entries.values()) <= WIDTH
+    assert all(len(table.entries) <= table.limit for table in drafter.tables.values())
+
+
+def test_large_trees_learn_from_the_prompts_own_logits():
+    model, prompt = tiny_model(), [1, 6, 4, 7, 2, 5]
+    expected = model(torch.tensor([prompt]))[0].argmax(1).tolist()
+    small, large = Adaptive(rows=8), Adaptive(rows=32)
+    for drafter in (small, large):
+        decoder = Decoder(model, None, drafter, prefill=Prefill(chunk=4))
+        assert decoder.generate([prompt], Sampling(1))[0].ids == expected[-1:]
+    assert not small.predictions.entries
+    learned = [large.predictions.entries[token,][1] for token in prompt]
+    assert [max(shares, key=shares.get) for shares in learned] == expected
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
