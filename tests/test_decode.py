@@ -141,8 +141,8 @@ def test_characters_split_across_tokens(checkpoint, request):
 def test_a_kept_cache_equals_a_fresh_prefill(layout, drafter):
     model, exact = tiny_model(**layout), Prefill(sequential=True)
     chat, fed = Decoder(model, None, drafter(), prefill=exact, keep_cache=True), []
-    prefill = chat.runner.prefill
-    chat.runner.prefill = lambda b, tokens: fed.append(len(tokens)) or prefill(b, tokens)
+    feed = chat.runner.feed
+    chat.runner.feed = lambda b, tokens, **how: fed.append(len(tokens)) or feed(b, tokens, **how)
     text = []
     for turn in ([1, 2, 3], [4] * 60, [5, 6]):
         text = text + turn
