@@ -12,7 +12,7 @@ import torch
 
 from nanolook import options
 from nanolook.benchmarks import peers
-from nanolook.benchmarks.race import Peer, Rounds, loops, race, rates, shared, standings
+from nanolook.benchmarks.race import Peer, Rounds, race, rates, shared, standings, without_loops
 from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import alone, bandwidth
 from nanolook.chat import ChatTemplate
@@ -130,8 +130,7 @@ def decode(args: Namespace, device: torch.device) -> Result:
             )[1]
     tables = {"all prompts": rows}
     if args.batch_size == 1:
-        varied = [i for i, done in enumerate(results["plain"][0]) if not loops(done.ids)]
-        tables["without looping outputs"] = standings(results, varied) if varied else []
+        tables["without looping outputs"] = without_loops(results)
         tables["tokens/s by group"] = [
             {"group": group} | {name: median(rates(results[name], members)) for name in results}
             for group in dict.fromkeys(contest.groups)
@@ -148,7 +147,8 @@ def sweep(args: Namespace, device: torch.device) -> Result:
         f"W={W} N={N} G={G}": partial(Lookahead, W, N, G) for W, N, G in sizes
     }
     drafters |= {f"auto, {rows} rows": partial(Adaptive, rows) for rows in args.rows}
-    return {"sweep": standings(Contest(args).run(drafters))}, PLOTTED
+    results = Contest(args).run(drafters)
+    return {"sweep": standings(results), "without looping outputs": without_loops(results)}, PLOTTED
 
 
 def switches(args: Namespace, device: torch.device) -> Result:

@@ -104,3 +104,9 @@ def standings(results: dict[str, Rounds], chosen: Sequence[int] | None = None) -
             row["same text"] = f"{same}/{len(chosen)}"
         rows.append(row)
     return rows
+
+
+def without_loops(results: dict[str, Rounds]) -> list[Row]:
+    """Small models repeat themselves, which flatters drafting."""
+    varied = [i for i, done in enumerate(results["plain"][0]) if not loops(done.ids)]
+    return standings(results, varied) if varied else []
