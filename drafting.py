@@ -7,13 +7,14 @@ measures what rows cost, and the tree stops at the size with the most expected t
 """
 
 import heapq
+import math
 from collections.abc import Hashable, Sequence
 from operator import itemgetter
 from typing import Any
 
 from nanolook.draft import MAX_ROWS, Drafter, Prediction, Tree
 from nanolook.errors import require
-from nanolook.evidence import Evidence, Shares, Table, chances, learn, strong
+from nanolook.evidence import Evidence, Shares, Table, Trust, chances, learn, strong
 from nanolook.graphs import SIZES
 from nanolook.lookahead import Window
 from nanolook.pacing import Pacer, Shape
@@ -21,6 +22,7 @@ from nanolook.pacing import Pacer, Shape
 Context = tuple[int, ...]  # the last few tokens
 CONTEXT = 8
 TOP_K = 8
+LESSON = 0.1  # rejected rows fill the tables too, which is worth this * log(rows) tokens
 LARGE = 32  # rows; trees of this size repay the logits of a whole prompt
 WINDOW_W, WINDOW_N = 4, 3
 WINDOW_ROWS = WINDOW_W * (WINDOW_N - 1) - 1
@@ -90,6 +92,7 @@ class Adaptive(Drafter):
         self.accepted = Table(limit=50_000, memory=200)
         # For each source, one set of weights for a context seen once, and one for more often.
         self.weights = {source: (list(start), list(start)) for source, start in SOURCES.items()}
+        self.trust = Trust()
         self.window_record = [1.0, 20.0]  # tokens that only the window foresaw, and its steps
 
     def start(self, text: list[int]) -> None:
@@ -156,22 +159,25 @@ class Adaptive(Drafter):
         return trees
 
     def best_shape(self, growths: list[Growth]) -> Shape:
-        """Every tree of a batch gets the same size, because a smaller one would be padded."""
-        best, best_rate = Shape(len(growths), 1), 0.0
-        size, tokens, passes = 1, float(len(growths)), 1
-        for rows in (rows for rows in SIZES if rows <= self.max_rows):
-            if rows > 1:
-                at_most = tokens + (rows - size) * sum(growth.next_chance() for growth in growths)
-                cost = self.pacer.cost(Shape(len(growths), rows, passes))
-                if at_most == tokens or at_most / cost < 0.95 * best_rate:
-                    break
+        """The size whose expected tokens exceed its price by most. Every tree of a batch gets
+        the same, because a smaller one would be padded.
+        """
+        batch, price = len(growths), self.pacer.price
+        best, best_gain = Shape(batch, 1), -price(Shape(batch, 1))
+        size, tokens, passes = 1, 0.0, 1
+        for rows in (rows for rows in SIZES[1:] if rows <= self.max_rows):
+            trust, lessons = self.trust.of(size), batch * LESSON * math.log(rows)
+            at_most = trust * (rows - size) * sum(growth.next_chance() for growth in growths)
+            cheapest = price(Shape(batch, rows, passes))
+            if not at_most or tokens + at_most + lessons - cheapest < best_gain:
+                break
             for growth in growths:
                 growth.grow(rows)
-            size, tokens = rows, sum(sum(growth.chances) for growth in growths)
+                tokens += trust * sum(growth.chances[size:])
             passes = 1 + max(max(growth.depths) for growth in growths) if self.cyclic else 1
-            shape = Shape(len(growths), rows, passes)
-            if (rate := tokens / self.pacer.cost(shape)) > best_rate:
-                best, best_rate = shape, rate
+            size, shape = rows, Shape(batch, rows, passes)
+            if (gain := tokens + lessons - price(shape)) > best_gain:
+                best, best_gain = shape, gain
         return best
 
     def fill(self, tree: Tree, rows: int, text: list[int]) -> None:
@@ -192,9 +198,9 @@ class Adaptive(Drafter):
         if growth is None:  # a resting step
             self.tables["runner-up"].entries.clear()
             return
-        row = 0
+        row, path = 0, []
         for token in text[self.read :]:
-            last = row
+            path.append(row)
             if growth.contexts[row] in self.expected:
                 evidence, expected = self.expected[growth.contexts[row]]
                 learn(evidence, expected, token)
@@ -205,9 +211,10 @@ class Adaptive(Drafter):
             self.record("accepted", growth.contexts[row], strong(*predicted[row]))
             row = tree.candidates[row].get(token, 0)
         self.expected.clear()
+        self.trust.record(growth.chances[: len(tree.candidates)], path)
         for row in reversed(tree.candidates):  # the likeliest rows last, so that they count most
             self.remember(growth.contexts[row], predicted[row])
-        others = {t: share for t, share in zip(*predicted[last], strict=True) if t != text[-1]}
+        others = {t: share for t, share in zip(*predicted[path[-1]], strict=True) if t != text[-1]}
         self.record("runner-up", (), others)
         if self.window and len(tree) > len(tree.candidates):
             self.window_record[1] += 1

@@ -35,6 +35,30 @@ class Table:
             self.entries.popitem(last=False)
 
 
+class Trust:
+    """The share of its promised acceptances that each band of a tree's rows really gets: row 1,
+    rows 2 to 3, 4 to 7 and so on. Long chains of guesses promise too much.
+    """
+
+    def __init__(self) -> None:
+        self.accepted, self.promised = [0.0] * 12, [0.0] * 12
+
+    def of(self, row: int) -> float:
+        band = row.bit_length()
+        assumed = min(1.0, 3 / band**1.25)  # it counts as much as two promised tokens
+        return (self.accepted[band] + 2 * assumed) / (self.promised[band] + 2)
+
+    def record(self, promises: Sequence[float], path: Sequence[int]) -> None:
+        """One step: each row's chance, and the rows reached. Old steps fade, so that a band
+        which failed gets another try.
+        """
+        self.accepted = [0.99 * each for each in self.accepted]
+        self.promised = [0.99 * each for each in self.promised]
+        for row, chance in enumerate(promises):
+            self.accepted[row.bit_length()] += row in path
+            self.promised[row.bit_length()] += chance
+
+
 def chances(evidence: Evidence) -> tuple[Shares, float]:
     """Each suggested token's chance of being the next one, and the chance that none is.
 

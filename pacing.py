@@ -1,12 +1,17 @@
 """What a step of each shape costs here, measured while decoding, and whether drafting pays."""
 
 import math
-from collections import deque
-from statistics import median_low
+from collections import defaultdict, deque
 from typing import NamedTuple
 
-FORGET = 400  # steps; a shape unused for so long is measured afresh
-PROBING = 0.01  # the share of time that may go to drafting that loses
+import numpy as np
+
+MEMORY = 256  # steps
+YARDSTICK = 40  # one step in so many is plain, to compare the others with
+PROBING = 0.015  # the share of time that may go to drafting that loses
+# In plain steps. Luck swings a step's gain by about one, so a smaller stake would often be lost.
+FIRST_STAKE, STAKE = 16.0, 4.0
+HOPE = np.array([1.0, 0.02, 0.01, 0.5, 0.0, 0.0])  # each term in plain steps, until it is timed
 
 
 class Shape(NamedTuple):
@@ -14,58 +19,81 @@ class Shape(NamedTuple):
     rows: int  # 0: a plain step, with the drafter at rest
     passes: int = 1
 
+    @property
+    def terms(self) -> tuple[float, ...]:
+        """What takes time: the step, drafting, each row, each further pass, and its rows. The
+        logarithm bends the line, since a few rows hide behind the wait for the weights.
+        """
+        rows, extra = self.rows, self.passes - 1
+        return 1, rows > 0, rows, extra, rows * extra, math.log(rows or 1)
+
+
+class Costs:
+    """A line through the latest steps' times at one batch size. Single times are too noisy to
+    rank neighbouring sizes, and a line also prices large trees without trying them.
+    """
+
+    def __init__(self) -> None:
+        self.samples: deque[tuple[float, ...]] = deque(maxlen=MEMORY)  # the terms, then seconds
+        self.steps = self.last_plain = 0
+        self.plain, self.most_rows = math.inf, 4
+        self.weights: list[float] = []
+
+    def seconds(self, shape: Shape) -> float:
+        line = sum(weight * term for weight, term in zip(self.weights, shape.terms, strict=True))
+        return max(line, self.plain)
+
+    def record(self, shape: Shape, seconds: float) -> float:
+        """Returns what the step cost, in plain steps."""
+        self.steps += 1
+        self.last_plain = self.last_plain if shape.rows else self.steps
+        if self.steps <= 3:  # first calls are slow
+            self.plain = seconds = min(self.plain, seconds)
+            self.samples.clear()
+        else:  # and so is a step that captures a graph, or meets another process
+            seconds = min(seconds, 2 * self.seconds(shape))
+        self.samples.append((*shape.terms, seconds))
+        if self.steps < 32 or self.steps % 16 == 0 or 2 * shape.rows > self.most_rows:
+            self.fit()
+        return seconds / self.plain if shape.rows else 1.0
+
+    def fit(self) -> None:
+        """Least squares on relative errors, drawn slightly towards HOPE."""
+        samples, pull = np.array(self.samples), np.diag([0.01, 1.0, 1.0, 0.1, 1.0, 1.0])
+        terms, times = samples[:, :-1], samples[:, -1] / self.plain
+        expected = terms @ self.weights / self.plain if self.weights else times
+        scaled = terms.T / np.maximum(expected, 1) ** 2
+        weights = np.linalg.solve(scaled @ terms + pull, scaled @ times + pull @ HOPE) * self.plain
+        self.weights = weights.tolist()
+        self.plain = max(min(weights[0], weights[:3].sum()), self.plain / 2)
+        self.most_rows = 2 * max(2, int(terms[:, 2].max()))  # trees at most double
+
 
 class Pacer:
     def __init__(self) -> None:
-        # A step takes level * cost. The level follows what slows all shapes alike: a longer
-        # prefix, a busy machine. So shapes that were timed at different moments still compare.
-        self.level = 1.0
-        self.costs: dict[Shape, float] = {}
-        self.samples: dict[Shape, deque[float]] = {}
-        self.last_used: dict[Shape, int] = {}
-        self.steps = 0
-        self.credit = 4.0  # the time that drafting has saved lately, in plain steps
+        self.costs: dict[int, Costs] = defaultdict(Costs)
+        self.credit = FIRST_STAKE  # the time that drafting has saved lately, in plain steps
         self.resting = False
+        self.emitted = self.spent = 1.0  # running means of a step: tokens a sequence, plain steps
 
-    def cost(self, shape: Shape) -> float:
-        """A shape not yet timed gets a hopeful guess, so that it is tried: half the growth that
-        rows have shown so far. Trees at most double from one trial to the next.
+    def price(self, shape: Shape) -> float:
+        """The tokens that a step's time would give at the usual speed. No step may put more than
+        a small share of the credit at risk.
         """
-        if shape in self.costs:
-            return self.costs[shape]
-        plain = Shape(shape.batch, 0)
-        timed = [s for s in self.costs if s.batch == shape.batch and len(self.samples[s]) >= 3]
-        if shape.rows > 2 * max(2, *(s.rows for s in timed)):
+        costs = self.costs[shape.batch]
+        plain_steps = costs.seconds(shape) / costs.plain
+        at_risk = plain_steps - costs.seconds(Shape(shape.batch, 1)) / costs.plain
+        if shape.rows > costs.most_rows or at_risk > max(self.credit, STAKE) / 16:
             return math.inf
-        smaller = [s for s in timed if s.rows <= shape.rows and s.passes <= shape.passes]
-        near = max(smaller, key=lambda s: (s.passes, s.rows))
-        rows = max(near.rows, 1)
-        yardstick = self.costs[plain] * near.passes
-        growth = math.log(max(self.costs[near] / yardstick, 1.0), max(rows, 2)) / 2
-        return (
-            self.costs[near] * (shape.passes / near.passes) ** 0.7 * (shape.rows / rows) ** growth
-        )
+        return shape.batch * plain_steps * max(self.emitted / self.spent, 1.0)
 
     def should_rest(self, batch: int) -> bool:
-        """Plain steps are the yardstick, so a few are timed first, and one now and then."""
-        plain = Shape(batch, 0)
-        timed = len(self.samples.get(plain, ())) >= 3
-        self.resting = self.credit < (0.5 if self.resting else 0.0)
-        return self.resting or not timed or self.steps - self.last_used[plain] > 100
+        costs = self.costs[batch]
+        self.resting = self.credit < (STAKE if self.resting else 0.0)
+        return self.resting or costs.steps < 3 or costs.steps - costs.last_plain >= YARDSTICK
 
     def record(self, shape: Shape, seconds: float, emitted: int) -> None:
-        if shape not in self.samples:  # the guess outvotes a slow first call
-            self.samples[shape] = deque([self.cost(shape)] if shape.rows else [], maxlen=9)
-        samples, cost = self.samples[shape], seconds / self.level
-        if len(samples) >= 3:
-            self.level *= min(max(cost / self.costs[shape], 0.5), 2.0) ** 0.3
-        samples.append(cost)
-        self.costs[shape] = median_low(samples)
-        self.steps += 1
-        self.last_used[shape] = self.steps
-
-        spent = self.costs[shape] / self.costs[Shape(shape.batch, 0)]
-        self.credit = min(max(self.credit + emitted / shape.batch - spent + PROBING, -5.0), 30.0)
-        for old, step in list(self.last_used.items()):
-            if old.rows and self.steps - step > FORGET:
-                del self.costs[old], self.samples[old], self.last_used[old]
+        spent, tokens = self.costs[shape.batch].record(shape, seconds), emitted / shape.batch
+        self.credit = min(max(self.credit + tokens - spent + PROBING, -2.0), 40.0)
+        self.emitted += (tokens - self.emitted) / 100
+        self.spent += (spent - self.spent) / 100

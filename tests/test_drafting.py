@@ -45,6 +45,18 @@ def test_the_tree_follows_what_rows_cost():
     assert sum(free[1][-50:]) > 5 * sum(dear[1][-50:])
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_noisy_clock_leaves_it_near_the_best_fixed_size(seed):
+    draw, text = random.Random(seed), phrases(1200)
+    text = [token if draw.random() < 0.7 else draw.randrange(300) for token in text]
+
+    def cost(tree):
+        return (0.93 + 0.07 * len(tree)) * draw.lognormvariate(0, 0.15)
+
+    best = min(simulate(Adaptive(rows), text, cost)[0] for rows in (2, 4, 8))
+    assert simulate(Adaptive(), text, cost)[0] < 1.1 * best < 0.95
+
+
 def test_it_rests_where_drafting_loses():
     noise = random.Random(0).choices(range(50), k=2000)
     assert simulate(Adaptive(), noise, lambda tree: 0.5 + len(tree) / 2)[0] < 1.03
