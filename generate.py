@@ -174,12 +174,13 @@ def converse(decoder: Decoder, template: ChatTemplate, settings: Sampling, as_js
     messages: list[dict[str, str]] = []
     while True:
         print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.buffer.readline().decode("utf-8-sig", "replace")):
+        if not (line := sys.stdin.buffer.readline().decode("utf-8-sig", "surrogateescape")):
             return
         if not line.strip():
             continue
         turn, said = [*messages, {"role": "user", "content": line.rstrip("\r\n")}], list[str]()
         try:
+            require_text(line, "that line")
             answer(decoder, [template.encode(turn)], settings, as_json, [""], said)
         except KeyboardInterrupt:
             notice("\n[stopped]")

@@ -152,6 +152,12 @@ def test_chat_is_the_same_with_lookahead_off(ask, monkeypatch):
     assert len(answers[0]) == 2 and answers[0] == answers[1]
 
 
+def test_a_chat_line_that_is_not_utf_8_is_refused_and_the_chat_goes_on(ask, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\none\n"), "utf-8"))
+    printed = ask("--interactive", "--json")
+    assert "not valid UTF-8" in printed.err and len(json_lines(printed.out)) == 1
+
+
 def test_a_terminal_gets_our_colour_and_none_of_the_models_controls(monkeypatch):
     reader, writer = pty.openpty()
     with open(writer, "w", encoding="utf-8") as terminal, open(reader, "rb", 0) as screen:
