@@ -40,7 +40,7 @@ def make_parser() -> Parser:
         return add
 
     add = decoding("decode", "our three modes beside transformers and llama.cpp", 3)
-    add("--no-transformers", action="store_true")
+    add("--only", nargs="+", metavar="SYSTEM", help="time only these rows beside plain decoding")
     add("--gguf", type=Path, help="the same model for llama.cpp, at the same precision")
     add("--llama-bench", default="llama-bench", metavar="PATH", help="a native build")
     add = decoding("sweep", "lookahead over W, N and G, and auto over fixed tree sizes", 1)

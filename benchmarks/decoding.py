@@ -110,13 +110,20 @@ def decode(args: Namespace, device: torch.device) -> Result:
         require(args.gguf.exists(), f"{args.gguf}: no such file; check the path")
         require(shutil.which(args.llama_bench), "llama-bench is not found; give --llama-bench")
         require(args.batch_size == 1, "llama.cpp is timed at batch 1; drop --gguf or --batch-size")
+    names = [*MODES, *LOOKUPS, "llama.cpp"]
+    chosen = args.only or names
+    for name in chosen:
+        require(name in names, f"no system is called {name}; use {' or '.join(map(repr, names))}")
     contest, rivals = Contest(args), dict[str, Peer]()
     config = contest.model.config
-    if not args.no_transformers and args.batch_size == 1 and config.layout.standard:
+    if args.batch_size == 1 and config.layout.standard:
         rivals |= {name: partial(contest.transformers, n) for name, n in LOOKUPS.items()}
     if args.gguf:
         rivals["llama.cpp"] = contest.llama_cpp
-    results = contest.run(MODES, rivals)
+    results = contest.run(
+        {name: mode for name, mode in MODES.items() if name in chosen},
+        {name: rival for name, rival in rivals.items() if name in chosen},
+    )
 
     rows = standings(results)
     limit = bandwidth(device) / (count_parameters(config) * pick_dtype(args.dtype, device).itemsize)

@@ -34,6 +34,13 @@ def test_decode_beside_its_peers(tables, trained, tmp_path):
     assert len(found["tokens/s by group"]) == 6
 
 
+def test_decode_of_chosen_systems(tables, trained):
+    found = tables("decode", "--ckpt", trained, "--max-new-tokens", 3, "--only", "auto")
+    assert [row["system"] for row in found["all prompts"]] == ["plain", "auto"]
+    with pytest.raises(SystemExit, match="no system is called atuo"):
+        tables("decode", "--ckpt", trained, "--only", "atuo")
+
+
 def test_sweep_and_switches(tables, trained):
     flags = "--ckpt", trained, "--max-new-tokens", 5, "--batch-size", 6
     rows = tables("sweep", *flags, *"--W 1 2 --N 3 --G 2 --rows 8".split())["sweep"]
