@@ -45,7 +45,8 @@ def plot(path: Path, rows: Sequence[Row], columns: Sequence[str]) -> None:
         for axes, column in zip(panels, columns, strict=True):
             values = [row.get(column) or 0 for row in rows]
             bars = axes.barh(range(len(rows)), values, color="#3b7ea1")
-            axes.bar_label(bars, [cell(float(f"{v:.3g}")) if v else "" for v in values], padding=3)
+            labels = [f"{v:,.0f}" if v >= 100 else f"{v:.3g}" if v else "" for v in values]
+            axes.bar_label(bars, labels, padding=3)
             axes.set_yticks(range(len(rows)), names if axes is panels[0] else [""] * len(rows))
             axes.set(xlabel=column, ylim=(len(rows) - 0.5, -0.5))
             axes.margins(x=0.15)
