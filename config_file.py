@@ -6,6 +6,7 @@ converted by the type of its field.
 
 import difflib
 import math
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
@@ -54,6 +55,9 @@ class TextLoader(yaml.BaseLoader):
 
 
 def parse_yaml(text: str, where: str) -> Any:
+    for number, each in enumerate(text.split("\n"), 1):  # text copied from a web page has them
+        pasted = re.match(r" *(\w+: *)?\xa0", each)
+        require(not pasted, f"{where}, line {number}: a no-break space; retype it as a space")
     try:
         return yaml.load(text, TextLoader)
     except yaml.MarkedYAMLError as error:

@@ -46,7 +46,8 @@ def parse_object(text: str, where: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{where}: not valid JSON ({error}); expected one {{...}} object") from None
+        cause = error if "\n" in text.strip() else getattr(error, "msg", error)  # no "line 1"
+        raise UserError(f"{where}: not valid JSON ({cause}); expected one {{...}} object") from None
     require(isinstance(value, dict), f"{where}: expected a JSON object, {{...}}")
     return value
 

@@ -53,6 +53,8 @@ def test_overrides():
         (b"model:\n  lr: 3", "did you mean train.lr"),
         (b"train:\n  lr: 1\n  lr: 2", "line 3: duplicate key lr"),
         (b"train:\n\tlr: 1", "not tabs"),
+        ("train:\n  lr:\xa01".encode(), "line 2: a no-break space"),
+        ("train:\n\xa0\xa0lr: 1".encode(), "line 2: a no-break space"),
         (b"train:\n  steps: many", "train.steps is 'many'"),
         (b"train:\n  lr: nan", "train.lr"),
         (b"train:\n  lr: 1\n  # caf\xe9", "line 3: not valid UTF-8"),
