@@ -94,6 +94,7 @@ class Pacer:
 
     def record(self, shape: Shape, seconds: float, emitted: int) -> None:
         spent, tokens = self.costs[shape.batch].record(shape, seconds), emitted / shape.batch
-        self.credit = min(max(self.credit + tokens - spent + PROBING, -2.0), 40.0)
+        gain = (tokens - spent + PROBING) * math.sqrt(shape.batch)  # a batch's luck averages out
+        self.credit = min(max(self.credit + gain, -2.0), 40.0)
         self.emitted += (tokens - self.emitted) / 100
         self.spent += (spent - self.spent) / 100
