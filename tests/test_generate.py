@@ -129,6 +129,7 @@ def test_a_closed_pipe_ends_quietly(trained):
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_chat(trained):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's child ignores it
     with endless(trained, "--interactive", stdin=subprocess.PIPE, bufsize=0) as process:
         for _ in range(2):
             process.stdin.write(b"hello\n")
