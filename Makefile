@@ -19,13 +19,10 @@ demo: setup
 	$(BIN)/python generate.py --ckpt out/tiny_lckv --prompt "def " --temperature 0.8 --top-k 20
 	$(BIN)/python -m examples.same_text
 
-# mypy does not follow nanolook.py's alias, so it sees the checkout through a link of that name.
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$(CURDIR)" "$$link/nanolook" && \
-	cd "$$link" && nanolook/$(BIN)/mypy --config-file nanolook/pyproject.toml \
-		--cache-dir "$(CURDIR)/.mypy_cache" -p nanolook
+	$(BIN)/mypy
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2

@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nanolook import options
+from nanolook.cli import options
 from nanolook.errors import Parser, UserError, command, notice, require
-from nanolook.files import require_text
+from nanolook.storage.files import require_text
 
 if TYPE_CHECKING:  # the real imports come after parsing, so that --help answers at once
-    from nanolook.chat import ChatTemplate
-    from nanolook.decode import Decoder
-    from nanolook.draft import Drafter, Tree
-    from nanolook.sampling import Sampling
+    from nanolook.decoding.decode import Decoder
+    from nanolook.decoding.generation import Sampling
+    from nanolook.drafters.draft import Drafter, Tree
+    from nanolook.text.chat import ChatTemplate
 
 LOOKAHEAD_FLAGS = ("W", "N", "G", "pool_size", "pool", "seed_pool", "trim")
 
@@ -75,8 +75,8 @@ def parse(argv: list[str] | None) -> Namespace:
 
 
 def make_drafter(args: Namespace) -> Drafter:
-    from nanolook.draft import Drafter
-    from nanolook.drafting import Adaptive
+    from nanolook.drafters.adaptive import Adaptive
+    from nanolook.drafters.draft import Drafter
     from nanolook.lookahead import POOLS, Lookahead
 
     if args.decode == "lookahead":
@@ -91,10 +91,10 @@ def main(argv: list[str] | None = None) -> None:
         options.read_prompts(args.prompts) if args.prompts else [("--prompt", args.prompt, "")]
     )
 
-    from nanolook.chat import ChatTemplate
-    from nanolook.decode import Decoder
-    from nanolook.sampling import Sampling
-    from nanolook.summary import describe
+    from nanolook.cli.summary import describe
+    from nanolook.decoding.decode import Decoder
+    from nanolook.decoding.generation import Sampling
+    from nanolook.text.chat import ChatTemplate
 
     drafter, streaming = make_drafter(args), options.streaming_of(args)
     settings = Sampling(
@@ -159,8 +159,8 @@ def answer(
     said: list[str],
 ) -> None:
     """Prints as it goes. `said` gathers the text, so that an interrupted answer is kept too."""
-    from nanolook.decode import Token
-    from nanolook.terminal import Printer
+    from nanolook.cli.terminal import Printer
+    from nanolook.decoding.decode import Token
 
     printer, before = Printer(as_json, decoder.tokenizer is None, echoes), decoder.decode_s
     for event in decoder.run(prompts, settings):

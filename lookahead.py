@@ -5,7 +5,7 @@ the N-grams that it leaves behind.
 import random
 from collections.abc import Callable, Sequence
 
-from nanolook.draft import MAX_ROWS, Drafter, Prediction, Tree
+from nanolook.drafters.draft import MAX_ROWS, Drafter, Prediction, Tree
 from nanolook.errors import require
 
 Tail = tuple[int, ...]  # an N-gram without its first token

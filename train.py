@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from nanolook.config import Config
-from nanolook.config_file import load_config
 from nanolook.errors import Parser, UserError, command, notice, require
-from nanolook.files import locked
+from nanolook.storage.config_file import load_config
+from nanolook.storage.files import locked
 
 
 @command
@@ -30,14 +30,14 @@ def train(config: Config, cleanup: ExitStack) -> None:
     # Imported here, so that --help and a mistake in the config answer at once.
     import torch
 
-    from nanolook.data import load_splits
+    from nanolook.cli.summary import describe
     from nanolook.kernels.ops import fast_paths
-    from nanolook.metrics import Metrics
-    from nanolook.optimize import accumulate, learning_rate, make_optimizer, validate
-    from nanolook.parallel import join_world, prepare
-    from nanolook.run_folder import Run
-    from nanolook.run_state import load_state
-    from nanolook.summary import describe
+    from nanolook.training.data import load_splits
+    from nanolook.training.metrics import Metrics
+    from nanolook.training.optimize import accumulate, learning_rate, make_optimizer, validate
+    from nanolook.training.parallel import join_world, prepare
+    from nanolook.training.run_folder import Run
+    from nanolook.training.run_state import load_state
 
     settings, out_dir = config.train, Path(str(config.train.out_dir))
     world = cleanup.enter_context(join_world(settings.device))

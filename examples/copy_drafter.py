@@ -3,11 +3,11 @@
 import sys
 
 from nanolook.checkpoint import load_model
-from nanolook.decode import Decoder
-from nanolook.draft import Drafter, Tree
-from nanolook.hub import find_folder
-from nanolook.tokenizer import load_tokenizer
-from nanolook.tuning import tune
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.tuning import tune
+from nanolook.drafters.draft import Drafter, Tree
+from nanolook.storage.hub import find_folder
+from nanolook.text.tokenizer import load_tokenizer
 
 
 class CopyDrafter(Drafter):

@@ -2,17 +2,17 @@
 
 import sys
 
-from nanolook.chat import ChatTemplate
 from nanolook.checkpoint import load_model
-from nanolook.decode import Decoder
-from nanolook.draft import Drafter
-from nanolook.drafting import Adaptive
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.tuning import tune
+from nanolook.drafters.adaptive import Adaptive
+from nanolook.drafters.draft import Drafter
 from nanolook.errors import UserError
-from nanolook.hub import find_folder
 from nanolook.lookahead import Lookahead
-from nanolook.sampling import Sampling
-from nanolook.tokenizer import load_tokenizer
-from nanolook.tuning import tune
+from nanolook.storage.hub import find_folder
+from nanolook.text.chat import ChatTemplate
+from nanolook.text.tokenizer import load_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

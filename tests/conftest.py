@@ -8,7 +8,7 @@ from helpers import SMOL, train_args
 
 from nanolook import train
 from nanolook.errors import UserError
-from nanolook.hub import find_folder
+from nanolook.storage.hub import find_folder
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from nanolook.config import ModelConfig
-from nanolook.draft import Drafter, Tree
+from nanolook.drafters.draft import Drafter, Tree
 from nanolook.model import Llama
 
 ROOT = Path(__file__).parent.parent

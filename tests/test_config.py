@@ -5,10 +5,10 @@ import torch
 from helpers import ROOT
 
 from nanolook import train
+from nanolook.cli.summary import count_parameters, describe
 from nanolook.config import ModelConfig
-from nanolook.config_file import KEYS, load_config
 from nanolook.kvcache import KVCache
-from nanolook.summary import count_parameters, describe
+from nanolook.storage.config_file import KEYS, load_config
 
 CONFIG = """model:
   num_hidden_layers: 4

@@ -6,10 +6,12 @@ import pytest
 import torch
 from helpers import train_args
 
-from nanolook import corpus as reading
-from nanolook import data, files, train
+from nanolook import train
 from nanolook.config import DataConfig
-from nanolook.tokenizer import load_tokenizer
+from nanolook.storage import files
+from nanolook.text.tokenizer import load_tokenizer
+from nanolook.training import corpus as reading
+from nanolook.training import data
 
 TEXT = "def café():\n\tif  x:\n\n        return '你好 🙂 </s> ▁'\n"
 

@@ -4,17 +4,15 @@ import pytest
 import torch
 from helpers import LAYOUTS, Oracle, naive_logits, tiny_model
 
-from nanolook.decode import Decoder
-from nanolook.draft import Drafter
-from nanolook.drafting import Adaptive
+from nanolook.decoding.decode import Decoder, Prefill
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.tuning import tune
+from nanolook.drafters.adaptive import Adaptive
+from nanolook.drafters.draft import Drafter
 from nanolook.errors import UserError
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
-from nanolook.runner import Prefill
-from nanolook.sampling import Sampling
-from nanolook.textstream import TextStream
-from nanolook.tokenizer import load_tokenizer
-from nanolook.tuning import tune
+from nanolook.text.tokenizer import TextStream, load_tokenizer
 
 DRAFTERS = {
     "lookahead": Lookahead,

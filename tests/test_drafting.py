@@ -6,14 +6,12 @@ import pytest
 import torch
 from helpers import LAYOUTS, ROOT, Oracle, tiny_model
 
-from nanolook.approximate import warm_start
-from nanolook.decode import Decoder, walk
-from nanolook.draft import Prediction, Tree
-from nanolook.drafting import Adaptive
-from nanolook.evidence import WIDTH
+from nanolook.decoding.approximate import warm_start
+from nanolook.decoding.decode import Decoder, Prefill, walk
+from nanolook.decoding.generation import Sampling
+from nanolook.drafters.adaptive import WIDTH, Adaptive
+from nanolook.drafters.draft import Prediction, Tree
 from nanolook.examples.copy_drafter import CopyDrafter
-from nanolook.runner import Prefill
-from nanolook.sampling import Sampling
 
 
 def simulate(drafter, answer, cost):

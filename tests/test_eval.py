@@ -10,8 +10,8 @@ from helpers import LAYOUTS, naive_logits, tiny_model
 
 from nanolook import eval as evaluate
 from nanolook.checkpoint import load_model
-from nanolook.scoring import block_scores
-from nanolook.tokenizer import load_tokenizer
+from nanolook.measuring.scoring import block_scores
+from nanolook.text.tokenizer import load_tokenizer
 
 ROWS = [
     {

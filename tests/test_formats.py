@@ -10,9 +10,9 @@ from helpers import ROOT, json_lines
 
 from nanolook import generate, train
 from nanolook.checkpoint import load_model
-from nanolook.data import Tokens
 from nanolook.errors import UserError
-from nanolook.tokenizer import load_tokenizer
+from nanolook.text.tokenizer import load_tokenizer
+from nanolook.training.data import Tokens
 
 
 @pytest.fixture

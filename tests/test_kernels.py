@@ -9,15 +9,15 @@ from helpers import LAYOUTS, tiny_model
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanolook.config import ModelConfig
-from nanolook.decode import Decoder
-from nanolook.draft import Tree, pack
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.tuning import tune
+from nanolook.drafters.draft import Tree, pack
 from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, swiglu
 from nanolook.kernels.mask import Ring, Rule, TreeMask
 from nanolook.kernels.ops import FAST_PATHS, TRITON_KERNELS
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
-from nanolook.sampling import Sampling
-from nanolook.tuning import tune
 
 pytest.importorskip("triton")
 GPU = torch.cuda.is_available()

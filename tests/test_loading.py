@@ -12,15 +12,15 @@ from helpers import tiny_model
 from safetensors.torch import load_file
 
 from nanolook import convert, generate
-from nanolook.chat import ChatTemplate
 from nanolook.checkpoint import load_model, save_checkpoint, stop_tokens
-from nanolook.decode import Decoder
-from nanolook.drafting import Adaptive
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.tuning import tune
+from nanolook.drafters.adaptive import Adaptive
 from nanolook.errors import UserError
 from nanolook.lookahead import Lookahead
-from nanolook.sampling import Sampling
-from nanolook.tokenizer import load_tokenizer
-from nanolook.tuning import tune
+from nanolook.text.chat import ChatTemplate
+from nanolook.text.tokenizer import load_tokenizer
 
 IDS = torch.arange(40).view(2, 20) * 7 % 50
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,

@@ -7,14 +7,13 @@ import pytest
 import torch
 from helpers import LAYOUTS, naive_logits, tiny_model
 
-from nanolook.decode import Decoder
-from nanolook.draft import Prediction, Tree, pack
+from nanolook.decoding.decode import Decoder, Prefill
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.tuning import tune
+from nanolook.drafters.draft import Prediction, Tree, pack
 from nanolook.kvcache import KVCache, Streaming
 from nanolook.lookahead import POOLS, Lookahead, Window
 from nanolook.rows import Step, StepPlan
-from nanolook.runner import Prefill
-from nanolook.sampling import Sampling
-from nanolook.tuning import tune
 
 
 def test_the_21_row_example():

@@ -7,8 +7,8 @@ from helpers import ROOT, naive_logits
 from safetensors.torch import load_file
 
 from nanolook.checkpoint import load_model, save_checkpoint
-from nanolook.runner import Prefill, Runner
-from nanolook.tuning import tune
+from nanolook.decoding.decode import Prefill, Runner
+from nanolook.decoding.tuning import tune
 
 FOLDERS = sorted((ROOT / "tests" / "kv-sharing").glob("*/"))
 

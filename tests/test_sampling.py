@@ -6,10 +6,10 @@ import torch
 import transformers
 from helpers import naive_logits, tiny_model
 
-from nanolook import decode
-from nanolook.decode import Decoder
+from nanolook.decoding import decode
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampler, Sampling, likeliest
 from nanolook.lookahead import Lookahead
-from nanolook.sampling import Sampler, Sampling, likeliest
 
 PROMPT, LENGTH, DRAWS = [0, 1, 2, 2, 1, 0, 0, 2, 1, 1, 2, 0, 1], 4, 1500
 

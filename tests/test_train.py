@@ -17,9 +17,9 @@ from safetensors.torch import load_file
 from nanolook import train
 from nanolook.checkpoint import load_model
 from nanolook.config import TrainConfig
-from nanolook.files import locked
-from nanolook.optimize import learning_rate, make_optimizer
-from nanolook.run_state import saved_states
+from nanolook.storage.files import locked
+from nanolook.training.optimize import learning_rate, make_optimizer
+from nanolook.training.run_state import saved_states
 
 SHARING = {
     "standard": [],

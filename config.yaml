@@ -1,0 +1,29 @@
+# Yours to change: `python train.py config.yaml` trains it into out/config, in a few minutes on
+# two cores. configs/ has more, and docs/training.md describes every key.
+model:
+  vocab_size: 2048  # the size of the tokenizer, which is trained on first use
+  hidden_size: 128
+  intermediate_size: 352
+  num_hidden_layers: 6
+  num_attention_heads: 4
+  num_key_value_heads: 2
+  max_position_embeddings: 512
+  tie_word_embeddings: true
+  sharing: lckv
+  layer_types: 0_1_1_1_2_0  # 0: own K/V. 2: the target. 1: reads the target
+  forward_passes: 3  # the paper's 7 is closer to exact, and slower
+  backward_passes: 2
+
+data:
+  train: []  # files, folders or globs; none means the source of Python's standard library
+  block_size: 128
+
+train:
+  steps: 400
+  batch_size: 8
+  lr: 3e-3
+  warmup_ratio: 0.05
+  log_every: 20
+  eval_every: 200
+  eval_rows: 16
+  save_every: 100

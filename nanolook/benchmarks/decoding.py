@@ -1,0 +1,174 @@
+"""bench.py decode, sweep and switches."""
+
+import itertools
+import shutil
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from nanolook.benchmarks import peers
+from nanolook.benchmarks.race import Peer, Rounds, race, rates, shared, standings, without_loops
+from nanolook.benchmarks.report import Result, Row
+from nanolook.benchmarks.timing import alone, bandwidth
+from nanolook.cli import options
+from nanolook.cli.summary import count_parameters
+from nanolook.decoding.decode import Completion, Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.drafters.adaptive import Adaptive
+from nanolook.drafters.draft import Drafter
+from nanolook.errors import require
+from nanolook.hardware import pick_dtype
+from nanolook.lookahead import FifoPool, FrequentPool, Lookahead
+from nanolook.storage.hub import find_folder
+from nanolook.text.chat import ChatTemplate
+
+Drafters = Mapping[str, Callable[[], Drafter]]
+MODES: Drafters = {
+    "plain": Drafter,
+    "lookahead": Lookahead,
+    "auto": Adaptive,
+    "auto, empty tables": partial(Adaptive, keep=False),
+}
+LOOKUPS = {"transformers": None, "transformers, prompt lookup": 10}
+PLOTTED = ["tokens/s", "tokens/step"]
+
+
+class Contest:
+    def __init__(self, args: Namespace) -> None:
+        self.args, lines = args, options.read_prompts(args.prompts)
+        self.model, self.tokenizer, eos = options.load(args)
+        self.settings = Sampling(args.max_new_tokens, args.temperature, eos=eos)
+        template = ChatTemplate(self.tokenizer) if args.chat and self.tokenizer else None
+        encode = self.decoder(Drafter).encode
+        self.groups = [group for _, _, group in lines]
+        self.prompts = [
+            encode(template.ask(prompt) if template and isinstance(prompt, str) else prompt)
+            for _, prompt, _ in lines
+        ]
+
+    def decoder(self, drafter: Callable[[], Drafter]) -> Decoder:
+        return Decoder(self.model, self.tokenizer, drafter(), self.args.batch_size)
+
+    def run(
+        self, drafters: Drafters, rivals: Mapping[str, Peer] | None = None
+    ) -> dict[str, Rounds]:
+        ours = {"plain": Drafter} | dict(drafters)
+        makers = {name: partial(self.decoder, drafter) for name, drafter in ours.items()}
+        return race(makers, self.prompts, self.settings, self.args.repeats, rivals)
+
+    @cached_property
+    def reference(self) -> Any:
+        return load_reference(self.args, self.model.device)
+
+    def transformers(self, lookup: int | None, prompt: list[int], _: Completion) -> Completion:
+        return peers.generate(self.reference, prompt, self.settings, lookup)
+
+    def llama_cpp(self, prompt: list[int], plain: Completion) -> Completion:
+        args, gpu = self.args, self.model.device.type == "cuda"
+        return peers.llama_bench(args.llama_bench, args.gguf, len(prompt), len(plain.ids), gpu)
+
+    @torch.inference_mode()
+    def flips(self, results: dict[str, Rounds]) -> list[Row]:
+        """Where greedy texts part from plain decoding's, and how near a tie that was."""
+        rows, runner = [], self.decoder(Drafter).runner
+        for name in results.keys() - {"llama.cpp"}:
+            pairs = zip(self.prompts, results["plain"][0], results[name][0], strict=True)
+            gaps, compared = [], 0
+            for prompt, plain, other in pairs:
+                at = shared(plain, other)
+                compared += at
+                if at < min(len(plain.ids), len(other.ids)):
+                    runner.reserve(1, len(prompt) + at, len(prompt) + at)
+                    runner.cache.rewind(0, 0)
+                    logits = runner.prefill(0, prompt + plain.ids[:at])[0].float()
+                    gaps.append(abs(float(logits[plain.ids[at]] - logits[other.ids[at]])))
+            row = {"system": name, "flips": len(gaps), "in tokens": compared + len(gaps)}
+            rows.append(row | {"largest logit gap": max(gaps, default=None)})
+        return sorted(rows, key=lambda row: str(row["system"]))
+
+
+def load_reference(args: Namespace, device: torch.device) -> Any:
+    load = peers.transformers().LlamaForCausalLM.from_pretrained
+    return load(find_folder(args.ckpt), dtype=pick_dtype(args.dtype, device)).to(device)
+
+
+def run_once(
+    name: str, args: Namespace, device: torch.device, prompts: list[list[int]], settings: Sampling
+) -> None:
+    if name in LOOKUPS:
+        peers.generate(load_reference(args, device), prompts[0], settings, LOOKUPS[name])
+    else:
+        Decoder(*options.load(args)[:2], MODES[name](), len(prompts)).generate(prompts, settings)
+
+
+def decode(args: Namespace, device: torch.device) -> Result:
+    if args.gguf:
+        require(args.gguf.exists(), f"{args.gguf}: no such file; check the path")
+        require(shutil.which(args.llama_bench), "llama-bench is not found; give --llama-bench")
+        require(args.batch_size == 1, "llama.cpp is timed at batch 1; drop --gguf or --batch-size")
+    names = [*MODES, *LOOKUPS, "llama.cpp"]
+    chosen = args.only or names
+    for name in chosen:
+        require(name in names, f"no system is called {name}; use {' or '.join(map(repr, names))}")
+    contest, rivals = Contest(args), dict[str, Peer]()
+    config = contest.model.config
+    if args.batch_size == 1 and config.layout.standard:
+        rivals |= {name: partial(contest.transformers, n) for name, n in LOOKUPS.items()}
+    if args.gguf:
+        rivals["llama.cpp"] = contest.llama_cpp
+    results = contest.run(
+        {name: mode for name, mode in MODES.items() if name in chosen},
+        {name: rival for name, rival in rivals.items() if name in chosen},
+    )
+
+    rows = standings(results)
+    limit = bandwidth(device) / (count_parameters(config) * pick_dtype(args.dtype, device).itemsize)
+    longest = sorted(contest.prompts, key=len)[-args.batch_size :]
+    for row in rows:
+        steps_a_second = row["tokens/s"] / row["tokens/step"] / args.batch_size
+        row["% of bandwidth"] = 100 * steps_a_second / limit
+        if row["system"] != "llama.cpp":
+            row["peak MiB"] = alone(
+                run_once, row["system"], args, device, longest, contest.settings
+            )[1]
+    tables = {"all prompts": rows}
+    if args.batch_size == 1:
+        tables["without looping outputs"] = without_loops(results)
+        tables["tokens/s by group"] = [
+            {"group": group} | {name: median(rates(results[name], members)) for name in results}
+            for group in dict.fromkeys(contest.groups)
+            for members in [[i for i, each in enumerate(contest.groups) if each == group]]
+        ]
+    if not args.temperature:
+        tables["near ties"] = contest.flips(results)
+    return tables, PLOTTED
+
+
+def sweep(args: Namespace, device: torch.device) -> Result:
+    sizes = itertools.product(args.W, args.N, args.G)
+    drafters: dict[str, Any] = {
+        f"W={W} N={N} G={G}": partial(Lookahead, W, N, G) for W, N, G in sizes
+    }
+    drafters |= {f"auto, {rows} rows": partial(Adaptive, rows) for rows in args.rows}
+    results = Contest(args).run(drafters)
+    return {"sweep": standings(results), "without looping outputs": without_loops(results)}, PLOTTED
+
+
+def switches(args: Namespace, device: torch.device) -> Result:
+    contest = Contest(args)
+    layers = contest.model.config.num_hidden_layers
+    variants: dict[str, dict[str, Any]] = {
+        "--W 5 --N 4 --G 5": {},
+        "--no-seed-pool": {"seed_pool": False},
+        "--pool fifo": {"pool": FifoPool},
+        "--pool frequent": {"pool": FrequentPool},
+        "--pool-size 2": {"pool_size": 2},
+        "--pool frequent --pool-size 20": {"pool": FrequentPool, "pool_size": 20},
+        **{f"--trim {k}": {"trim": k} for k in (layers // 6, layers // 2, layers)},
+    }
+    drafters = {name: partial(Lookahead, **settings) for name, settings in variants.items()}
+    return {"switches": standings(contest.run(drafters))}, PLOTTED

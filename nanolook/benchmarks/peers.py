@@ -1,0 +1,69 @@
+"""What users would pick instead: transformers and llama.cpp. Only benchmarks import them."""
+
+import importlib.util
+import json
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanolook.config import ModelConfig
+from nanolook.decoding.decode import Completion
+from nanolook.decoding.generation import Sampling
+from nanolook.errors import require
+from nanolook.storage.hf_config import to_hugging_face
+
+
+def transformers() -> Any:
+    require(importlib.util.find_spec("transformers"), "this needs: pip install transformers")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def random_llama(config: ModelConfig, dtype: torch.dtype, device: torch.device) -> Any:
+    library = transformers()
+    with device:
+        shape = library.LlamaConfig.from_dict(to_hugging_face(config.with_layout()))
+        return library.AutoModelForCausalLM.from_config(shape, dtype=dtype)
+
+
+class Stopwatch:
+    """A streamer: `generate` hands it the prompt, and then each step's tokens."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def generate(model: Any, prompt: list[int], settings: Sampling, lookup: int | None) -> Completion:
+    watch, ids = Stopwatch(), torch.tensor([prompt], device=model.device)
+    sampling = {"temperature": settings.temperature, "top_k": 0} if settings.temperature else {}
+    text = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=settings.max_new_tokens,
+        do_sample=bool(sampling), prompt_lookup_num_tokens=lookup, streamer=watch, **sampling,
+    )  # fmt: skip
+    started, first, last = *watch.times[:2], watch.times[-1]
+    new, steps = text[0, len(prompt) :].tolist(), len(watch.times) - 2
+    return Completion(0, new, steps=steps, prefill_s=first - started, decode_s=last - first)
+
+
+def llama_bench(program: str, gguf: Path, prompt: int, new: int, gpu: bool) -> Completion:
+    """llama.cpp's own timing at these lengths. It feeds random tokens and samples nothing."""
+    steps = max(new - 1, 1)
+    flags = {"m": gguf, "p": 0, "n": steps, "d": prompt, "r": 1, "o": "json"}
+    flags |= {"t": torch.get_num_threads(), "ngl": 999 * gpu}
+    line = [program, *(part for flag, value in flags.items() for part in (f"-{flag}", str(value)))]
+    done = subprocess.run(line, capture_output=True, text=True)
+    require(done.returncode == 0, f"{program} could not run {gguf}; try it alone to see why")
+    (result,) = json.loads(done.stdout)
+    return Completion(0, [-1] * (steps + 1), steps=steps, decode_s=result["avg_ns"] / 1e9)

@@ -1,0 +1,154 @@
+"""Checkpoints: folders in Hugging Face's layout, read and written with no conversion step."""
+
+import pickle
+import re
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from nanolook.config import ModelConfig
+from nanolook.errors import UserError, first_line, require
+from nanolook.hardware import pick_device
+from nanolook.model import Llama
+from nanolook.storage.files import read_json, replacing, write_json
+from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
+from nanolook.storage.hub import find_folder
+from nanolook.text.tokenizer import Tokenizer
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_proj\.\w+")
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    require(path.exists(), f"{folder} has no config.json; give a checkpoint's folder")
+    return from_hugging_face(read_json(path))
+
+
+def stop_tokens(folder: Path) -> tuple[int, ...]:
+    """The EOS ids of config.json and of generation_config.json, where chat models add some."""
+    path = folder / "generation_config.json"
+    extra = read_json(path).get("eos_token_id") if path.exists() else None
+    extra = [extra] if isinstance(extra, int) else extra or []
+    return tuple(dict.fromkeys([*read_config(folder).eos_token_id, *extra]))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        index = folder / f"{name}.index.json"
+        if (folder / name).exists():
+            return [folder / name]
+        if index.exists():
+            shards = read_json(index).get("weight_map")
+            if not isinstance(shards, dict):
+                raise UserError(f"{index} has no weight_map; fetch the checkpoint again")
+            names = sorted({str(shard) for shard in shards.values()})
+            for shard in names:
+                require(Path(shard).name == shard, f"{index}: shard {shard} is outside the folder")
+                require((folder / shard).is_file(), f"{folder / shard} is missing; fetch it again")
+            return [folder / shard for shard in names]
+    raise UserError(
+        f"{folder} has no model.safetensors or pytorch_model.bin; fetch or save it again"
+    )
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    for path in weight_files(folder):
+        try:
+            if path.suffix == ".safetensors":
+                shard = load_file(path)
+            else:
+                shard = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError:
+            shard = None
+        except (SafetensorError, RuntimeError, EOFError, OSError) as error:
+            cause = first_line(error)
+            raise UserError(f"{path} is truncated or damaged ({cause}); fetch it again") from None
+        plain = isinstance(shard, dict) and all(isinstance(t, Tensor) for t in shard.values())
+        require(plain, f"{path} is not a plain set of tensors; save it again as safetensors")
+        weights |= shard or {}
+    return {name: weight for name, weight in weights.items() if not name.endswith("inv_freq")}
+
+
+def build_model(
+    config: ModelConfig, weights: dict[str, Tensor], dtype: torch.dtype, device: torch.device
+) -> Llama:
+    with torch.device("meta"):
+        model = Llama(config)
+    if config.tie_word_embeddings and (EMBEDDING in weights or HEAD in weights):
+        tied = weights[EMBEDDING if EMBEDDING in weights else HEAD]
+        require(
+            weights.get(HEAD, tied) is tied or torch.equal(weights[HEAD], tied),
+            f"tie_word_embeddings is true, but {HEAD} differs from the embedding; set it to false",
+        )
+        weights = weights | {EMBEDDING: tied, HEAD: tied}
+    expected = model.state_dict()
+    for problem, names in (
+        ("lacks", expected.keys() - weights.keys()),
+        ("has an unexpected", weights.keys() - expected.keys()),
+    ):
+        if names:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            raise UserError(f"the checkpoint {problem} {min(names)}{more}; check its config")
+    for name, weight in weights.items():
+        found, wanted = list(weight.shape), list(expected[name].shape)
+        require(found == wanted, f"{name} has shape {found}, but the config gives {wanted}")
+    model.load_state_dict({k: w.to(device, dtype) for k, w in weights.items()}, assign=True)
+    model.tie_weights()
+    return model
+
+
+def load_model(
+    path: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+) -> Llama:
+    """A trainable model, from a folder, a run's out_dir or a hub id."""
+    device, folder = pick_device(device), find_folder(path)
+    return build_model(read_config(folder), read_weights(folder), dtype, device)
+
+
+def rewire(
+    weights: dict[str, Tensor], old: ModelConfig, new: ModelConfig, kv: str
+) -> dict[str, Tensor]:
+    """Weights for a new layout. Each producer takes the K/V weights that it read before (`copy`),
+    or the mean of those that all its readers read before (`average`).
+    """
+    if str(old.layout) == str(new.layout):
+        return weights
+    rewired = {name: weight for name, weight in weights.items() if not KV_WEIGHT.fullmatch(name)}
+    for producer in new.layout.producers:
+        readers = [role.index for role in new.layout.roles if role.source == producer]
+        sources = [old.layout.roles[i].source for i in (readers if kv == "average" else [producer])]
+        for part in ("k_proj.weight", "v_proj.weight", "k_proj.bias", "v_proj.bias"):
+            names = [f"model.layers.{i}.self_attn.{part}" for i in sources]
+            if all(name in weights for name in names):
+                stacked = torch.stack([weights[name] for name in names])
+                mean = stacked.float().mean(0).to(stacked.dtype)
+                rewired[f"model.layers.{producer}.self_attn.{part}"] = mean
+    return rewired
+
+
+def save_checkpoint(
+    folder: Path,
+    config: ModelConfig,
+    weights: dict[str, Tensor],
+    tokenizer: Tokenizer | None = None,
+    notes: dict[str, str] | None = None,
+) -> None:
+    """Each file is replaced whole, the weights last. `notes` go into the weights' header."""
+    if tokenizer:
+        tokenizer.save(folder)
+    dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
+    write_json(folder / "config.json", to_hugging_face(config) | {"dtype": dtype})
+    skipped = HEAD if config.tie_word_embeddings else None
+    tensors = {name: w.detach().contiguous() for name, w in weights.items() if name != skipped}
+    with replacing(folder / "model.safetensors") as partial:
+        try:
+            save_file(tensors, partial, {"format": "pt"} | (notes or {}))
+        except SafetensorError as error:
+            raise UserError(f"cannot save to {folder} ({error}); free some disk space") from None
+        shutil.copymode(folder / "config.json", partial)  # safetensors makes its file private

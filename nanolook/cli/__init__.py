@@ -1,0 +1,1 @@
+"""What the scripts share: flags, and what they print."""

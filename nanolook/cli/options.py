@@ -1,0 +1,87 @@
+"""Flags that several scripts share, and what they build. Importing this does not import torch."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nanolook.config import DTYPES
+from nanolook.errors import UserError, require
+from nanolook.storage.files import read_json_lines, require_text
+
+if TYPE_CHECKING:
+    from nanolook.decoding.decode import Prefill
+    from nanolook.kvcache import Streaming
+    from nanolook.model import Llama
+    from nanolook.text.tokenizer import Tokenizer
+
+
+def add_device_flags(parser: ArgumentParser, dtype: str = "auto") -> None:
+    add = parser.add_argument_group("hardware").add_argument
+    add("--dtype", choices=("auto", *DTYPES), default=dtype, help="auto: bfloat16 on CUDA")
+    add("--device", default="auto", help="cpu, cuda or cuda:N")
+    add("--kernels", default="auto", help="auto, triton, torch, or a list such as rmsnorm,pack")
+
+
+def add_model_flags(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--ckpt", nargs="?", help="a folder or a hub id; default: the newest run under out/"
+    )
+    add_device_flags(parser)
+    add = parser.add_argument_group("cache").add_argument
+    add("--window", type=int, help="see only this many recent tokens: endless, in constant memory")
+    add("--sink", type=int, help="with --window, also see this many first tokens; default 4")
+    add("--sequential", action="store_true", help="cyclic layouts: read text token by token")
+    add("--tolerance", type=float, default=0.0, help="cyclic layouts: end passes at this change")
+
+
+def streaming_of(args: Namespace) -> Streaming | None:
+    from nanolook.kvcache import Streaming
+
+    require(args.sink is None or args.window is not None, "--sink needs --window too")
+    if args.window is None:
+        return None
+    return Streaming(4 if args.sink is None else args.sink, args.window)
+
+
+def prefill_of(args: Namespace) -> Prefill:
+    from nanolook.decoding.decode import Prefill
+
+    return Prefill(sequential=args.sequential, tolerance=args.tolerance)
+
+
+def load(args: Namespace) -> tuple[Llama, Tokenizer | None, tuple[int, ...]]:
+    """The tuned model, its tokenizer, and the ids that end a text."""
+    from nanolook.checkpoint import load_model, stop_tokens
+    from nanolook.decoding.tuning import tune
+    from nanolook.hardware import pick_device, pick_dtype
+    from nanolook.kernels.ops import fast_paths
+    from nanolook.storage.hub import find_folder
+    from nanolook.text.tokenizer import load_tokenizer
+
+    device = pick_device(args.device)
+    fast_paths(args.kernels, device)  # a mistake fails before any download
+    folder = find_folder(args.ckpt)
+    model = load_model(folder, pick_dtype(args.dtype, device), device)
+    tokenizer = load_tokenizer(folder)
+    if tokenizer:
+        tokenizer.require_fits(model.config.vocab_size)
+    return tune(model, args.kernels), tokenizer, stop_tokens(folder)
+
+
+def read_prompts(path: Path) -> list[tuple[str, str | list[int], str]]:
+    """For each line: its place, its text or ids, and its category."""
+    prompts: list[tuple[str, str | list[int], str]] = []
+    for where, record in read_json_lines(path):
+        text, ids = record.get("prompt"), record.get("ids")
+        category = str(record.get("category", "other"))
+        require(text is None or ids is None, f'{where}: has both "prompt" and "ids"; keep one')
+        if isinstance(text, str):
+            prompts.append((where, require_text(text, where), category))
+        elif isinstance(ids, list) and all(type(token) is int for token in ids):
+            prompts.append((where, ids, category))
+        else:
+            raise UserError(f'{where}: needs "prompt" (text) or "ids" (a list of whole numbers)')
+    require(prompts, f'{path} holds no prompt; write one {{"prompt": "..."}} a line')
+    return prompts

@@ -1,0 +1,61 @@
+"""What generate.py prints. A model's text never reaches the terminal as a control sequence."""
+
+import json
+import os
+import re
+import sys
+
+from nanolook.decoding.decode import Completion, Decoder, Token
+from nanolook.errors import notice
+from nanolook.hardware import format_bytes
+
+GREEN, RESET = "\x1b[32m", "\x1b[0m"
+JSON_KEYS = ("text", "ids", "steps", "passes", "prefill_s", "decode_s", "finish")
+
+
+def harmless(text: str) -> str:
+    """Control characters, but for tab and newline, become visible escapes."""
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+class Printer:
+    """Prints in input order: the first unfinished prompt streams, and later ones wait."""
+
+    def __init__(self, as_json: bool, as_ids: bool, echoes: list[str]) -> None:
+        self.as_json, self.as_ids = as_json, as_ids
+        self.colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        self.waiting = [["" if as_json else harmless(echo)] for echo in echoes]
+        self.done: dict[int, Completion] = {}
+        self.current = 0
+
+    def show(self, event: Token | Completion) -> None:
+        if isinstance(event, Completion):
+            self.done[event.index] = event
+            line = json.dumps({key: getattr(event, key) for key in JSON_KEYS})
+            self.waiting[event.index].append(line + "\n" if self.as_json else "\n")
+        elif not self.as_json:
+            text = f"{event.id} " if self.as_ids else harmless(event.text)
+            coloured = self.colour and event.guessed
+            self.waiting[event.index].append(GREEN + text + RESET if coloured else text)
+        while self.current < len(self.waiting):
+            print("".join(self.waiting[self.current]), end="", flush=True)
+            self.waiting[self.current].clear()
+            if self.current not in self.done:
+                break
+            self.current += 1
+
+    def statistics(self, decoder: Decoder, seconds: float) -> None:
+        done = self.done.values()
+        tokens, steps = sum(len(each.ids) for each in done), sum(each.steps for each in done)
+        decoded = sum(len(each.ids[1:]) for each in done)  # each first token came from the prefill
+        figures = [f"{tokens} tokens", f"{steps} steps"]
+        if steps:
+            figures += [f"{decoded / steps:.2f} tokens/step", f"{decoded / seconds:.1f} tokens/s"]
+            if decoder.runner.cyclic:
+                figures.append(f"{sum(each.passes for each in done) / decoded:.2f} passes/token")
+        figures.append(f"prefill {sum(each.prefill_s for each in done):.2f} s")
+        figures.append(f"cache {format_bytes(decoder.runner.cache.nbytes)}")
+        notice(
+            f"[{decoder.drafter.name}{', approximate' * bool(decoder.approximate)}] "
+            + ", ".join(figures)
+        )

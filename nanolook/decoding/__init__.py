@@ -1,0 +1,1 @@
+"""The decode loop, and what it draws, stops on and runs with."""

@@ -1,0 +1,1 @@
+"""What grows the tree of each step. The published lookahead is in lookahead.py, at the root."""

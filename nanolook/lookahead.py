@@ -1,0 +1,1 @@
+../lookahead.py

@@ -1,0 +1,89 @@
+"""nanolook as a model for lm-evaluation-harness (the `eval` extra)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lm_eval import utils
+from lm_eval.api.model import TemplateLM
+
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.errors import UserError, require
+from nanolook.measuring.scoring import block_scores
+
+
+class HarnessModel(TemplateLM):
+    def __init__(self, decoder: Decoder, eos: Sequence[int], max_length: int | None = None) -> None:
+        super().__init__()
+        if decoder.tokenizer is None:
+            raise UserError("tasks need a tokenizer, and the checkpoint has none")
+        self.decoder, self.codec, self.eos = decoder, decoder.tokenizer, eos
+        self.max_length = min(max_length or decoder.runner.context, decoder.runner.context)
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.eos[0] if self.codec.eos_id is None else self.codec.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self.codec.bos_id is None else self.codec.bos_id
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        bare = add_special_tokens is False
+        return self.codec.encode_marked(string) if bare else self.codec.encode(string)
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        for _texts, _context, answer in requests:
+            fits = len(answer) <= self.max_length
+            require(
+                fits, f"an answer has {len(answer)} tokens, over the limit of {self.max_length}"
+            )
+        blocks = [(context + answer)[-self.max_length - 1 :] for _, context, answer in requests]
+        order = sorted(range(len(blocks)), key=lambda i: -len(blocks[i]))  # less padding
+        sequential = self.decoder.runner.settings.sequential or None
+        scores = block_scores(
+            self.decoder.model, [blocks[i] for i in order], self.decoder.batch_size, sequential
+        )
+        results = {}
+        for i, (losses, greedy) in zip(order, scores, strict=True):
+            answer = slice(len(losses) - len(requests[i][2]), None)
+            results[i] = -float(losses[answer].sum()), bool(greedy[answer].all())
+        return [results[i] for i in range(len(blocks))]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        totals = []
+        for request in requests:
+            ids = self.tok_encode(request.args[0])
+            windows = utils.get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
+            pairs = [(None, *utils.make_disjoint_window(window)) for window in windows]
+            totals.append(sum(score for score, _ in self._loglikelihood_tokens(pairs)))
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        groups: dict[Sampling, list[int]] = {}
+        for i, request in enumerate(requests):
+            groups.setdefault(self.sampling(request.args[1]), []).append(i)
+        texts = {}
+        for settings, members in groups.items():
+            room = self.max_length - settings.max_new_tokens
+            require(room > 0, f"a task's max_gen_toks leaves no room in {self.max_length} tokens")
+            prompts = [self.tok_encode(requests[i].args[0])[-room:] for i in members]
+            for i, done in zip(members, self.decoder.generate(prompts, settings), strict=True):
+                texts[i] = done.text
+        return [texts[i] for i in range(len(requests))]
+
+    def sampling(self, given: dict[str, Any]) -> Sampling:
+        require(given.get("num_beams", 1) == 1, "beam search is not implemented; drop num_beams")
+        until = given.get("until") or ()
+        temperature = given.get("temperature", 1.0 if given.get("do_sample") else 0.0)
+        return Sampling(
+            given.get("max_gen_toks", given.get("max_new_tokens", 256)),
+            0.0 if given.get("do_sample") is False else temperature,
+            given.get("top_k", 0),
+            given.get("top_p", 1.0),
+            given.get("repetition_penalty", 1.0),
+            stop=(until,) if isinstance(until, str) else tuple(filter(None, until)),
+            eos=tuple(self.eos),
+        )

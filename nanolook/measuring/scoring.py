@@ -1,0 +1,44 @@
+"""How likely a model finds a text: in blocks, or as one long stream through the cache."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nanolook.decoding.decode import Runner
+from nanolook.model import Llama
+
+
+@torch.inference_mode()
+def block_scores(
+    model: Llama, blocks: Sequence[Sequence[int]], batch_size: int, sequential: bool | None = None
+) -> list[tuple[Tensor, Tensor]]:
+    """For every token of each block but its first: its loss, and if it is the greedy choice."""
+    scores = []
+    for start in range(0, len(blocks), batch_size):
+        batch = blocks[start : start + batch_size]
+        width = max(map(len, batch))
+        # Padding goes on the right, where no real token sees it.
+        ids = torch.tensor([[*b, *[0] * (width - len(b))] for b in batch], device=model.device)
+        for block, row, logits in zip(batch, ids, model(ids[:, :-1], sequential), strict=True):
+            logits, targets = logits[: len(block) - 1].float(), row[1 : len(block)]
+            losses = F.cross_entropy(logits, targets, reduction="none")
+            scores.append((losses.cpu(), (logits.max(1).indices == targets).cpu()))
+    return scores
+
+
+@torch.inference_mode()
+def stream_losses(runner: Runner, ids: Sequence[int]) -> Tensor:
+    """The loss of every token but the first, read as a prompt is."""
+    runner.reserve(1, len(ids), len(ids))
+    runner.cache.rewind(0, 0)
+    targets, losses, done = torch.tensor(ids[1:], device=runner.model.device), [], 0
+    for logits in runner.feed(0, ids[:-1], all_logits=True):
+        chunk, done = targets[done : done + len(logits)], done + len(logits)
+        losses += F.cross_entropy(logits.float(), chunk, reduction="none").tolist()
+    return torch.tensor(losses)
+
+
+def perplexity(losses: Tensor) -> float:
+    return float(losses.double().mean().exp())

@@ -1,0 +1,1 @@
+"""Files on disk and on the hub, and the settings that they hold."""

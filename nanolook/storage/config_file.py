@@ -1,0 +1,149 @@
+"""A YAML file and `section.key=value` overrides, to typed settings.
+
+YAML's own typing reads 0_1_2_3 as 83 and 3e-4 as a string. So every scalar is loaded as text and
+converted by the type of its field.
+"""
+
+import difflib
+import math
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, get_args, get_origin, get_type_hints
+
+import yaml
+
+from nanolook.config import Config, DataConfig, ModelConfig, TrainConfig, require_format
+from nanolook.errors import UserError, require
+from nanolook.storage.files import read_text
+
+MAX_BYTES = 1 << 16
+MAX_NESTING = 8
+SECTIONS = {"model": ModelConfig, "data": DataConfig, "train": TrainConfig}
+KEYS = {
+    f"{section}.{key}": kind
+    for section, settings in SECTIONS.items()
+    for key, kind in get_type_hints(settings).items()
+}
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+BUNDLED = Path(__file__).parents[1] / "configs"
+
+
+class TextLoader(yaml.BaseLoader):
+    """Keeps scalars as text, and refuses duplicate keys and runaway nesting."""
+
+    nesting = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.nesting += 1
+        if self.nesting > MAX_NESTING:
+            problem = f"nested over {MAX_NESTING} levels deep; a config needs three"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
+        node = super().compose_node(parent, index)
+        self.nesting -= 1
+        return node
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        mapping = super().construct_mapping(node, deep)
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                problem = f"duplicate key {key.value}; keep one"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return mapping
+
+
+def parse_yaml(text: str, where: str) -> Any:
+    for number, each in enumerate(text.split("\n"), 1):  # text copied from a web page has them
+        pasted = re.match(r" *(\w+: *)?\xa0", each)
+        require(not pasted, f"{where}, line {number}: a no-break space; retype it as a space")
+    try:
+        return yaml.load(text, TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        raise UserError(f"{where}, line {line}: {error.problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def convert(value: Any, kind: Any, name: str) -> Any:
+    """Text from YAML, or a value from JSON, as the type `kind`."""
+    empty = value is None or value in ("", "~", "null", "Null", "NULL", "None")
+    if type(None) in get_args(kind):
+        return None if empty else convert(value, get_args(kind)[0], name)
+    if get_origin(kind) is tuple:
+        items = [] if empty else value if isinstance(value, list) else [value]
+        return tuple(convert(item, get_args(kind)[0], name) for item in items)
+    if get_origin(kind) is dict:
+        require(isinstance(value, dict), f"{name} must be a mapping, such as {{factor: 2}}")
+        return {
+            key: convert(item, str if key.endswith("type") else float, f"{name}.{key}")
+            for key, item in value.items()
+        }
+    require(not empty and not isinstance(value, list | dict), f"{name} needs a single value")
+    text = str(value)
+    try:
+        if kind is str:
+            return text
+        if kind is bool:
+            return BOOLEANS[text.lower()]
+        number = float(text)
+        if math.isfinite(number) and (kind is float or number.is_integer()):
+            return int(text) if kind is int and text.isdigit() else kind(number)
+    except (KeyError, ValueError):
+        pass
+    wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+    raise UserError(f"{name} is {text!r}; use {wanted}")
+
+
+def require_known(name: str, valid: Collection[str], where: str) -> None:
+    if name not in valid:
+        elsewhere = [key for key in valid if key.split(".")[-1] == name.split(".")[-1]]
+        nearest = elsewhere or difflib.get_close_matches(name, valid, n=1, cutoff=0)
+        raise UserError(f"{where}: unknown key {name}; did you mean {nearest[0]}?")
+
+
+def find_config(name: str | Path) -> Path:
+    """The file itself or, failing that, the bundled config of that name."""
+    path = Path(name)
+    bundled = BUNDLED / (path.name.removesuffix(".yaml") + ".yaml")
+    if not path.exists() and str(path.parent) in (".", "configs") and bundled.exists():
+        return bundled
+    require(path.exists(), f"{path}: no such config; give a YAML file or a name such as tiny_lckv")
+    return path
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
+    path = find_config(name)
+    require(path.stat().st_size <= MAX_BYTES, f"{path}: over {MAX_BYTES:,} bytes; is it a config?")
+    document = parse_yaml(read_text(path), str(path))
+    require(isinstance(document, dict), f"{path}: expected the sections model, data and train")
+    require_format(document.pop("format_version", 1), path)
+    values: dict[str, Any] = {}
+    for section, settings in document.items():
+        require_known(section, [*SECTIONS, *KEYS], str(path))
+        require(
+            section in SECTIONS and isinstance(settings or {}, dict),
+            f"{path}: {section} must be a section with `key: value` lines indented under it",
+        )
+        for key, value in (settings or {}).items():
+            require_known(f"{section}.{key}", KEYS, str(path))
+            values[f"{section}.{key}"] = value
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        require(equals, f"{override}: write an override as section.key=value")
+        require_known(key, KEYS, "override")
+        values[key] = parse_yaml(text, key) if text.startswith(("[", "{", '"', "'")) else text
+
+    given: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for key, value in values.items():
+        section, field = key.split(".")
+        given[section][field] = convert(value, KEYS[key], key)
+    if not given["train"].get("out_dir"):
+        given["train"]["out_dir"] = f"out/{path.stem}"
+    config = Config(given["model"], DataConfig(**given["data"]), TrainConfig(**given["train"]))
+    if not config.train.init_from:
+        ModelConfig(**config.model)  # so that a mistake fails before any work
+    return config

@@ -1,0 +1,92 @@
+"""Hugging Face's config.json, to a ModelConfig and back."""
+
+from dataclasses import asdict
+from typing import Any, get_type_hints
+
+from nanolook.config import FORMAT_VERSION, LAYOUT_KEYS, ModelConfig, require_format
+from nanolook.errors import notice, require
+from nanolook.storage.config_file import convert
+
+NOTATIONS = {"llama": None, "opt-llama": "lckv", "cla-llama": "cla", "lckv-llama": "index"}
+# Settings that change the computation, with the values at which they do not.
+NEUTRAL: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "quantization_config": (),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "use_qk_norm": (False,),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "attention_multiplier": (),
+    "embedding_multiplier": (1,),
+    "residual_multiplier": (1,),
+    "logits_scaling": (1,),
+    "num_local_experts": (),
+    "is_causal": (True,),
+}
+
+
+def from_hugging_face(stored: dict[str, Any]) -> ModelConfig:
+    require_format(stored.get("format_version", 1), "config.json")
+    kind = str(stored.get("model_type"))
+    require(kind in NOTATIONS, f"model_type {kind} is not implemented; {', '.join(NOTATIONS)} are")
+    for name in stored.get("architectures") or ():
+        known = str(name).lower().endswith("llamaforcausallm")
+        require(known, f"architecture {name} is not implemented; LlamaForCausalLM is")
+
+    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+    require(isinstance(rope, dict), "rope_scaling and rope_parameters must be JSON objects")
+    stored = stored | {k: rope[k] for k in ("rope_theta", "partial_rotary_factor") if k in rope}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    factors = {k: v for k, v in rope.items() if k.endswith(("factor", "max_position_embeddings"))}
+    factors = {k: v for k, v in factors.items() if isinstance(v, int | float)}
+    stored["rope_scaling"] = None if rope_type == "default" else {"rope_type": rope_type} | factors
+
+    neutral = NEUTRAL
+    if kind == "llama":
+        full = ["full_attention"] * len(stored.get("layer_types") or ())
+        neutral = NEUTRAL | {"sliding_window": (), "layer_types": (full,)}
+    for key, values in neutral.items():
+        value = stored.get(key)
+        require(value in (None, *values), f"config.json sets {key}={value}: not implemented")
+    if stored.get("attention_dropout"):
+        notice("note: attention_dropout is ignored; nanolook trains without dropout")
+    require(kind != "opt-llama" or stored.get("layer_types"), "opt-llama needs layer_types")
+
+    settings: dict[str, Any] = {
+        key: convert(stored[key], hint, f"config.json: {key}")
+        for key, hint in get_type_hints(ModelConfig).items()
+        if key in stored
+        and (stored[key] is not None or key.endswith("token_id"))
+        and (kind != "llama" or key not in LAYOUT_KEYS)
+    }
+    settings["sharing"] = NOTATIONS[kind]
+    return ModelConfig(**settings)
+
+
+def to_hugging_face(config: ModelConfig) -> dict[str, Any]:
+    """A standard layout is a plain `llama`; any other is `lckv-llama`, in the index notation."""
+    layout, eos = config.layout, list(config.eos_token_id)
+    stored = {
+        "format_version": FORMAT_VERSION,
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "hidden_act": "silu",
+        **{key: value for key, value in asdict(config).items() if key not in LAYOUT_KEYS},
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "eos_token_id": eos[0] if len(eos) == 1 else eos or None,
+    }
+    if layout.standard:
+        return stored
+    return stored | {
+        "model_type": "lckv-llama",
+        "architectures": ["LCKVLlamaForCausalLM"],
+        "layer_types": str(layout),
+        "sliding_window": config.sliding_window,
+        "force_nodiag": layout.force_nodiag,
+        "forward_passes": config.passes[0],
+        "backward_passes": config.passes[1],
+        "use_sequential": config.use_sequential,
+        "train_kv": config.train_kv,
+    }

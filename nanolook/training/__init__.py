@@ -1,0 +1,1 @@
+"""What train.py calls: data, optimizer steps, processes, and the folder of a run."""

@@ -1,0 +1,107 @@
+"""From files, folders and globs to documents, read in bounded memory.
+
+The rule for documents: a text file is one, and so is each record of a JSON Lines file. Each
+becomes BOS, its text, EOS. Text is always text: `</s>` in a corpus is four characters.
+"""
+
+import glob
+import itertools
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from nanolook.errors import require
+from nanolook.storage.files import read_json_lines, read_lines, require_text
+from nanolook.text.tokenizer import Tokenizer
+
+PIECE = 1 << 16  # a document is tokenized in pieces of about this many characters
+TOKENIZER_SAMPLE = 4 << 20  # characters
+NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
+
+
+def standard_library() -> list[Path]:
+    """The running Python's own source, less tests and tables."""
+    root = Path(sysconfig.get_path("stdlib"))
+    folders = [path for path in root.iterdir() if path.is_dir() and path.name not in NOT_LIBRARY]
+    files = [*root.glob("*.py"), *(file for folder in folders for file in folder.rglob("*.py"))]
+    return sorted(file for file in files if not NOT_LIBRARY & set(file.relative_to(root).parts))
+
+
+def find_files(patterns: Sequence[str]) -> list[Path]:
+    files = []
+    for pattern in patterns:
+        path = Path(pattern).expanduser()
+        matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
+        found = [file for match in sorted(matches) for file in files_in(match)]
+        require(found, f"{pattern} matches no file; check the path")
+        files += found
+    return list(dict.fromkeys(files))
+
+
+def files_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
+    return [file for child in children for file in files_in(child)]
+
+
+def documents(path: Path, text_key: str) -> Iterator[Iterator[str]]:
+    """Each document, as pieces of text."""
+    if not path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
+        yield pieces(trimmed(read_lines(path)))
+        return
+    for where, record in read_json_lines(path):
+        text = record.get(text_key)
+        require(isinstance(text, str), f"{where}: no text under {text_key!r}; set data.text_key")
+        yield pieces(require_text(str(text), where).splitlines(keepends=True))
+
+
+def trimmed(lines: Iterable[str]) -> Iterator[str]:
+    """Without empty lines at either end, and with a final newline, however the file was saved."""
+    empty = 0
+    for line in itertools.dropwhile(lambda line: line == "\n", lines):
+        if line == "\n":
+            empty += 1
+        else:
+            yield "\n" * empty + line.removesuffix("\n") + "\n"
+            empty = 0
+
+
+def pieces(lines: Iterable[str]) -> Iterator[str]:
+    held: list[str] = []
+    size = 0
+    for line in lines:
+        # No token spans a line break before unindented text, so wait a while for such a place.
+        if size >= PIECE and (not line[0].isspace() or size >= 2 * PIECE):
+            yield "".join(held)
+            held, size = [], 0
+        held.append(line)
+        size += len(line)
+    if held:
+        yield "".join(held)
+
+
+def file_tokens(path: Path, tokenizer: Tokenizer, text_key: str = "text") -> Iterator[list[int]]:
+    bos, eos = ([] if i is None else [i] for i in (tokenizer.bos_id, tokenizer.eos_id))
+    for document in documents(path, text_key):
+        first = next(document, None)
+        if first is not None:
+            yield bos + tokenizer.encode_plain(first)
+            yield from map(tokenizer.encode_continuation, document)
+            yield eos
+
+
+def tokenizer_sample(files: Sequence[Path], text_key: str) -> list[str]:
+    """Short passages, spread evenly over the corpus and bounded in total."""
+    sample: list[str] = []
+    stride, count, size = 1, 0, 1024
+    for path in files:
+        for piece in itertools.chain.from_iterable(documents(path, text_key)):
+            for start in range(0, len(piece), size):
+                if count % stride == 0:
+                    sample.append(piece[start : start + size])
+                count += 1
+                if len(sample) * size > 2 * TOKENIZER_SAMPLE:
+                    sample, stride = sample[::2], 2 * stride
+    require(any(map(str.strip, sample)), "the corpus is empty; point data.train at some text")
+    return sample

@@ -1,0 +1,73 @@
+"""One optimizer step, its learning rate, and the validation loss."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nanolook.config import TrainConfig
+from nanolook.model import Llama
+from nanolook.training.data import Split
+from nanolook.training.parallel import accumulating, reshard, whole
+
+
+def make_optimizer(model: nn.Module, settings: TrainConfig) -> torch.optim.AdamW:
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in model.parameters() if p.dim() >= 2]},
+        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
+    ]
+    betas = settings.beta1, settings.beta2
+    return torch.optim.AdamW(
+        groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=True
+    )
+
+
+def learning_rate(step: int, steps: int, settings: TrainConfig) -> float:
+    """For steps 1 .. `steps`: a linear warm-up, then a cosine down to the floor."""
+    warmup = math.ceil(settings.warmup_ratio * steps)
+    if step <= warmup:
+        return settings.lr * step / warmup
+    cosine = (1 + math.cos(math.pi * (step - 1 - warmup) / (steps - warmup))) / 2
+    return settings.lr * (settings.min_lr_ratio + (1 - settings.min_lr_ratio) * cosine)
+
+
+def autocast(settings: TrainConfig, device: torch.device) -> torch.autocast:
+    """Weights stay float32: in bfloat16, small updates round to nothing and the loss stalls."""
+    half = settings.dtype == "bfloat16" or (settings.dtype == "auto" and device.type == "cuda")
+    return torch.autocast(device.type, torch.bfloat16, enabled=half)
+
+
+def accumulate(
+    module: nn.Module, parts: Sequence[tuple[Tensor, Tensor]], settings: TrainConfig
+) -> Tensor:
+    """Leaves clipped gradients on the weights. Returns [loss, K/V loss, gradient norm]."""
+    module.zero_grad()
+    losses = []
+    for number, (ids, targets) in enumerate(parts, 1):
+        with accumulating(module, number < len(parts)):
+            with autocast(settings, ids.device):
+                loss, kv_loss = module(ids, targets=targets)
+            ((loss + kv_loss) / len(parts)).backward()
+        losses.append(torch.stack([loss, kv_loss]).detach())
+    norm = nn.utils.clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
+    return torch.cat([torch.stack(losses).mean(0), whole(norm)[None]])
+
+
+@torch.no_grad()
+def validate(model: Llama, split: Split, settings: TrainConfig, batch: int) -> dict[str, float]:
+    """The loss on evenly spaced rows; for cyclic layouts, also token by token."""
+    count = min(settings.eval_rows, len(split))
+    rows = [i * len(split) // count for i in range(count)]
+    ways = {"val_loss": False} | (
+        {"val_loss_sequential": True} if model.config.layout.spans else {}
+    )
+    losses = dict.fromkeys(ways if rows else (), 0.0)
+    with autocast(settings, model.device), torch.compiler.set_stance("force_eager"):
+        for start in range(0, count, batch):
+            ids, targets = split.batch(rows[start : start + batch], model.device)
+            for name, sequential in ways.items():
+                losses[name] += float(model(ids, sequential, targets)[0]) * len(ids) / count
+    reshard(model)
+    return losses

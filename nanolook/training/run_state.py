@@ -1,0 +1,94 @@
+"""Weights and optimizer moments on disk, for resuming: OUT_DIR/state-STEP.
+
+A state is written under another name and renamed when whole; only then do older ones go.
+torch.distributed.checkpoint writes it as safetensors, because its usual format is a pickle.
+"""
+
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from nanolook.config import FORMAT_VERSION, require_format
+from nanolook.errors import UserError, first_line
+from nanolook.model import Llama
+from nanolook.storage.files import read_json, sync, write_json
+from nanolook.training.parallel import World
+
+FILES = 32  # a file is held in memory whole while it is written or read, so use many
+
+
+def saved_states(out_dir: Path) -> list[Path]:
+    """Oldest first."""
+    folders = [path for path in out_dir.glob("state-*") if path.name[6:].isdigit()]
+    return sorted(folders, key=lambda path: int(path.name[6:]))
+
+
+def state_tensors(model: Llama, optimizer: torch.optim.AdamW) -> dict[str, Tensor]:
+    """The live tensors, so that loading fills them in place and needs no second copy."""
+    tensors: dict[str, Tensor] = {}
+    for name, weight in model.named_parameters():
+        state = optimizer.state[weight]
+        if not state:
+            state["step"] = torch.zeros((), device=weight.device)
+            state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in range(2))
+        tensors[name] = weight.detach()
+        tensors |= {f"{name}.{key}": t if t.dim() else t.view(1) for key, t in state.items()}
+    return tensors
+
+
+def transfer(action: Callable[[], object], failure: str) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it remarks on being used by a single process
+        try:
+            action()
+        except dcp.CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            raise UserError(failure.format(first_line(cause))) from None
+
+
+def save_state(
+    out_dir: Path,
+    model: Llama,
+    optimizer: torch.optim.AdamW,
+    progress: dict[str, Any],
+    world: World,
+) -> None:
+    partial, tensors = out_dir / "state.partial", state_tensors(model, optimizer)
+    with world.leader_first():
+        if world.leads:
+            shutil.rmtree(partial, ignore_errors=True)
+    total, so_far, file_of = sum(t.numel() for t in tensors.values()), 0, {}
+    for name, tensor in tensors.items():
+        file_of[name] = 1 + FILES * so_far // total
+        so_far += tensor.numel()
+    writer = dcp.HuggingFaceStorageWriter(str(partial), file_of, save_distributed=True)
+    try:
+        failure = "cannot save the run ({}); its last save is whole, so free some space and resume"
+        transfer(lambda: dcp.save(tensors, storage_writer=writer), failure)
+        if world.leads:
+            write_json(partial / "progress.json", {"format_version": FORMAT_VERSION} | progress)
+            for path in [*partial.iterdir(), partial]:
+                sync(path)
+            partial.rename(out_dir / f"state-{progress['step']}")
+            sync(out_dir)
+            for older in saved_states(out_dir)[:-1]:
+                shutil.rmtree(older)
+    finally:
+        if world.leads:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def load_state(folder: Path, model: Llama, optimizer: torch.optim.AdamW) -> dict[str, Any]:
+    """Fills the model and the optimizer, and returns the progress."""
+    progress = read_json(folder / "progress.json")
+    require_format(progress.pop("format_version", None), folder)
+    tensors, reader = state_tensors(model, optimizer), dcp.HuggingFaceStorageReader(str(folder))
+    failure = "the saved run is damaged ({}); start a new one with train.init_from=OUT_DIR"
+    transfer(lambda: dcp.load(tensors, storage_reader=reader), failure)
+    return progress
