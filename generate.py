@@ -160,7 +160,7 @@ def answer(
 ) -> None:
     """Prints as it goes. `said` gathers the text, so that an interrupted answer is kept too."""
     from nanolook.cli.terminal import Printer
-    from nanolook.decoding.decode import Token
+    from nanolook.decoding.generation import Token
 
     printer, before = Printer(as_json, decoder.tokenizer is None, echoes), decoder.decode_s
     for event in decoder.run(prompts, settings):

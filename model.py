@@ -1,9 +1,14 @@
 """A Llama whose layers may share keys and values.
 
+This file says what is computed, each thing once: training, evaluation and every decode mode run
+these same lines. `ops` says how (kernels/), and `rows` says where the tokens stand and what they
+may see. docs/changing-the-model.md walks through an edit.
+
 Shapes: B sequences, T new tokens, C hidden size, H heads, D head size, V vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,8 +19,9 @@ from torch.utils.checkpoint import checkpoint
 
 from nanolook.config import ModelConfig
 from nanolook.kernels.ops import Ops
+from nanolook.kvcache import KV, Step
 from nanolook.layout import Role
-from nanolook.rows import KV, Rows, Step, Text
+from nanolook.rows import Rows, Text
 
 
 class Linear(nn.Linear):
@@ -28,10 +34,11 @@ class Linear(nn.Linear):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, config: ModelConfig, ops: Ops) -> None:
+    def __init__(self, config: ModelConfig, ops: Ops, size: int | None = None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(config.hidden_size))
-        self.eps, self.ops = config.rms_norm_eps, ops
+        self.ops = ops
+        self.eps = config.rms_norm_eps
+        self.weight = nn.Parameter(torch.ones(size or config.hidden_size))
 
     def forward(self, x: Tensor, delta: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """norm(x + delta) and x + delta: one kernel does the residual add too."""
@@ -47,19 +54,22 @@ class MLP(nn.Module):
         self.up_proj = linear(config.hidden_size, config.intermediate_size)
         self.down_proj = linear(config.intermediate_size, config.hidden_size)
 
-    def gate_up(self, x: Tensor) -> tuple[Tensor, Tensor]:  # tuning.py makes this one product
+    def gate_up(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.gate_proj(x), self.up_proj(x)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.ops.swiglu(*self.gate_up(x)))
+        gate, up = self.gate_up(x)
+        return self.down_proj(self.ops.swiglu(gate, up))
 
 
 class Attention(nn.Module):
-    """Attention for every layout. `role` says whose K/V it reads; `rows` knows where they are."""
+    """Attention for every layout. `role` says whose K/V it reads."""
 
     def __init__(self, config: ModelConfig, role: Role, ops: Ops) -> None:
         super().__init__()
-        self.role, self.head_size = role, config.head_size
+        self.ops = ops
+        self.role = role
+        self.head_size = config.head_size
         linear = partial(Linear, bias=config.attention_bias, ops=ops)
         width = config.num_attention_heads * config.head_size
         self.q_proj = linear(config.hidden_size, width)
@@ -71,11 +81,22 @@ class Attention(nn.Module):
     def heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_size))  # [B, T, H, D]
 
-    def kv(self, x: Tensor) -> tuple[Tensor, Tensor]:  # tuning.py makes this one product
-        return self.heads(self.k_proj(x)), self.heads(self.v_proj(x))
+    def kv(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        k = self.heads(self.k_proj(x))
+        v = self.heads(self.v_proj(x))
+        return k, v
 
-    def qkv(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # and this
-        return self.heads(self.q_proj(x)), *self.kv(x)
+    def rotate(self, x: Tensor, rows: Rows) -> Tensor:
+        """RoPE, for queries and keys alike. The angles are `rotation`, in kernels/rope.py."""
+        return self.ops.rope(x, rows.cos_sin)
+
+    def attend(self, q: Tensor, source: KV, rows: Rows) -> Tensor:
+        """softmax(q keys / sqrt(D)) values, over the keys that the mask lets each row see."""
+        keys, values = source  # [B, KV heads, S, D]: of earlier tokens, and of these
+        mask = rows.mask(self.role, keys)
+        near = rows.near_sinks(self.role)  # in a stream, queries meet the sinks from nearer by
+        q_sink = self.rotate(q, near) if near else None
+        return self.ops.attend(self.rotate(q, rows), keys, values, mask, q_sink)  # [B, T, H, D]
 
     def forward(
         self, x: Tensor, rows: Rows, source: KV | None, produce: bool
@@ -83,15 +104,15 @@ class Attention(nn.Module):
         """The output [B, T, C], and this layer's own K/V if asked to produce them."""
         own = None
         if produce:
-            q, k, v = self.qkv(x)
-            own = rows.store(self.role, k, v)
+            k, v = self.kv(x)
+            own = rows.write(self.role, self.rotate(k, rows), v)
             source = own if self.role.reads_itself else source
-        else:
-            q = self.heads(self.q_proj(x))
-        if isinstance(rows, Step) and rows.trims(self.role):  # only the wanted rows attend
-            out = rows.wanted_only.attend(self.role, rows.pick(q), source)
-            return rows.spread(self.o_proj(out.flatten(2))), own
-        return self.o_proj(rows.attend(self.role, q, source).flatten(2)), own
+        if rows.kv_only:
+            return torch.zeros_like(x), own
+        q = self.heads(self.q_proj(x))
+        # A span's first pass has nothing to read yet.
+        out = torch.zeros_like(q) if source is None else self.attend(q, source, rows)
+        return self.o_proj(out.flatten(2)), own
 
 
 class Block(nn.Module):
@@ -103,15 +124,14 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(config, ops)
         self.mlp = MLP(config, ops)
 
-    def produce(self, x: Tensor, rows: Rows) -> KV:
-        """This layer's K/V and nothing more."""
-        return rows.store(self.role, *self.self_attn.kv(self.input_layernorm(x)[0]))
-
     def forward(
         self, x: Tensor, rows: Rows, source: KV | None, produce: bool
     ) -> tuple[Tensor, KV | None]:
-        attended, own = self.self_attn(self.input_layernorm(x)[0], rows, source, produce)
-        normed, x = self.post_attention_layernorm(x, attended)
+        normed, _ = self.input_layernorm(x)
+        attended, own = self.self_attn(normed, rows, source, produce)
+        if rows.kv_only:  # nobody reads this call's output
+            return x, own
+        normed, x = self.post_attention_layernorm(x, attended)  # x is now x + attended
         return x + self.mlp(normed), own
 
 
@@ -120,7 +140,8 @@ class Stack(nn.Module):
 
     def __init__(self, config: ModelConfig, ops: Ops) -> None:
         super().__init__()
-        self.config, self.layout = config, config.layout
+        self.config = config
+        self.layout = config.layout
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers: Any = nn.ModuleList(Block(config, role, ops) for role in self.layout.roles)
         self.norm = RMSNorm(config, ops)
@@ -128,8 +149,8 @@ class Stack(nn.Module):
 
     def forward(self, ids: Tensor, rows: Rows, sequential: bool = False) -> tuple[Tensor, Tensor]:
         """The wanted rows' hidden states [B, wanted, C], and the `train_kv` loss."""
-        x = self.embed_tokens(ids).to(self.norm.weight.dtype)  # [B, T, C]
-        kv: dict[int, KV] = {}  # each producer's latest K/V
+        x = self.embed_tokens(ids)  # [B, T, C]
+        kv = dict(rows.kv) if isinstance(rows, Step) else {}  # each producer's latest K/V
         kv_loss = x.new_zeros(())
         for stage in self.layout.stages:
             cyclic = len(stage) > 1
@@ -139,25 +160,27 @@ class Stack(nn.Module):
                 continue
             before = self.early_passes(stage, x, rows, kv) if cyclic else {}
             for i in stage:
+                produce = True
                 if i == self.layout.producers[-1] and isinstance(rows, Step) and rows.has_unread:
-                    # From here on, a row matters only if its logits do.
-                    kv[i] = self.layers[i].produce(x, rows)
-                    x, rows = rows.pick(x), rows.wanted_only
+                    # Once it has given its K/V, a row matters only if its logits do.
+                    self.layer(i, x, rows.for_kv(), kv)
+                    produce = False
+                    x = rows.pick(x)  # [B, wanted, C]
+                    rows = rows.wanted_only
                     if x.numel() == 0:
                         return x, kv_loss
-                    x = self.layer(i, x, rows, kv, produce=False)
-                else:
-                    x = self.layer(i, x, rows, kv)
+                x = self.layer(i, x, rows, kv, produce)
             if self.config.train_kv and isinstance(rows, Text):
                 for i in before:
                     for new, old in zip(kv[i], before[i], strict=True):
                         kv_loss = kv_loss + F.mse_loss(new.float(), old.float())
-        return self.norm(x)[0], kv_loss
+        x, _ = self.norm(x)
+        return x, kv_loss
 
     def layer(
         self, i: int, x: Tensor, rows: Rows, kv: dict[int, KV], produce: bool = True
     ) -> Tensor:
-        """Runs layer i. If its source lies above, `kv` still holds the previous pass's K/V."""
+        """The one call of layer i. If its source lies above, `kv` holds the previous pass's K/V."""
         role = self.layout.roles[i]
         block: Callable[..., tuple[Tensor, KV | None]] = self.layers[i]
         if self.recompute and torch.is_grad_enabled():
@@ -169,7 +192,7 @@ class Stack(nn.Module):
 
     def early_passes(self, span: range, x: Tensor, rows: Rows, kv: dict[int, KV]) -> dict[int, KV]:
         """Every pass over a span but the last. Returns the K/V that the last one starts from."""
-        handed_on = self.layout.read_from_below(span)
+        handed_on = self.layout.handed_on[span]
         rows.start_span(handed_on)
         with_gradient = self.config.passes[1] if torch.is_grad_enabled() else 0
         for remaining in range(rows.passes, 1, -1):
@@ -177,7 +200,7 @@ class Stack(nn.Module):
                 hidden = x
                 for i in span[:-1]:
                     hidden = self.layer(i, hidden, rows, kv)
-                kv[span[-1]] = self.layers[span[-1]].produce(hidden, rows)  # nothing else is read
+                self.layer(span[-1], hidden, rows.for_kv(), kv)  # the next pass reads no more
             if remaining == with_gradient + 1:
                 torch.clear_autocast_cache()  # weights cast without gradient would never get one
             if rows.settled(handed_on):
@@ -201,40 +224,63 @@ class Llama(nn.Module):
         self.config = config
         self.ops = Ops()  # plain PyTorch, until Ops.use() picks kernels
         self.model = Stack(config, self.ops)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False, ops=self.ops)
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                nn.init.normal_(module.weight, std=config.initializer_range)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)
         self.tie_weights()
-        for name, weight in self.named_parameters():
-            if name.endswith("bias"):
-                nn.init.zeros_(weight)
-            elif weight.dim() == 2:
-                nn.init.normal_(weight, std=config.initializer_range)
 
     def tie_weights(self) -> None:
         if self.config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    @property
-    def device(self) -> torch.device:
-        return self.model.norm.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of the activations and the cache."""
-        return self.model.norm.weight.dtype
+    def head(self, hidden: Tensor) -> Tensor:
+        """Logits [B, T, V], for decoding, scoring and the loss alike: change them here."""
+        return self.lm_head(hidden)
 
     def forward(
-        self, ids: Tensor, sequential: bool | None = None, targets: Tensor | None = None
+        self, ids: Tensor | Step, sequential: bool | None = None, targets: Tensor | None = None
     ) -> Any:
         """Logits [B, T, V] for ids [B, T]. With targets, the mean loss and the `train_kv` loss."""
-        if sequential is None:
-            sequential = self.config.use_sequential
-        positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        hidden, kv_loss = self.model(ids, Text.at(positions, self.config, self.ops), sequential)
+        rows: Rows
+        if isinstance(ids, Step):
+            rows = ids
+            ids = rows.tokens
+        else:
+            positions = torch.arange(ids.shape[1], device=ids.device)[None]
+            rows = Text.at(positions, self.config, self.ops)
+            sequential = self.config.use_sequential if sequential is None else sequential
+        hidden, kv_loss = self.model(ids, rows, bool(sequential))
         if targets is None:
-            return self.lm_head(hidden)
-        return self.ops.cross_entropy(hidden, self.lm_head.weight, targets), kv_loss
+            return self.head(hidden)
+        # The loss calls the head a few tokens at a time, so as never to hold all the logits.
+        return self.ops.head_loss(self.head, hidden, targets, self.config.vocab_size), kv_loss
 
     @torch.no_grad()
     def step(self, step: Step) -> Tensor:
         """Logits [B, wanted, V] for new tokens that follow a cache, where their K/V are staged."""
-        return self.lm_head(self.model(step.tokens, step)[0])
+        with self.evaluating():
+            return self(step)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Turns dropout and its like off for a while."""
+        training = self.training
+        try:
+            if training:
+                self.eval()
+            yield
+        finally:
+            if training:
+                self.train()
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.embed_tokens.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the activations and the cache."""
+        return self.model.embed_tokens.weight.dtype

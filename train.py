@@ -97,9 +97,8 @@ def train(config: Config, cleanup: ExitStack) -> None:
         parts = [
             training.batch(mine[i : i + part], world.device) for i in range(0, len(mine), part)
         ]
-        figures = accumulate(module, parts, settings)
-        figures = torch.cat([figures, figures.new_tensor([len(signals)])])
-        loss, kv_loss, grad_norm, stopping = world.mean(figures)
+        loss, kv_loss, grad_norm = world.mean(accumulate(module, parts, settings))
+        stopping = world.anyone(bool(signals))
         require(
             math.isfinite(loss + kv_loss + grad_norm),
             f"the loss or its gradient is not finite at step {step}; the last save is untouched, "
@@ -124,7 +123,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
             if metrics and losses:
                 metrics.log(step, losses)
             exact = losses.get("val_loss_sequential", losses.get("val_loss", math.inf))
-            if world.mean(figures.new_tensor([exact < best]))[0]:  # all must agree to save
+            if world.anyone(exact < best):
                 best = exact
                 run.save_best(model, step, best)
         if step % settings.save_every == 0 or step == steps or stopping:

@@ -10,22 +10,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanolook.kernels.jit import Kernel, cdiv, dense_last, power_of_two
-from nanolook.kernels.mask import TreeMask
+from nanolook.kernels.mask import Mask, TreeMask
 
 if TYPE_CHECKING:
     import triton.language as tl
 
 PROGRAMS = 264  # enough to fill a large GPU twice; the keys are split until there are this many
 MAX_SPLITS = 32
+MIN_TILE = 16  # tl.dot takes no less
+TILE_BYTES = 128  # of one feature over a tile's keys; more would overflow shared memory
 MAX_FOLDED = 128  # queries; past this, a mask for each head of the group costs more than it saves
 NO_LIMIT = 1 << 30
 
 
 def tree_attention(
-    q: Tensor, keys: Tensor, values: Tensor, mask: TreeMask, q_sink: Tensor | None = None
+    q: Tensor, keys: Tensor, values: Tensor, mask: Mask, q_sink: Tensor | None = None
 ) -> Tensor:
     """q [B, Q, H, D] and keys, values [B, KV heads, slots, D] give [B, Q, H, D].
 
+    The twin of the kernel below, and of causal.py: plain text is a tree with no branches.
     `q_sink` is q at another rotation, and scores the sinks. A row that sees nothing gives zeros.
     """
     batch, queries, heads, size = q.shape
@@ -34,8 +37,10 @@ def tree_attention(
     bias = mask.bias(fold, q.dtype)
     keys, values = keys.narrow(2, 0, bias.shape[3]), values.narrow(2, 0, bias.shape[3])
     if q_sink is not None:  # twice the features: sinks meet q_sink, and the other keys meet q
+        assert isinstance(mask, TreeMask)
         is_sink = (mask.dense[1] < mask.rule.sink)[..., None]
-        q, keys = torch.cat([q, q_sink], dim=3), torch.cat([keys * ~is_sink, keys * is_sink], dim=3)
+        q = torch.cat([q, q_sink], dim=3)
+        keys = torch.cat([keys * ~is_sink, keys * is_sink], dim=3)
         values = F.pad(values, (0, size))  # the flash path needs equal widths
     q = q.transpose(1, 2).reshape(batch, heads // fold, fold * queries, -1)
     out = F.scaled_dot_product_attention(q, keys, values, bias, scale=size**-0.5, enable_gqa=True)
@@ -146,9 +151,10 @@ def forward(
     if keys.stride() != values.stride() or keys.stride(3) != 1:
         keys, values = keys.contiguous(), values.contiguous()
     tree = [dense_last(tensor) for tensor in tree]
-    group, wide = heads // kv_heads, q.dtype == torch.float32
-    block_m = min(max(power_of_two(queries * group), 16), 32 if wide else 64)
-    block_n, block_d = 32 if wide else 64, max(power_of_two(size), 16)
+    group = heads // kv_heads
+    block_n = TILE_BYTES // q.itemsize
+    block_m = min(max(power_of_two(queries * group), MIN_TILE), block_n)
+    block_d = max(power_of_two(size), MIN_TILE)
     tiles = cdiv(queries * group, block_m)
     # The grid depends on shapes alone and lengths are read on the device: a graph can replay it.
     splits = min(cdiv(PROGRAMS, batch * kv_heads * tiles), cdiv(slots, 2 * block_n), MAX_SPLITS)

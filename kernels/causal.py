@@ -1,4 +1,7 @@
-"""Attention over plain text, arranged so that PyTorch's flash kernels can take it."""
+"""Attention over plain text, arranged so that PyTorch's flash kernels can take it.
+
+Its twin is `tree_attention`, in attention.py.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +12,8 @@ def causal_attention(
     q: Tensor, k: Tensor, v: Tensor, start: int, nodiag: bool, window: int | None
 ) -> Tensor:
     """q [B, T, H, D] is a whole text, or its one token at `start`; k, v are [B, KV heads, S, D]."""
-    q, length = q.transpose(1, 2), q.shape[1]
+    length = q.shape[1]
+    q = q.transpose(1, 2)
     if length == 1:
         seen = slice(max(0, start + 1 - window) if window else 0, start + 1 - nodiag)
         if seen.start >= seen.stop:

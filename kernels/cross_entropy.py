@@ -1,11 +1,12 @@
-"""The output projection and its mean cross-entropy, without ever holding all the logits.
+"""The head's mean cross-entropy, without ever holding all the logits.
 
-Rows are taken a chunk at a time. A chunk's logits turn into their own gradient, in place, and
-are folded into the gradients of the hidden states and the weight before the next chunk is made.
+The model's own head is called on a few tokens at a time. A chunk's gradients are taken at once,
+back to the hidden states and to whatever weights the head used, before the next chunk is made.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,23 +14,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanolook.kernels.jit import Kernel, power_of_two, warps_for
-from nanolook.kernels.linear import times
 
 if TYPE_CHECKING:
     import triton.language as tl
 
+Head = Callable[[Tensor], Tensor]  # hidden states [B, T, C] to logits [B, T, V]
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
+MAX_BLOCK = 8192  # logits that the kernel takes at once
 IGNORE = -100  # a target that is not scored, as in F.cross_entropy
 
 
-def cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    """hidden [B, T, C], weight [V, C], targets [B, T]."""
-    return F.cross_entropy(F.linear(hidden, weight).flatten(0, -2).float(), targets.flatten())
+def head_loss(head: Head, hidden: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
+    """hidden [B, T, C] and targets [B, T] give the mean loss."""
+    return F.cross_entropy(head(hidden).reshape(-1, vocab_size).float(), targets.flatten())
 
 
 def chunk_losses(logits: Tensor, targets: Tensor) -> Tensor:
     """Each row's loss. `logits` [rows, V] becomes softmax - one_hot."""
-    index, wide = targets.clamp(min=0)[:, None], logits.float()
+    index = targets.clamp(min=0)[:, None]
+    wide = logits.float()
     wide -= wide.amax(1, keepdim=True)
     chosen = wide.gather(1, index)
     total = wide.exp_().sum(1, keepdim=True)
@@ -46,7 +49,8 @@ def loss_kernel(  # type: ignore[no-untyped-def]
     logits = logits_ptr + row * V
     target = tl.maximum(tl.load(targets_ptr + row), 0)
     chosen = tl.load(logits + target).to(tl.float32)
-    peak, total = chosen, tl.zeros([], tl.float32)
+    peak = chosen
+    total = tl.zeros([], tl.float32)
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         x = tl.load(logits + columns, columns < V, float("-inf")).to(tl.float32)
@@ -65,71 +69,73 @@ def loss_kernel(  # type: ignore[no-untyped-def]
 
 def chunk_losses_triton(logits: Tensor, targets: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
-    losses, block = logits.new_empty(rows, dtype=torch.float32), min(power_of_two(vocabulary), 8192)
+    losses = logits.new_empty(rows, dtype=torch.float32)
+    block = min(power_of_two(vocabulary), MAX_BLOCK)
     loss_kernel[(rows,)](
         logits, targets.contiguous(), losses, V=vocabulary, BLOCK=block, num_warps=warps_for(block)
     )
     return losses
 
 
-def outputs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, triton: bool, gradient: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    dweight = weight.new_zeros(weight.shape if gradient else 0, dtype=torch.float32)
-    return dweight.new_zeros(()), hidden.new_empty(hidden.shape if gradient else 0), dweight
+class _WithGradients(torch.autograd.Function):
+    """Joins a loss to the inputs for which its gradients are already known."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient * dloss for gradient in ctx.saved_tensors)
 
 
-@torch.library.custom_op("nanolook::cross_entropy", mutates_args=())
-def summed_loss(
-    hidden: Tensor, weight: Tensor, targets: Tensor, triton: bool, gradient: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss summed over rows, and its gradients."""
-    loss, dhidden, dweight = outputs(hidden, weight, targets, triton, gradient)
-    weight = weight.to(hidden.dtype)
-    rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
-    for start in range(0, len(hidden), rows):
-        chunk = slice(start, start + rows)
-        x, scored = hidden[chunk], targets[chunk] != IGNORE
-        logits = times(x, weight)
-        losses = (chunk_losses_triton if triton else chunk_losses)(logits, targets[chunk])
-        loss += (losses * scored).sum()
-        if gradient:
-            dhidden[chunk] = times(logits, weight.T) * scored[:, None]
-            if logits.dtype == dweight.dtype:
-                dweight.addmm_(logits.T, x * scored[:, None])
-            else:
-                dweight += logits.T @ (x * scored[:, None])
-        del logits  # before the next chunk is made
-    return loss, dhidden, dweight
+def _leaves(output: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from `output` would end at."""
+    nodes: list[Any] = [output.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*output[1:])
-    ctx.set_materialize_grads(False)  # or autograd would fill a [V, C] tensor with zeros
-
-
-def gradients(ctx: Any, dloss: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    dhidden, dweight = ctx.saved_tensors
-    return dhidden * dloss, dweight * dloss, None, None, None
-
-
-summed_loss.register_fake(outputs)
-summed_loss.register_autograd(gradients, setup_context=remember)
-
-
-def mean_loss(hidden: Tensor, weight: Tensor, targets: Tensor, triton: bool) -> Tensor:
+def head_loss_chunked(
+    head: Head, hidden: Tensor, targets: Tensor, vocab_size: int, triton: bool = False
+) -> Tensor:
     device = hidden.device.type
-    if torch.is_autocast_enabled(device):
-        hidden = hidden.to(torch.get_autocast_dtype(device))
-    gradient = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    with torch.autocast(device, enabled=False):
-        loss = summed_loss(hidden.flatten(0, -2), weight, targets.flatten(), triton, gradient)[0]
-    return loss / (targets != IGNORE).sum()
-
-
-def cross_entropy_chunked(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    return mean_loss(hidden, weight, targets, triton=False)
-
-
-def cross_entropy_triton(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    return mean_loss(hidden, weight, targets, triton=True)
+    sequences = targets.numel() // targets.shape[-1]
+    size = max(1, CHUNK_LOGITS[device] // (sequences * vocab_size))
+    total = hidden.new_zeros((), dtype=torch.float32)
+    dhidden = []
+    dweights: dict[Tensor, Tensor] = {}
+    for x, wanted in zip(hidden.split(size, -2), targets.split(size, -1), strict=True):
+        x = x.detach().requires_grad_(torch.is_grad_enabled())
+        logits = head(x)
+        # A copy: the head's backward pass, or a hook, may still need the logits themselves.
+        dlogits = logits.detach().reshape(-1, vocab_size).clone()
+        losses = (chunk_losses_triton if triton else chunk_losses)(dlogits, wanted.flatten())
+        scored = wanted.flatten() != IGNORE
+        total += (losses * scored).sum()
+        if logits.requires_grad:
+            weights = [leaf for leaf in _leaves(logits) if leaf is not x]
+            if any(weight._backward_hooks for weight in weights):  # they would run twice
+                return head_loss(head, hidden, targets, vocab_size)
+            dlogits = dlogits.mul_(scored[:, None]).view(logits.shape)
+            with torch.autocast(device, enabled=False):
+                dx, *parts = torch.autograd.grad(
+                    logits, [x, *weights], dlogits, retain_graph=True, materialize_grads=True
+                )
+            dhidden.append(dx)
+            for weight in weights:
+                if weight not in dweights:
+                    dweights[weight] = torch.zeros_like(weight, dtype=torch.float32)
+                dweights[weight] += parts.pop(0)
+        del logits, dlogits  # before the next chunk is made
+    if dhidden:
+        gradients = [torch.cat(dhidden, -2), *dweights.values()]
+        total = _WithGradients.apply(total, gradients, hidden, *dweights)
+    return total / (targets != IGNORE).sum()

@@ -1,12 +1,12 @@
 """Decode steps in a few fixed shapes, each captured once as a CUDA graph and then replayed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from nanolook.rows import StepPlan
+from nanolook.errors import first_line, notice_once
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
@@ -16,28 +16,58 @@ def padded_size(rows: int) -> int:
 
 
 class Graphs:
-    """Belongs to one cache, whose addresses the graphs hold."""
+    """Belongs to one cache, whose addresses the graphs hold. A replay runs no Python, so it is
+    used only where that would drop nothing that a user has done to the model.
+    """
 
     def __init__(self) -> None:
-        self.captured: dict[tuple[int, StepPlan], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self.captured: dict[tuple[int, Hashable], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self.pool: Any = None  # shared, since each step's logits are read before the next step
+        self.capturable = True
+        self.modules: list[nn.Module] = []
+        self.model_state: list[object] = []
+
+    def follow(self, model: nn.Module) -> None:
+        """Before a run: drops the graphs if a module, a weight or a plain setting was replaced."""
+        self.modules = list(model.modules())
+        state: list[object] = [*self.modules]
+        state += [each.data_ptr() for each in (*model.parameters(), *model.buffers())]
+        for module in self.modules:
+            state += [each for each in vars(module).values() if isinstance(each, int | float | str)]
+        if state != self.model_state:
+            self.captured.clear()
+            self.pool = None
+        self.model_state = state
+
+    def _hooked(self) -> bool:
+        everywhere = nn.modules.module
+        if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+            return True
+        return any(module._forward_hooks or module._forward_pre_hooks for module in self.modules)
 
     def run(
-        self,
-        call: Callable[[Tensor, StepPlan], Tensor],
-        packed: Tensor,
-        plan: StepPlan,
-        device: torch.device,
+        self, call: Callable[[Tensor, Any], Tensor], packed: Tensor, plan: Any, device: torch.device
     ) -> Tensor:
-        if device.type != "cuda":  # the same padded shapes, with nothing to capture
+        if device.type != "cuda" or not self.capturable:  # the same padded shapes, call by call
+            return call(packed, plan)
+        if self._hooked():
+            notice_once("note: the model has hooks, so its steps run without CUDA graphs")
             return call(packed, plan)
         key = len(packed), plan
         if key not in self.captured:
-            inputs, graph = packed.to(device), torch.cuda.CUDAGraph()
-            call(inputs, plan)  # compiles the kernels; it only stages, so it may run twice
-            with torch.cuda.graph(graph, pool=self.pool):
-                logits = call(inputs, plan)
-            self.captured[key], self.pool = (graph, inputs, logits), graph.pool()
+            inputs = packed.to(device)
+            logits = call(inputs, plan)  # compiles the kernels; it only stages, so it may run twice
+            graph = torch.cuda.CUDAGraph()
+            try:  # a failed capture does not give the stream back itself
+                stream = torch.cuda.stream(torch.cuda.current_stream())
+                with stream, torch.cuda.graph(graph, pool=self.pool):
+                    output = call(inputs, plan)
+            except RuntimeError as error:  # an edit that waits for the GPU, such as .item()
+                notice_once(f"note: steps run without CUDA graphs ({first_line(error)})")
+                self.capturable = False
+                return logits
+            self.captured[key] = graph, inputs, output
+            self.pool = graph.pool()
         graph, inputs, logits = self.captured[key]
         inputs.copy_(packed, non_blocking=True)
         graph.replay()

@@ -1,26 +1,45 @@
-"""Which implementation of each operation a model runs: the meaning of `--kernels`."""
+"""Which implementation of each operation a model runs: the meaning of `--kernels`.
 
+An operation is defined by its PyTorch twin. A kernel only stands in for the twin that it was
+written to match: once that twin is edited, the twin runs.
+"""
+
+import hashlib
 import importlib.util
+import inspect
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanolook.errors import require
-from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, swiglu
+from nanolook.errors import notice_once, require
+from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, store, swiglu
+from nanolook.kernels.causal import causal_attention
+from nanolook.kernels.mask import Mask, TextMask, TreeMask
 
 TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy"})
-# pack: fused and packed weights. graphs: static decode steps. chunked_loss: cross_entropy's
+# pack: packed weights on a CPU. graphs: static decode steps. chunked_loss: cross_entropy's
 # chunks, in PyTorch. onednn: float32 products on a CPU, for weights that are not packed.
 FAST_PATHS = TRITON_KERNELS | {"pack", "graphs", "chunked_loss", "onednn"}
+# Of the source that the kernels match. After editing a twin and its kernels alike, renew its entry.
+FINGERPRINTS = {
+    "rms_norm": "71cc4a88",
+    "swiglu": "8a7190d4",
+    "rope": "46eadbe2",
+    "store": "3e40e214",
+    "tree_attention": "d9d1053d",
+    "head_loss": "638d8742",
+}
 
 
 def fast_paths(kernels: str, device: torch.device) -> frozenset[str]:
     """`auto`, `triton`, `torch`, or exactly the fast paths in a list such as `rmsnorm,pack`."""
-    cuda, installed = device.type == "cuda", importlib.util.find_spec("triton") is not None
+    cuda = device.type == "cuda"
+    installed = importlib.util.find_spec("triton") is not None
     if kernels == "torch":
         return frozenset()
     if kernels == "auto" and not (cuda and installed):
@@ -42,32 +61,72 @@ def fast_paths(kernels: str, device: torch.device) -> frozenset[str]:
     return chosen
 
 
+@cache
+def _fingerprint(*definitions: Any) -> str:
+    try:
+        source = "".join(map(inspect.getsource, definitions))
+    except (OSError, TypeError):  # put there at run time
+        return "unknown"
+    return hashlib.sha256(source.encode()).hexdigest()[:8]
+
+
+def _unedited(name: str, *definitions: Any) -> bool:
+    found = _fingerprint(*definitions)
+    if found != FINGERPRINTS[name]:
+        notice_once(
+            f"note: {name} in kernels/ was edited, so it runs in place of its fast kernel; once "
+            f"the two agree again, set its fingerprint to {found} in kernels/ops.py"
+        )
+    return found == FINGERPRINTS[name]
+
+
 class Ops:
-    """Shared by all the modules of one model."""
+    """Shared by all the modules of one model, which reach every kernel through it."""
 
     def __init__(self) -> None:
         self.use(frozenset())
 
     def use(self, fast: frozenset[str]) -> None:
         self.fast = fast
-        self.linear = linear.linear_onednn if "onednn" in fast else F.linear
-        self.rms_norm = rmsnorm.rms_norm_triton if "rmsnorm" in fast else rmsnorm.rms_norm
-        self.swiglu = swiglu.swiglu_triton if "swiglu" in fast else swiglu.swiglu
+        self.linear: Callable[..., Tensor] = F.linear
+        self.rms_norm = rmsnorm.rms_norm
+        self.swiglu = swiglu.swiglu
         self.rotation = rope.rotation
-        self.rope: Callable[..., Tensor] = rope.rope_triton if "rope" in fast else rope.rope
-        self.rope_store: Callable[..., None] = (
-            rope.rope_store_triton if "rope" in fast else rope.rope_store
-        )
-        self.attention = (
-            attention.tree_attention_triton if "attention" in fast else attention.tree_attention
-        )
-        self.cross_entropy = cross_entropy.cross_entropy
-        if "cross_entropy" in fast:
-            self.cross_entropy = cross_entropy.cross_entropy_triton
-        elif "chunked_loss" in fast:
-            self.cross_entropy = cross_entropy.cross_entropy_chunked
+        self.rope: Callable[..., Tensor] = rope.rope
+        self.store: Callable[..., None] = store.store
+        self.attention: Callable[..., Tensor] = attention.tree_attention
+        self.head_loss: Callable[..., Tensor] = cross_entropy.head_loss
 
-    def use_pairs(self) -> None:
-        """For float32 queries and keys in the order of `rope.pair_up`."""
-        self.rotation, self.rope = rope.rotation_paired, rope.rope_paired
-        self.rope_store = partial(rope.rope_store, rope=rope.rope_paired)
+        if "onednn" in fast:
+            self.linear = linear.linear_onednn
+        if "pack" in fast:
+            self.linear = partial(linear.linear_packed, otherwise=self.linear)
+        if "rmsnorm" in fast and _unedited("rms_norm", self.rms_norm):
+            self.rms_norm = rmsnorm.rms_norm_triton
+        if "swiglu" in fast and _unedited("swiglu", self.swiglu):
+            self.swiglu = swiglu.swiglu_triton
+        if "rope" in fast and _unedited("rope", self.rope):
+            self.rope = rope.rope_triton
+        if "rope" in fast and _unedited("store", self.store):
+            self.store = store.store_triton
+        self.causal = _unedited("tree_attention", self.attention, TextMask, TreeMask)
+        if "attention" in fast and self.causal:
+            self.attention = attention.tree_attention_triton
+        if fast & {"cross_entropy", "chunked_loss"} and _unedited("head_loss", self.head_loss):
+            triton = "cross_entropy" in fast
+            self.head_loss = partial(cross_entropy.head_loss_chunked, triton=triton)
+
+    def attend(
+        self, q: Tensor, keys: Tensor, values: Tensor, mask: Mask, q_sink: Tensor | None = None
+    ) -> Tensor:
+        """`tree_attention`, by the fastest way that this mask allows."""
+        if isinstance(mask, TextMask):
+            if self.causal:
+                return causal_attention(q, keys, values, mask.start, mask.nodiag, mask.window)
+            return attention.tree_attention(q, keys, values, mask)
+        if mask.only is None:
+            return self.attention(q, keys, values, mask, q_sink)
+        only = torch.arange(len(q), device=q.device)[:, None], mask.only
+        q_sink = None if q_sink is None else q_sink[only]
+        out = self.attention(q[only], keys, values, mask.narrowed, q_sink)
+        return torch.zeros_like(q).index_put_(only, out)

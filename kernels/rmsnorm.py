@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,17 +22,6 @@ def rms_norm(
     if delta is not None:
         x = x + delta
     return torch.rms_norm(x, weight.shape, weight, eps), x
-
-
-def lean(weight: Tensor, eps: float) -> Callable[..., tuple[Tensor, Tensor]]:
-    """The same for decoding in float32 on a CPU, in four operators where PyTorch's takes seven."""
-    scale, floor = weight * len(weight) ** 0.5, weight.new_tensor((eps * len(weight)) ** 0.5)
-
-    def norm(x: Tensor, delta: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        x = x if delta is None else x + delta
-        return (x * scale).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(floor)), x
-
-    return norm
 
 
 @Kernel

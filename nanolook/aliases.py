@@ -2,13 +2,16 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pkgutil import resolve_name
 from types import ModuleType
 
 PACKAGE = "nanolook."
 ALIASES = {
+    # An old module, and today's.
     "approximate": "decoding.approximate",
     "chat": "text.chat",
     "config_file": "storage.config_file",
@@ -39,7 +42,47 @@ ALIASES = {
     "textstream": "text.tokenizer",
     "tokenizer": "text.tokenizer",
     "tuning": "decoding.tuning",
+    # An old name in one of today's modules, and what it stands for.
+    "decoding.approximate:twin": "decoding.approximate:last_seen",
+    "decoding.generation:likeliest": "kernels.top_k:likeliest",
+    "decoding.tuning:pack_products": "retired:pack_products",
+    "decoding.tuning:split": "retired:split",
+    "decoding.tuning:split_heads": "retired:split_heads",
+    "decoding.tuning:use_fewer_operators": "retired:nothing_to_do",
+    "drafters.adaptive:HOPE": "drafters.adaptive:PRIOR_COST",
+    "drafters.adaptive:LESSON": "drafters.adaptive:TABLE_BONUS",
+    "drafters.draft:pack": "kvcache:pack",
+    "drafters.draft:pack_chain": "retired:pack_chain",
+    "kernels.cross_entropy:cross_entropy": "retired:cross_entropy",
+    "kernels.cross_entropy:cross_entropy_chunked": "retired:cross_entropy_chunked",
+    "kernels.cross_entropy:cross_entropy_triton": "retired:cross_entropy_triton",
+    "kernels.cross_entropy:gradients": "retired:loss_gradients",
+    "kernels.cross_entropy:mean_loss": "retired:mean_loss",
+    "kernels.cross_entropy:outputs": "retired:loss_outputs",
+    "kernels.cross_entropy:remember": "retired:loss_remember",
+    "kernels.cross_entropy:summed_loss": "retired:summed_loss",
+    "kernels.linear:pack": "retired:pack_weight",
+    "kernels.linear:pack_half": "retired:pack_half",
+    "kernels.rmsnorm:lean": "retired:lean",
+    "kernels.rope:launch": "retired:rope_launch",
+    "kernels.rope:pair_up": "retired:pair_up",
+    "kernels.rope:rope_paired": "retired:rope_paired",
+    "kernels.rope:rope_store": "retired:rope_store",
+    "kernels.rope:rope_store_triton": "retired:rope_store_triton",
+    "kernels.rope:rotation_paired": "retired:rotation_paired",
+    "rows:StepPlan": "kvcache:StepPlan",
+    # A module, and what gives its classes their old methods. It adds names, and replaces none.
+    "decoding.generation:*": "retired:generation_methods",
+    "kernels.ops:*": "retired:ops_methods",
+    "model:*": "retired:model_methods",
+    "rows:*": "retired:rows_methods",
 }
+
+
+def _old_name(module: str, name: str) -> object:
+    if f"{module}:{name}" not in ALIASES:
+        raise AttributeError(f"module '{PACKAGE}{module}' has no attribute '{name}'")
+    return resolve_name(PACKAGE + ALIASES[f"{module}:{name}"])
 
 
 class _Moved(Loader):
@@ -50,12 +93,29 @@ class _Moved(Loader):
         sys.modules[module.__name__] = import_module(PACKAGE + new)
 
 
+class _WithOldNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        name = module.__name__.removeprefix(PACKAGE)
+        vars(module)["__getattr__"] = partial(_old_name, name)
+        if f"{name}:*" in ALIASES:
+            resolve_name(PACKAGE + ALIASES[f"{name}:*"])(module)
+
+
 class OldNames(MetaPathFinder):
     """Acts at import, so that a module which nobody asks for is never loaded."""
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname.startswith(PACKAGE) and fullname.removeprefix(PACKAGE) in ALIASES:
+        name = fullname.removeprefix(PACKAGE)
+        if name == fullname:
+            return None
+        if name in ALIASES:
             return ModuleSpec(fullname, _Moved())
-        return None
+        if not any(old.startswith(f"{name}:") for old in ALIASES):
+            return None
+        spec = PathFinder.find_spec(fullname, path)
+        if spec and spec.origin:
+            spec.loader = _WithOldNames(fullname, spec.origin)
+        return spec

@@ -4,11 +4,12 @@ import pickle
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from nanolook.config import ModelConfig
 from nanolook.errors import UserError, first_line, require
@@ -75,10 +76,15 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     return {name: weight for name, weight in weights.items() if not name.endswith("inv_freq")}
 
 
+def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+    return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+
 def build_model(
     config: ModelConfig, weights: dict[str, Tensor], dtype: torch.dtype, device: torch.device
 ) -> Llama:
-    with torch.device("meta"):
+    # Parameters wait for the stored ones. Any other tensor that a module makes is made for real.
+    with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
         model = Llama(config)
     if config.tie_word_embeddings and (EMBEDDING in weights or HEAD in weights):
         tied = weights[EMBEDDING if EMBEDDING in weights else HEAD]
@@ -98,15 +104,16 @@ def build_model(
     for name, weight in weights.items():
         found, wanted = list(weight.shape), list(expected[name].shape)
         require(found == wanted, f"{name} has shape {found}, but the config gives {wanted}")
-    model.load_state_dict({k: w.to(device, dtype) for k, w in weights.items()}, assign=True)
+    dtypes = {k: dtype if w.is_floating_point() else w.dtype for k, w in expected.items()}
+    model.load_state_dict({k: w.to(device, dtypes[k]) for k, w in weights.items()}, assign=True)
     model.tie_weights()
-    return model
+    return model.to(device, dtype).eval()
 
 
 def load_model(
     path: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
 ) -> Llama:
-    """A trainable model, from a folder, a run's out_dir or a hub id."""
+    """A trainable model in eval mode, from a folder, a run's out_dir or a hub id."""
     device, folder = pick_device(device), find_folder(path)
     return build_model(read_config(folder), read_weights(folder), dtype, device)
 

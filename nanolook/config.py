@@ -102,11 +102,11 @@ class ModelConfig:
         require(not self.train_kv or backward >= 2, "train_kv needs backward_passes of 2 or more")
         self.layout  # noqa: B018 (a wrong layout fails here, before any work)
 
-    @property
+    @cached_property
     def kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
-    @property
+    @cached_property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from functools import wraps
+from functools import cache, wraps
 from typing import NoReturn, Protocol
 
 
@@ -18,6 +18,11 @@ def require(condition: object, message: str) -> None:
 
 def notice(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+@cache
+def notice_once(message: str) -> None:
+    notice(message)
 
 
 def first_line(error: BaseException) -> str:

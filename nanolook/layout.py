@@ -41,6 +41,7 @@ class Layout:
                 self.stages.append(range(start, i + 1))
                 start = i + 1
         self.spans = [stage for stage in self.stages if len(stage) > 1]
+        self.handed_on = {span: self.read_from_below(span) for span in self.spans}
         self.standard = not force_nodiag and all(
             role.reads_itself and role.window is None for role in self.roles
         )

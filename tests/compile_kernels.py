@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, swiglu
+from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, store, swiglu
 from nanolook.kernels.jit import Kernel
 
 POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int64": "*i64"}
@@ -44,14 +44,14 @@ def build(kernel, *args, **constants):
 
 Kernel.__getitem__ = lambda kernel, grid: partial(build, kernel)
 new = partial(torch.zeros, dtype=getattr(torch, sys.argv[2]))
-x, weight, heads, turn = new(2, 4096), new(4096), new(1, 2, 32, 128), torch.zeros(1, 2, 2, 128)
+x, weight, heads, cos_sin = new(2, 4096), new(4096), new(1, 2, 32, 128), torch.zeros(1, 2, 2, 128)
 for delta in (None, x):
     rmsnorm.forward(x, weight, 1e-5, delta)
     rmsnorm.backward(x, weight, torch.zeros(2), x, delta)
 swiglu.forward(x, x)
 swiglu.backward(x, x, x)
-rope.rope_triton(heads, turn)
-rope.rope_store_triton(heads, heads, turn, *new(2, 1, 32, 4, 128), heads.long())
+rope.rope_triton(heads, cos_sin)
+store.store_triton(heads, heads, *new(2, 1, 32, 4, 128), torch.zeros(1, 2).long())
 cross_entropy.chunk_losses_triton(new(2, 32000), torch.zeros(2).long())
 # The largest tile with every rule on, and the smallest with none.
 for rows, size, slots, rule in (

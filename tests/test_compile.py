@@ -1,7 +1,7 @@
 import pytest
 from helpers import json_lines, run
 
-from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, swiglu
+from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, store, swiglu
 from nanolook.kernels.jit import Kernel
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # for one block, on an A100 and an H100
@@ -15,7 +15,7 @@ def test_every_kernel_builds_and_fits(arch, dtype):
     built = json_lines(done.stdout)
     assert {each["kernel"] for each in built} == {
         f"{module.__name__}.{name}"
-        for module in (attention, cross_entropy, rmsnorm, rope, swiglu)
+        for module in (attention, cross_entropy, rmsnorm, rope, store, swiglu)
         for name, value in vars(module).items()
         if isinstance(value, Kernel)
     }

@@ -14,7 +14,7 @@ from helpers import command, json_lines, run
 
 from nanolook import generate
 from nanolook.cli.terminal import Printer
-from nanolook.decoding.decode import Completion, Token
+from nanolook.decoding.generation import Completion, Token
 
 LINES = '{"prompt": "def café(你好):", "note": 1}\n{"ids": [1, 300, 301]}\n'
 C_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

@@ -1,6 +1,7 @@
 """Each Triton kernel and its twin against float64: on a GPU, or else in Triton's interpreter."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -12,11 +13,11 @@ from nanolook.config import ModelConfig
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
-from nanolook.drafters.draft import Tree, pack
-from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, swiglu
+from nanolook.drafters.draft import Tree
+from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, store, swiglu
 from nanolook.kernels.mask import Ring, Rule, TreeMask
 from nanolook.kernels.ops import FAST_PATHS, TRITON_KERNELS
-from nanolook.kvcache import Streaming
+from nanolook.kvcache import Streaming, pack
 from nanolook.lookahead import Lookahead
 
 pytest.importorskip("triton")
@@ -92,18 +93,20 @@ def rotated(x, positions):
 @pytest.mark.parametrize("size, last, sequences", [(6, 1, 1), (80, 2, 2)])
 def test_rope(dtype, size, last, sequences):
     positions = torch.randint(50, (sequences, 5), device=DEVICE)
-    turn = rope.rotation(positions, ModelConfig(head_dim=size))
-    both = [lambda x, f=f: f(x, turn) for f in (rope.rope_triton, rope.rope)]
+    cos_sin = rope.rotation(positions, ModelConfig(head_dim=size))
+    both = [lambda x, f=f: f(x, cos_sin) for f in (rope.rope_triton, rope.rope)]
     check(both, lambda x: rotated(x, positions), [strided(dtype, 2, 5, 3, size, last=last)], dtype)
 
 
-@pytest.mark.parametrize("store", [rope.rope_store_triton, rope.rope_store])
-def test_rope_with_the_cache_write(dtype, store):
+@pytest.mark.parametrize(
+    "rotate, write", [(rope.rope_triton, store.store_triton), (rope.rope, store.store)]
+)
+def test_rope_and_the_cache_write(dtype, rotate, write):
     k, v = strided(dtype, 2, 3, 3, 10), strided(dtype, 2, 3, 3, 10, last=2)
     slots = torch.tensor([[6, 0, 1], [2, 3, 4]], device=DEVICE)
     cache = torch.zeros(2, 2, 3, 7, 10, dtype=dtype, device=DEVICE)
-    turn, wanted = rope.rotation(slots + 9, ModelConfig(head_dim=10)), cache.double()
-    store(k, v, turn, cache[0], cache[1], slots[:, :, None, None].expand(k.shape))
+    cos_sin, wanted = rope.rotation(slots + 9, ModelConfig(head_dim=10)), cache.double()
+    write(rotate(k, cos_sin), v, cache[0], cache[1], slots)
     for b in range(2):
         wanted[0, b, :, slots[b]] = rotated(k.double(), slots + 9)[b].transpose(0, 1)
         wanted[1, b, :, slots[b]] = v[b].double().transpose(0, 1)
@@ -116,8 +119,11 @@ def test_cross_entropy(dtype, vocabulary, monkeypatch):
     targets = torch.randint(vocabulary, (2, 5), device=DEVICE)
     targets[0, 1], targets[1, 0] = cross_entropy.IGNORE, vocabulary - 1
     inputs = [strided(dtype, 2, 5, 13), strided(dtype, vocabulary, 13) / 4]
-    kinds = ("cross_entropy_triton", "cross_entropy_chunked", "cross_entropy")
-    functions = [lambda x, w, n=name: getattr(cross_entropy, n)(x, w, targets) for name in kinds]
+    chunked = cross_entropy.head_loss_chunked
+    functions = [
+        lambda x, w, loss=loss: loss(lambda x: F.linear(x, w), x, targets, vocabulary)
+        for loss in (partial(chunked, triton=True), chunked, cross_entropy.head_loss)
+    ]
     check(functions, lambda x, w: F.cross_entropy((x @ w.T).mT, targets), inputs, dtype)
 
 
@@ -232,7 +238,8 @@ def test_products_through_onednn():
 def test_each_kernel_can_be_chosen_alone(name):
     ops = tune(small("standard"), name).ops
     chosen = {key for key, f in vars(ops).items() if "triton" in str(f) or "CustomOp" in str(f)}
-    assert chosen == {"rmsnorm": {"rms_norm"}, "rope": {"rope", "rope_store"}}.get(name, {name})
+    names = {"rmsnorm": {"rms_norm"}, "rope": {"rope", "store"}, "cross_entropy": {"head_loss"}}
+    assert chosen == names.get(name, {name})
 
 
 def test_no_diagonal_training_needs_no_mask(monkeypatch):

@@ -10,10 +10,9 @@ from helpers import LAYOUTS, naive_logits, tiny_model
 from nanolook.decoding.decode import Decoder, Prefill
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
-from nanolook.drafters.draft import Prediction, Tree, pack
-from nanolook.kvcache import KVCache, Streaming
+from nanolook.drafters.draft import Prediction, Tree
+from nanolook.kvcache import KVCache, Step, StepPlan, Streaming, pack
 from nanolook.lookahead import POOLS, Lookahead, Window
-from nanolook.rows import Step, StepPlan
 
 
 def test_the_21_row_example():

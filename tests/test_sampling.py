@@ -8,7 +8,8 @@ from helpers import naive_logits, tiny_model
 
 from nanolook.decoding import decode
 from nanolook.decoding.decode import Decoder
-from nanolook.decoding.generation import Sampler, Sampling, likeliest
+from nanolook.decoding.generation import Sampler, Sampling
+from nanolook.kernels.top_k import likeliest
 from nanolook.lookahead import Lookahead
 
 PROMPT, LENGTH, DRAWS = [0, 1, 2, 2, 1, 0, 0, 2, 1, 1, 2, 0, 1], 4, 1500

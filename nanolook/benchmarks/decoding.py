@@ -16,8 +16,8 @@ from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import alone, bandwidth
 from nanolook.cli import options
 from nanolook.cli.summary import count_parameters
-from nanolook.decoding.decode import Completion, Decoder
-from nanolook.decoding.generation import Sampling
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Completion, Sampling
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
 from nanolook.errors import require

@@ -14,7 +14,7 @@ from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import MIB, Call, ratio, take_turns
 from nanolook.checkpoint import load_model
 from nanolook.config import DataConfig, ModelConfig, TrainConfig
-from nanolook.decoding.decode import Decoder, Prefill, Runner
+from nanolook.decoding.decode import CACHE_GRAIN, Decoder, Prefill, Runner
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.errors import UserError, require
@@ -88,7 +88,8 @@ def training_call(model: Llama, batch: int, block: int, dtype: str, kernels: str
 
 
 def largest_batch(model: Llama, length: int, budget: float) -> int:
-    one = KVCache(model.config, 1, math.ceil(length / 64) * 64, 1, model.dtype).nbytes
+    length = math.ceil(length / CACHE_GRAIN) * CACHE_GRAIN
+    one = KVCache(model.config, batch=1, length=length, room=1, dtype=model.dtype).nbytes
     require(budget >= one, f"one sequence's cache needs {one / MIB:.1f} MiB; raise --memory")
     return int(budget // one)
 

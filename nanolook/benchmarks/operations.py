@@ -57,19 +57,25 @@ def both_ways(function: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
     torch.autograd.grad(outs, leaves, [each.detach() for each in outs])
 
 
+def _loss(loss: Callable[..., Tensor], hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return loss(partial(F.linear, weight=weight), hidden, targets, len(weight))
+
+
 def kernels(args: Namespace, device: torch.device) -> Iterator[Row]:
     rows, width, inner, vocabulary = (4, 64, 96, 50) if args.small else (8192, 2048, 5632, 32000)
     new = partial(
         torch.randn, dtype=pick_dtype(args.dtype, device), device=device, requires_grad=True
     )
     x, positions = new(1, rows, width), torch.arange(rows, device=device)[None]
-    gate, turn = new(rows, inner), rope.rotation(positions, ModelConfig(head_dim=64))
+    gate, cos_sin = new(rows, inner), rope.rotation(positions, ModelConfig(head_dim=64))
     cases: dict[str, tuple[Any, Any, tuple[Any, ...], int]] = {  # and the bytes that it must move
         "rmsnorm": (rmsnorm.rms_norm_triton, rmsnorm.rms_norm,
                     (x, new(width), 1e-5, new(1, rows, width)), 4 * x.nbytes),
         "swiglu": (swiglu.swiglu_triton, swiglu.swiglu, (gate, new(rows, inner)), 3 * gate.nbytes),
-        "rope": (rope.rope_triton, rope.rope, (new(1, rows, width // 64, 64), turn), 2 * x.nbytes),
-        "cross_entropy": (cross_entropy.cross_entropy_triton, cross_entropy.cross_entropy,
+        "rope": (rope.rope_triton, rope.rope, (new(1, rows, width // 64, 64), cos_sin),
+                 2 * x.nbytes),
+        "cross_entropy": (partial(_loss, partial(cross_entropy.head_loss_chunked, triton=True)),
+                          partial(_loss, cross_entropy.head_loss),
                           (x, new(vocabulary, width), positions % vocabulary), 0),
     }  # fmt: skip
     copying = bandwidth(device, copy=True)

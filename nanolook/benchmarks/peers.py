@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from nanolook.config import ModelConfig
-from nanolook.decoding.decode import Completion
-from nanolook.decoding.generation import Sampling
+from nanolook.decoding.generation import Completion, Sampling
 from nanolook.errors import require
 from nanolook.storage.hf_config import to_hugging_face
 

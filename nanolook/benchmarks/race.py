@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from nanolook.benchmarks.report import Row
 from nanolook.benchmarks.timing import ratio
-from nanolook.decoding.decode import Completion, Decoder
-from nanolook.decoding.generation import Sampling
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Completion, Sampling
 
 Peer = Callable[[list[int], Completion], Completion]  # from a prompt, and plain decoding's result
 Rounds = list[list[Completion]]  # for each repeat, one a prompt

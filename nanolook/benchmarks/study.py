@@ -24,9 +24,10 @@ from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
 from nanolook.errors import require
 from nanolook.hardware import pick_dtype
+from nanolook.kvcache import KV
 from nanolook.lookahead import Lookahead
 from nanolook.model import Llama
-from nanolook.rows import KV, Text
+from nanolook.rows import Text
 from nanolook.storage.config_file import load_config
 from nanolook.training.data import Split
 from nanolook.training.optimize import validate
@@ -72,7 +73,7 @@ def convergence(model: Llama, split: Split) -> list[Row]:
         for name, near, true in zip("KV", kv, exact[span[-1]], strict=True):
             row[f"{name} error"] = float((near - true).norm() / true.norm())
         hidden = stack(ids, replace(text, passes=passes))[0]
-        loss = model.ops.cross_entropy(hidden, model.lm_head.weight, targets)
+        loss = model.ops.head_loss(model.head, hidden, targets, model.config.vocab_size)
         rows.append(row | {"perplexity": float(loss.exp())})
     return rows
 

@@ -5,7 +5,8 @@ import os
 import re
 import sys
 
-from nanolook.decoding.decode import Completion, Decoder, Token
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Completion, Token
 from nanolook.errors import notice
 from nanolook.hardware import format_bytes
 

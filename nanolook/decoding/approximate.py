@@ -1,7 +1,7 @@
 """APPROXIMATE lookahead on cyclic layouts: fewer passes than exactness needs. It changes the text.
 
 A guess reads its ancestors' K/V from the top of the span, which a first pass has not yet made. So
-they start as those that the same token had earlier in the text, turned to the new position.
+they start as those that the same token had earlier in the text, rotated to the new position.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from nanolook.kvcache import KVCache
 SEARCH = 1024  # tokens back
 
 
-def twin(text: list[int], oldest: int, before: int | None, token: int) -> int:
+def last_seen(text: list[int], oldest: int, before: int | None, token: int) -> int:
     """Where `token` last stood in the cache, best after the same token; else the last position."""
     places = [i for i in range(len(text) - 2, oldest - 1, -1) if text[i] == token]
     return next((i for i in places if text[i - 1] == before), (places or [len(text) - 2])[0])
@@ -28,13 +28,14 @@ def warm_start(cache: KVCache, ops: Ops, trees: Sequence[Tree], texts: Sequence[
         length = cache.lengths[b]
         for row in set(tree.parents[1:]):  # no other row is read from below
             before = tree.tokens[tree.parents[row]] if row else text[-2]
-            place = twin(text, max(length - held, 0), before, tree.tokens[row])
+            place = last_seen(text, max(length - held, 0), before, tree.tokens[row])
             moves.append((b, place, length + row, length + tree.depths[row] - place))
     if not moves:
         return
     sequence, old, new, distance = torch.tensor(moves).to(cache.device, non_blocking=True).T
-    turn = ops.rotation(distance[None], cache.config)
-    for i in (i for span in layout.spans for i in layout.read_from_below(span)):
-        (keys, values), slot = cache.kv[i], cache.rings[i].slot
-        keys[sequence, :, slot(new)] = ops.rope(keys[sequence, :, slot(old)][None], turn)[0]
+    cos_sin = ops.rotation(distance[None], cache.config)
+    for i in (i for span in layout.spans for i in layout.handed_on[span]):
+        keys, values = cache.kv[i]
+        slot = cache.rings[i].slot
+        keys[sequence, :, slot(new)] = ops.rope(keys[sequence, :, slot(old)][None], cos_sin)[0]
         values[sequence, :, slot(new)] = values[sequence, :, slot(old)]

@@ -3,78 +3,29 @@
 propose trees -> stage them -> walk the accepted path -> commit it -> tell the drafter
 """
 
-import copy
 import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from nanolook.decoding.approximate import warm_start
-from nanolook.decoding.generation import Sampler, Sampling, likeliest
-from nanolook.drafters.draft import Drafter, Prediction, Tree, pack, pack_chain
+from nanolook.decoding.generation import Completion, Generation, Sampling, Token
+from nanolook.drafters.draft import Drafter, Prediction, Tree
 from nanolook.errors import UserError, require
 from nanolook.kernels.graphs import Graphs, padded_size
-from nanolook.kvcache import KVCache, Streaming
+from nanolook.kernels.jit import cdiv, power_of_two
+from nanolook.kernels.top_k import likeliest
+from nanolook.kvcache import KVCache, Step, StepPlan, Streaming, pack
 from nanolook.model import Llama
-from nanolook.rows import Step, StepPlan
-from nanolook.text.tokenizer import TextStream, Tokenizer
+from nanolook.text.tokenizer import Tokenizer
 
+CACHE_GRAIN = 64  # tokens; a cache's length is rounded up, so that similar prompts reuse it
 Prompt = str | Sequence[int]
-
-
-@dataclass(frozen=True)
-class Token:
-    index: int  # of its prompt
-    id: int
-    text: str  # what became certain with it: "" in the middle of a character
-    guessed: bool  # it was an accepted guess
-
-
-@dataclass
-class Completion:
-    index: int
-    ids: list[int] = field(default_factory=list)  # the new tokens, a final EOS included
-    text: str = ""
-    steps: int = 0  # model calls after the prefill
-    passes: int = 0  # over cyclic spans, in those calls
-    prefill_s: float = 0.0
-    decode_s: float = 0.0  # of the steps that it took part in
-    finish: str | None = None  # eos, stop, length or context
-
-
-class Generation:
-    """One sequence under way."""
-
-    def __init__(
-        self, decoder: "Decoder", index: int, prompt: list[int], settings: Sampling, repeat: int
-    ) -> None:
-        self.text, self.result = list(prompt), Completion(index)
-        self.sampler = Sampler(settings, self.text, repeat)
-        self.drafter = copy.copy(decoder.drafter)
-        self.stream = decoder.tokenizer and TextStream(decoder.tokenizer, prompt, settings.stop)
-        self.eos = decoder.model.config.eos_token_id if settings.eos is None else settings.eos
-        self.end = decoder.last_length(prompt, settings)
-        self.end_reason = (
-            "length" if self.end == len(prompt) + settings.max_new_tokens else "context"
-        )
-        self.result.finish = None if settings.max_new_tokens else "length"
-
-    def emit(self, token: int, guessed: bool) -> Token:
-        self.text.append(token)
-        self.result.ids.append(token)
-        at_end = self.end_reason if len(self.text) == self.end else None
-        finish, piece = "eos" if token in self.eos else at_end, ""
-        if self.stream:
-            piece = self.stream.push(None if finish == "eos" else token, last=bool(finish))
-            finish = "stop" if self.stream.stopped else finish
-        self.result.text += piece
-        self.result.finish = finish
-        return Token(self.result.index, token, piece, guessed)
 
 
 @dataclass(frozen=True)
@@ -91,6 +42,8 @@ class Prefill:
 
 
 class Runner:
+    """Runs the model on prompts and on trees, against one cache."""
+
     def __init__(
         self,
         model: Llama,
@@ -98,16 +51,21 @@ class Runner:
         streaming: Streaming | None = None,
         prefill: Prefill | None = None,
     ) -> None:
-        self.model, self.streaming, self.settings = model, streaming, prefill or Prefill()
-        self.cyclic, self.static = bool(model.config.layout.spans), "graphs" in model.ops.fast
+        self.model = model
+        self.streaming = streaming
+        self.settings = prefill or Prefill()
+        self.cyclic = bool(model.config.layout.spans)
+        self.static = "graphs" in model.ops.fast
         self.max_rows = padded_size(max_rows) if self.static else max_rows
-        self.cache = KVCache(model.config, 0, 0, 1, model.dtype, model.device, streaming)
+        self.cache = KVCache.empty(model.config)
+        self.graphs = Graphs()
         if streaming:
-            sink, window, context = streaming.sink, streaming.window, self.context
+            sink, window = streaming.sink, streaming.window
             require(sink >= 0 and window >= 1, "use a sink of 0 or more and a window of 1 or more")
             require(
-                sink + window < context,
-                f"sink + window is {sink + window}; keep it below the model's context of {context}",
+                sink + window < self.context,
+                f"sink + window is {sink + window}; "
+                f"keep it below the model's context of {self.context}",
             )
 
     @property
@@ -116,21 +74,24 @@ class Runner:
 
     def reserve(self, batch: int, length: int, prompt: int, keep: bool = False) -> None:
         """Makes sure of a cache for `batch` sequences of `length`, with prompts up to `prompt`."""
-        old, model = self.cache, self.model
-        room = max(self.max_rows, min(self.settings.chunk, 1 << (prompt - 1).bit_length()))
+        room = max(self.max_rows, min(self.settings.chunk, power_of_two(prompt)))
         if keep:  # the room may never grow under a kept sequence: that would reshape the rings
             room = max(room, self.settings.chunk)
-        if batch <= len(old.lengths) and length <= old.length and room <= old.room:
-            return
-        keep = keep and room == old.room
-        if not keep:
-            del old  # free it first
-            self.cache = KVCache(model.config, 0, 0, 1, model.dtype, model.device)
-        length = math.ceil(length / 64) * 64
-        place = model.dtype, model.device
+        if batch > len(self.cache.lengths) or length > self.cache.length or room > self.cache.room:
+            self._replace_cache(batch, length, room, keep and room == self.cache.room)
+        if self.model.device.type == "cuda":
+            self.graphs.follow(self.model)
+
+    def _replace_cache(self, batch: int, length: int, room: int, keep: bool) -> None:
+        model = self.model
+        if not keep:  # free the old one first
+            self.cache = KVCache.empty(model.config)
+        old = self.cache
+        length = cdiv(length, CACHE_GRAIN) * CACHE_GRAIN
         self.cache = KVCache(
-            model.config, batch, length, room, *place, self.streaming, self.max_rows
-        )
+            model.config, batch, length, room, model.dtype, model.device, self.streaming,
+            spare=self.max_rows,
+        )  # fmt: skip
         self.graphs = Graphs()
         if keep:
             self.cache.copy(0, old, 0)
@@ -144,7 +105,8 @@ class Runner:
 
         A sequence goes alone, so that its batch can have no effect on its chunks or its passes.
         """
-        config, settings = self.model.config, self.settings
+        config = self.model.config
+        settings = self.settings
         one_by_one = self.cyclic and (settings.sequential or config.use_sequential)
         size = 1 if one_by_one else settings.chunk
         for start in range(0, len(tokens), size):
@@ -154,7 +116,10 @@ class Runner:
             plan = StepPlan(
                 len(chunk), wanted, wanted < len(chunk), passes, sequence, settings.tolerance
             )
-            logits = self.call(pack_chain(chunk, self.cache.lengths[sequence], wanted), plan)
+            chain = Tree.chain(chunk, wanted)
+            logits = self.call(
+                pack([chain], [self.cache.lengths[sequence]], len(chunk), wanted), plan
+            )
             self.cache.commit([range(len(chunk))], sequence)
             if wanted:
                 yield logits[0]
@@ -168,13 +133,16 @@ class Runner:
         """Stages a tree on each of the first sequences. Returns logits [B, wanted, V], and the
         number of passes that cyclic spans took. `max_passes` belongs to approximate.py.
         """
-        rows, wanted = max(map(len, trees)), max(len(tree.wanted) for tree in trees)
-        require(rows <= self.max_rows, f"a tree has {rows} rows; raise the drafter's max_rows")
+        rows = max(map(len, trees))
+        wanted = max(len(tree.wanted) for tree in trees)
+        if rows > self.max_rows:
+            raise UserError(f"a tree has {rows} rows; raise the drafter's max_rows")
         if self.static:
             rows, wanted = padded_size(rows), padded_size(wanted)
         has_unread = any(len(tree.wanted) < len(tree) for tree in trees)
         passes = max(tree.passes for tree in trees) if self.cyclic else 1
-        passes, warm = min(passes, max_passes or passes), bool(max_passes)
+        passes = min(passes, max_passes or passes)
+        warm = bool(max_passes)
         plan = StepPlan(rows, wanted, has_unread, passes, trim=trim, static=self.static, warm=warm)
         packed = pack(trees, self.cache.lengths[: len(trees)], rows, wanted)
         if self.static:
@@ -206,10 +174,14 @@ class Decoder:
         require(batch_size == 1 or not keep_cache, "a kept cache needs a batch size of 1")
         if tokenizer:
             tokenizer.require_fits(model.config.vocab_size)
-        self.model, self.tokenizer, self.drafter = model, tokenizer, drafter or Drafter()
-        self.batch_size, self.keep_cache = batch_size, keep_cache
+        self.model = model
+        self.tokenizer = tokenizer
+        self.drafter = drafter or Drafter()
+        self.batch_size = batch_size
+        self.keep_cache = keep_cache
         self.runner = Runner(model, self.drafter.max_rows, streaming, prefill)
-        self.approximate, self.drafter.cyclic = approximate, self.runner.cyclic and not approximate
+        self.approximate = approximate
+        self.drafter.cyclic = self.runner.cyclic and not approximate
         self.last_text: list[int] = []
         self.decode_s = 0.0  # in all steps so far
         self.on_step: Callable[[Tree], None] | None = None
@@ -298,17 +270,18 @@ class Decoder:
         top_k, predicted = self.drafter.prompt_top_k, list[Prediction]()
         for logits in self.runner.feed(sequence, text[kept:], all_logits=bool(top_k)):
             if top_k:
-                predicted += map(Prediction, *(each.tolist() for each in likeliest(logits, top_k)))
+                tokens, shares = likeliest(logits, top_k)
+                predicted += map(Prediction, tokens.tolist(), shares.tolist())
         token = generation.emit(int(generation.sampler.choose(logits[-1:], [[]])), guessed=False)
-        generation.drafter.start(text)
-        generation.drafter.observe_prompt(text, predicted)
+        generation.guesser.start(text)
+        generation.guesser.observe_prompt(text, predicted)
         generation.result.prefill_s = time.perf_counter() - started
         return token
 
     def step(self, active: list[Generation]) -> list[Token]:
         started = time.perf_counter()
         trees = self.drafter.propose_batch(
-            [each.drafter for each in active],
+            [each.guesser for each in active],
             [each.text for each in active],
             [each.end - len(each.text) - 1 for each in active],  # deeper rows could emit nothing
         )
@@ -327,7 +300,7 @@ class Decoder:
             paths.append(rows[:count])  # nothing past a stop is kept
         self.runner.cache.commit(paths)
         for generation, tree, predicted in zip(active, trees, predictions, strict=True):
-            generation.drafter.observe(generation.text, tree, predicted)
+            generation.guesser.observe(generation.text, tree, predicted)
 
         seconds = time.perf_counter() - started
         self.drafter.timed(seconds, len(emitted))
@@ -344,27 +317,28 @@ class Decoder:
         self, logits: Tensor, active: list[Generation], trees: list[Tree]
     ) -> tuple[list[Callable[[int], int]], list[dict[int, Prediction]]]:
         """For each sequence: its next token after any candidate row, and what was predicted."""
-        best = likeliest(logits, self.drafter.top_k) if self.drafter.top_k else ()
-        top = [tensor.to("cpu", non_blocking=True) for tensor in best]
-
-        def choose(b: int, rows: list[int]) -> Tensor:
-            places = [trees[b].wanted.index(row) for row in rows]
-            chosen = logits[b, places[0] : places[-1] + 1]
-            if len(chosen) > len(places):
-                chosen = logits[b, torch.tensor(places).to(logits.device, non_blocking=True)]
-            return active[b].sampler.choose(chosen, [trees[b].path(row) for row in rows])
-
-        choices: list[Callable[[int], int]]
-        if logits.is_cuda or self.runner.static:  # every candidate now, for the step's one sync
-            every = [choose(b, list(tree.candidates)) for b, tree in enumerate(trees)]
-            tokens = iter(torch.cat(every).tolist())
-            choices = [{row: next(tokens) for row in tree.candidates}.__getitem__ for tree in trees]
-        else:  # only the rows that the walk reaches
-            choices = [partial(lambda b, row: int(choose(b, [row])), b) for b in range(len(trees))]
+        top_k = self.drafter.top_k
+        if top_k:  # on their way to the host while the tokens are drawn
+            tokens, shares = (t.to("cpu", non_blocking=True) for t in likeliest(logits, top_k))
+        choices = self._choices(logits, active, trees)
         predictions: list[dict[int, Prediction]] = [{} for _ in trees]
-        for b, (ids, shares) in enumerate(zip(*(tensor.tolist() for tensor in top), strict=True)):
-            predictions[b] = dict(zip(trees[b].wanted, map(Prediction, ids, shares), strict=False))
+        if top_k:
+            for b, tree in enumerate(trees):
+                predicted = map(Prediction, tokens[b].tolist(), shares[b].tolist())
+                predictions[b] = dict(zip(tree.wanted, predicted, strict=False))  # less padding
         return choices, predictions
+
+    def _choices(
+        self, logits: Tensor, active: list[Generation], trees: list[Tree]
+    ) -> list[Callable[[int], int]]:
+        sequences = list(zip(active, trees, logits, strict=True))
+        if not (logits.is_cuda or self.runner.static):  # draw only where the walk goes
+            return [partial(each.draw_one, tree, own) for each, tree, own in sequences]
+        # Draw after every candidate now, so that the step waits for the device once.
+        drawn = [each.draw(tree, own, list(tree.candidates)) for each, tree, own in sequences]
+        tokens = iter(torch.cat(drawn).tolist())
+        tables = [{row: next(tokens) for row in tree.candidates} for tree in trees]
+        return [table.__getitem__ for table in tables]
 
 
 def walk(tree: Tree, choose: Callable[[int], int]) -> tuple[list[int], list[int]]:

@@ -1,15 +1,27 @@
-"""From logits to the next token, with transformers' meaning for each setting."""
+"""One sequence under way: how its tokens are drawn, and when it ends.
+
+Each setting has transformers' meaning.
+"""
 
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from nanolook.config import at_least
+from nanolook.drafters.draft import Tree
 from nanolook.errors import require
+from nanolook.text.tokenizer import TextStream
+
+if TYPE_CHECKING:
+    from nanolook.decoding.decode import Decoder
+
+MIN_UNIFORM = 1e-20  # so that its logarithm is finite
+MIN_TEMPERATURE = 1e-30  # float32 can still divide by it
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,8 @@ class Sampler:
 
     def __init__(self, settings: Sampling, text: list[int], repeat: int = 0) -> None:
         """`text` is the prompt, and grows. `repeat` tells equal prompts apart."""
-        self.settings, self.text = settings, text
+        self.settings = settings
+        self.text = text
         self.key = digest(settings.seed, text, repeat)
         self.seen: Tensor | None = None  # [V], for the first `counted` tokens of the text
         self.counted = 0
@@ -62,17 +75,20 @@ class Sampler:
         generator = torch.Generator(logits.device)
         generator.manual_seed(digest(self.key, len(self.text) + depth))
         uniform = torch.rand(logits.shape[1], generator=generator, device=logits.device)
-        return uniform.clamp_(min=1e-20).log_().neg_().log_().neg_()
+        return uniform.clamp_(min=MIN_UNIFORM).log_().neg_().log_().neg_()
 
     def process(self, logits: Tensor, paths: Sequence[list[int]]) -> Tensor:
-        settings, logits = self.settings, logits.float()
+        settings = self.settings
+        logits = logits.float()
         if (penalty := settings.repetition_penalty) != 1:
             penalised = torch.where(logits < 0, logits * penalty, logits / penalty)
             logits = torch.where(self.history(logits, paths), penalised, logits)
         if not settings.temperature:
             return logits
         # Shifted first, so that a tiny temperature cannot overflow.
-        logits = (logits - logits.amax(1, keepdim=True)) / max(settings.temperature, 1e-30)
+        logits = (logits - logits.amax(1, keepdim=True)) / max(
+            settings.temperature, MIN_TEMPERATURE
+        )
         if 0 < settings.top_k < logits.shape[1]:
             kth = logits.topk(settings.top_k).values[:, -1:]
             logits = logits.masked_fill(logits < kth, -math.inf)
@@ -89,22 +105,69 @@ class Sampler:
             self.seen = torch.zeros_like(logits[0], dtype=torch.bool)
         new = torch.tensor(self.text[self.counted :], dtype=torch.long)
         self.seen.index_fill_(0, new.to(logits.device, non_blocking=True), True)
-        self.counted, width = len(self.text), max(map(len, paths))
+        self.counted = len(self.text)
+        width = max(map(len, paths))
         padded = [path + self.text[:1] * (width - len(path)) for path in paths]
         index = torch.tensor(padded, dtype=torch.long).to(logits.device, non_blocking=True)
         return self.seen.repeat(len(paths), 1).scatter_(1, index, True)
 
 
-def likeliest(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The top k tokens of logits [..., V], and their shares among themselves."""
-    size, k = 128, min(k, logits.shape[-1])
-    if logits.shape[-1] % size or logits.shape[-1] < 8 * k * size:
-        values, tokens = logits.topk(k)
-    else:  # the top k lie in the k blocks with the highest maxima, and amax is far cheaper
-        blocks = logits.unflatten(-1, (-1, size))
-        best = blocks.amax(-1).topk(k).indices
-        values, places = (
-            blocks.gather(-2, best[..., None].expand(*best.shape, size)).flatten(-2).topk(k)
+@dataclass(frozen=True)
+class Token:
+    index: int  # of its prompt
+    id: int
+    text: str  # what became certain with it: "" in the middle of a character
+    guessed: bool  # it was an accepted guess
+
+
+@dataclass
+class Completion:
+    index: int
+    ids: list[int] = field(default_factory=list)  # the new tokens, a final EOS included
+    text: str = ""
+    steps: int = 0  # model calls after the prefill
+    passes: int = 0  # over cyclic spans, in those calls
+    prefill_s: float = 0.0
+    decode_s: float = 0.0  # of the steps that it took part in
+    finish: str | None = None  # eos, stop, length or context
+
+
+class Generation:
+    def __init__(
+        self, decoder: "Decoder", index: int, prompt: list[int], settings: Sampling, repeat: int
+    ) -> None:
+        self.text = list(prompt)
+        self.result = Completion(index)
+        self.sampler = Sampler(settings, self.text, repeat)
+        self.guesser = decoder.drafter.guesser()
+        self.stream = decoder.tokenizer and TextStream(decoder.tokenizer, prompt, settings.stop)
+        self.eos = decoder.model.config.eos_token_id if settings.eos is None else settings.eos
+        self.end = decoder.last_length(prompt, settings)
+        self.end_reason = (
+            "length" if self.end == len(prompt) + settings.max_new_tokens else "context"
         )
-        tokens = best.gather(-1, places // size) * size + places % size
-    return tokens, values.float().softmax(-1)
+        self.result.finish = None if settings.max_new_tokens else "length"
+
+    def draw(self, tree: Tree, logits: Tensor, rows: list[int]) -> Tensor:
+        """The token after each of some candidate rows, from the tree's logits [wanted, V]."""
+        places = [tree.wanted.index(row) for row in rows]
+        chosen = logits[places[0] : places[-1] + 1]  # neighbours need no copy
+        if len(chosen) > len(places):
+            chosen = logits[torch.tensor(places).to(logits.device, non_blocking=True)]
+        return self.sampler.choose(chosen, [tree.path(row) for row in rows])
+
+    def draw_one(self, tree: Tree, logits: Tensor, row: int) -> int:
+        return int(self.draw(tree, logits, [row]))
+
+    def emit(self, token: int, guessed: bool) -> Token:
+        self.text.append(token)
+        self.result.ids.append(token)
+        at_end = self.end_reason if len(self.text) == self.end else None
+        finish = "eos" if token in self.eos else at_end
+        piece = ""
+        if self.stream:
+            piece = self.stream.push(None if finish == "eos" else token, last=bool(finish))
+            finish = "stop" if self.stream.stopped else finish
+        self.result.text += piece
+        self.result.finish = finish
+        return Token(self.result.index, token, piece, guessed)

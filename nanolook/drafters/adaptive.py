@@ -2,8 +2,8 @@
 
 It grows one tree, likeliest row first, from three kinds of evidence: what followed the same tokens
 in this text, what the model predicted after them at any row computed so far (rejected ones too),
-and the N-grams of a small lookahead window. evidence.py learns how far to trust each, pacing.py
-measures what rows cost, and the tree stops at the size with the most expected tokens a second.
+and the N-grams of a small lookahead window. It learns how far to trust each and measures what
+rows cost, and the tree stops at the size with the most expected tokens a second.
 """
 
 import heapq
@@ -23,7 +23,7 @@ from nanolook.lookahead import Window
 Context = tuple[int, ...]  # the last few tokens
 CONTEXT = 8
 TOP_K = 8
-LESSON = 0.1  # rejected rows fill the tables too, which is worth this * log(rows) tokens
+TABLE_BONUS = 0.1  # rejected rows fill the tables too, which is worth this * log(rows) tokens
 LARGE = 32  # rows; trees of this size repay the logits of a whole prompt
 WINDOW_W, WINDOW_N = 4, 3
 WINDOW_ROWS = WINDOW_W * (WINDOW_N - 1) - 1
@@ -44,6 +44,8 @@ SOURCES: dict[tuple[str, int | None, int | None], tuple[float, float, float]] = 
     ("runner-up", 0, 0): (0.5, 1.0, 0.0),  # what nearly came last often comes next
 }
 
+
+# Evidence: what is known of the token after a context, and how far to trust each source.
 
 Shares = dict[int, float]  # token -> its share
 Evidence = list[tuple[list[float], Shares]]  # each source's weights, and what it suggests
@@ -134,12 +136,14 @@ def strong(tokens: Sequence[int], shares: Sequence[float]) -> Shares:
     return {token: share for token, share in zip(tokens, shares, strict=True) if share > 0.01}
 
 
+# Pacing: what a step of each shape costs here, and whether drafting pays.
+
 MEMORY = 256  # steps
 YARDSTICK = 40  # one step in so many is plain, to compare the others with
 PROBING = 0.015  # the share of time that may go to drafting that loses
 # In plain steps. Luck swings a step's gain by about one, so a smaller stake would often be lost.
 FIRST_STAKE, STAKE = 16.0, 4.0
-HOPE = np.array([1.0, 0.02, 0.01, 0.5, 0.0, 0.0])  # each term in plain steps, until it is timed
+PRIOR_COST = np.array([1.0, 0.02, 0.01, 0.5, 0.0, 0.0])  # of each term, in plain steps, until timed
 
 
 class Shape(NamedTuple):
@@ -186,12 +190,14 @@ class Costs:
         return seconds / self.plain if shape.rows else 1.0
 
     def fit(self) -> None:
-        """Least squares on relative errors, drawn slightly towards HOPE."""
+        """Least squares on relative errors, drawn slightly towards PRIOR_COST."""
         samples, pull = np.array(self.samples), np.diag([0.01, 1.0, 1.0, 0.1, 1.0, 1.0])
         terms, times = samples[:, :-1], samples[:, -1] / self.plain
         expected = terms @ self.weights / self.plain if self.weights else times
         scaled = terms.T / np.maximum(expected, 1) ** 2
-        weights = np.linalg.solve(scaled @ terms + pull, scaled @ times + pull @ HOPE) * self.plain
+        weights = (
+            np.linalg.solve(scaled @ terms + pull, scaled @ times + pull @ PRIOR_COST) * self.plain
+        )
         self.weights = weights.tolist()
         self.plain = max(min(weights[0], weights[:3].sum()), self.plain / 2)
         self.most_rows = 2 * max(2, int(terms[:, 2].max()))  # trees at most double
@@ -226,6 +232,9 @@ class Pacer:
         self.credit = min(max(self.credit + gain, -2.0), 40.0)
         self.emitted += (tokens - self.emitted) / 100
         self.spent += (spent - self.spent) / 100
+
+
+# The tree.
 
 
 def key_of(context: Context, start: int | None, stop: int | None) -> Hashable:
@@ -350,17 +359,17 @@ class Adaptive(Drafter):
         best, best_gain = Shape(batch, 1), -price(Shape(batch, 1))
         size, tokens, passes = 1, 0.0, 1
         for rows in (rows for rows in SIZES[1:] if rows <= self.max_rows):
-            trust, lessons = self.trust.of(size), batch * LESSON * math.log(rows)
+            trust, bonus = self.trust.of(size), batch * TABLE_BONUS * math.log(rows)
             at_most = trust * (rows - size) * sum(growth.next_chance() for growth in growths)
             cheapest = price(Shape(batch, rows, passes))
-            if not at_most or tokens + at_most + lessons - cheapest < best_gain:
+            if not at_most or tokens + at_most + bonus - cheapest < best_gain:
                 break
             for growth in growths:
                 growth.grow(rows)
                 tokens += trust * sum(growth.chances[size:])
             passes = 1 + max(max(growth.depths) for growth in growths) if self.cyclic else 1
             size, shape = rows, Shape(batch, rows, passes)
-            if (gain := tokens + lessons - price(shape)) > best_gain:
+            if (gain := tokens + bonus - price(shape)) > best_gain:
                 best, best_gain = shape, gain
         return best
 

@@ -1,10 +1,8 @@
 """A step is a tree of tokens hung on the cached prefix, and a drafter is whatever grows it."""
 
+import copy
 from collections.abc import Sequence
 from typing import NamedTuple
-
-import torch
-from torch import Tensor
 
 MAX_ROWS = 1024
 
@@ -23,9 +21,20 @@ class Tree:
 
     def __init__(self, token: int, max_depth: int = MAX_ROWS) -> None:
         self.max_depth = max_depth
-        self.tokens, self.parents, self.depths = [token], [-1], [0]
+        self.tokens = [token]
+        self.parents = [-1]
+        self.depths = [0]
         self.wanted = [0]  # the rows whose logits are computed
         self.candidates: dict[int, dict[int, int]] = {0: {}}  # may be accepted: row -> token -> row
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int], wanted: int) -> "Tree":
+        """A piece of a prompt, with the logits of its last `wanted` rows."""
+        tree = cls(tokens[0], max_depth=len(tokens))
+        for parent, token in enumerate(tokens[1:]):
+            tree.scratch(parent, token)
+        tree.wanted = list(range(len(tokens) - wanted, len(tokens)))
+        return tree
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -49,7 +58,8 @@ class Tree:
                 row = self.scratch(parent, token, wanted=True)
                 if row is None:
                     return None
-                children[token], self.candidates[row] = row, {}
+                children[token] = row
+                self.candidates[row] = {}
             parent = children[token]
         return parent
 
@@ -71,10 +81,12 @@ class Tree:
         sizes = [1] * len(self)
         for row in range(len(self) - 1, 0, -1):
             sizes[self.parents[row]] += sizes[row]
-        enter, free = [0] * len(self), [1] * len(self)
+        enter = [0] * len(self)
+        free = [1] * len(self)  # where each row's next child enters
         for row, parent in enumerate(self.parents[1:], 1):
             enter[row] = free[parent]
-            free[row], free[parent] = enter[row] + 1, enter[row] + sizes[row]
+            free[row] = enter[row] + 1
+            free[parent] = enter[row] + sizes[row]
         return enter, [start + size for start, size in zip(enter, sizes, strict=True)]
 
     def picture(self) -> str:
@@ -91,48 +103,11 @@ class Tree:
         return "\n".join(lines)
 
 
-def pack(trees: Sequence[Tree], lengths: Sequence[int], rows: int, wanted: int) -> Tensor:
-    """The trees as the one tensor that rows.Step takes. A padding row sees no other row."""
-    packed = []
-    for tree, length in zip(trees, lengths, strict=True):
-        enter, leave = tree.intervals()
-        zeros = [0] * (rows - len(tree))
-        packed.append(
-            [
-                *(tree.tokens + zeros),
-                *(tree.depths + zeros),
-                *(enter + list(range(len(tree), rows))),
-                *(leave + list(range(len(tree) + 1, rows + 1))),
-                *(tree.wanted + [0] * (wanted - len(tree.wanted))),
-                length,
-            ]
-        )
-    return torch.tensor(packed)
-
-
-def pack_chain(tokens: Sequence[int], length: int, wanted: int) -> Tensor:
-    """The same for a piece of a prompt, with its last rows wanted."""
-    rows = range(len(tokens))
-    leave = [len(rows)] * len(rows)
-    return torch.tensor([[*tokens, *rows, *rows, *leave, *rows[len(rows) - wanted :], length]])
-
-
-class Drafter:
-    """Guesses nothing: plain decoding. A subclass can change the speed, and never the output.
-
-    Each sequence gets a shallow copy: what `__init__` makes is shared, and what `start` makes is
-    the sequence's own. `text` is the prompt and the output so far, and must not be changed.
-    """
-
-    name = "plain"
-    max_rows = 1  # the cache keeps room for a tree of this size
-    top_k = 0  # how many of the model's predictions `observe` needs for each wanted row
-    prompt_top_k = 0  # the same for `observe_prompt`; it costs logits for the whole prompt
-    cyclic = False  # set by the decoder: each level of candidates costs a pass
-    trim = 0  # in this many last layers, rows with no wanted logits skip attention
+class Guesser:
+    """Guesses for one sequence. `text` is its prompt and output so far, and must not be changed."""
 
     def start(self, text: list[int]) -> None:
-        """Before the first step."""
+        """Before the first step: makes this sequence's own state."""
 
     def observe_prompt(self, text: list[int], predicted: list[Prediction]) -> None:
         """After `start`. The last prediction is of `text[-1]`, and the others precede it."""
@@ -143,12 +118,31 @@ class Drafter:
     def observe(self, text: list[int], tree: Tree, predicted: dict[int, Prediction]) -> None:
         """After a step. `text` now ends with the tokens that it emitted."""
 
+
+class Drafter(Guesser):
+    """A decoder has one drafter, and asks it for a guesser for each sequence. This one guesses
+    nothing: plain decoding. A subclass can change the speed, and never the output.
+    """
+
+    name = "plain"
+    max_rows = 1  # of the largest tree, the current token included; the cache keeps room for it
+    top_k = 0  # how many of the model's predictions `observe` needs for each wanted row
+    prompt_top_k = 0  # the same for `observe_prompt`; it costs logits for the whole prompt
+    cyclic = False  # set by the decoder: each level of candidates costs a pass
+    trim = 0  # in this many last layers, rows with no wanted logits skip attention
+
+    def guesser(self) -> Guesser:
+        """By default a copy, so that one small class can be both: it shares the objects that
+        `__init__` made, and what `start` makes is its own.
+        """
+        return copy.copy(self)
+
     def propose_batch(
-        self, drafters: Sequence["Drafter"], texts: Sequence[list[int]], max_depths: Sequence[int]
+        self, drafters: Sequence[Guesser], texts: Sequence[list[int]], max_depths: Sequence[int]
     ) -> list[Tree]:
-        """Called on the original, for a drafter that sizes a batch's trees together."""
+        """A tree from each of the batch's guessers. Override it to size them together."""
         each = zip(drafters, texts, max_depths, strict=True)
-        return [drafter.propose(text, max_depth) for drafter, text, max_depth in each]
+        return [guesser.propose(text, max_depth) for guesser, text, max_depth in each]
 
     def timed(self, seconds: float, emitted: int) -> None:
-        """Called on the original: what the last step took and gave, drafting included."""
+        """What the batch's last step took and gave, drafting included."""

@@ -21,7 +21,9 @@ def block_scores(
         width = max(map(len, batch))
         # Padding goes on the right, where no real token sees it.
         ids = torch.tensor([[*b, *[0] * (width - len(b))] for b in batch], device=model.device)
-        for block, row, logits in zip(batch, ids, model(ids[:, :-1], sequential), strict=True):
+        with model.evaluating():
+            all_logits = model(ids[:, :-1], sequential)
+        for block, row, logits in zip(batch, ids, all_logits, strict=True):
             logits, targets = logits[: len(block) - 1].float(), row[1 : len(block)]
             losses = F.cross_entropy(logits, targets, reduction="none")
             scores.append((losses.cpu(), (logits.max(1).indices == targets).cpu()))

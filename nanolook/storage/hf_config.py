@@ -46,8 +46,9 @@ def from_hugging_face(stored: dict[str, Any]) -> ModelConfig:
     if kind == "llama":
         full = ["full_attention"] * len(stored.get("layer_types") or ())
         neutral = NEUTRAL | {"sliding_window": (), "layer_types": (full,)}
+    implemented = get_type_hints(ModelConfig).keys() - set(LAYOUT_KEYS)  # a user may add to them
     for key, values in neutral.items():
-        value = stored.get(key)
+        value = None if key in implemented else stored.get(key)
         require(value in (None, *values), f"config.json sets {key}={value}: not implemented")
     if stored.get("attention_dropout"):
         notice("note: attention_dropout is ignored; nanolook trains without dropout")

@@ -64,7 +64,11 @@ def validate(model: Llama, split: Split, settings: TrainConfig, batch: int) -> d
         {"val_loss_sequential": True} if model.config.layout.spans else {}
     )
     losses = dict.fromkeys(ways if rows else (), 0.0)
-    with autocast(settings, model.device), torch.compiler.set_stance("force_eager"):
+    with (
+        model.evaluating(),
+        autocast(settings, model.device),
+        torch.compiler.set_stance("force_eager"),
+    ):
         for start in range(0, count, batch):
             ids, targets = split.batch(rows[start : start + batch], model.device)
             for name, sequential in ways.items():

@@ -16,6 +16,9 @@ from nanolook.config import TrainConfig
 from nanolook.hardware import pick_device
 from nanolook.model import Llama
 
+COMPILED_VARIANTS = 64  # a block has one for each role, with and without gradient
+PATIENCE = timedelta(hours=24)  # the leader may be tokenizing a large corpus
+
 
 @dataclass(frozen=True)
 class World:
@@ -45,6 +48,12 @@ class World:
             dist.all_reduce(values)
         return (values / self.size).tolist()
 
+    def anyone(self, says: bool) -> bool:
+        """Whether any process says so: what they do together, they must decide together."""
+        if self.size == 1:
+            return says
+        return self.mean(torch.tensor([float(says)], device=self.device))[0] > 0
+
 
 @contextmanager
 def join_world(device_name: str) -> Iterator[World]:
@@ -54,10 +63,7 @@ def join_world(device_name: str) -> Iterator[World]:
         return
     if device.type == "cuda":
         device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
-    # The wait is long because the leader may be tokenizing a large corpus.
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=24)
-    )
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
     yield World(device, dist.get_rank(), dist.get_world_size())
     dist.barrier()
     dist.destroy_process_group()
@@ -65,10 +71,10 @@ def join_world(device_name: str) -> Iterator[World]:
 
 def prepare(model: Llama, settings: TrainConfig, world: World) -> nn.Module:
     """Checkpoint, then compile, then shard, block by block. Returns the module to call."""
+    model.train()
     model.model.recompute = settings.activation_checkpointing
     if settings.compile:
-        # A block has a variant for each role, with and without gradient.
-        torch._dynamo.config.recompile_limit = 64
+        torch._dynamo.config.recompile_limit = COMPILED_VARIANTS
         for block in model.model.layers:
             block.compile()
     if world.size > 1 and settings.parallel == "fsdp":
