@@ -96,14 +96,16 @@ def main(argv: list[str] | None = None) -> None:
     from nanolook.decoding.generation import Sampling
     from nanolook.text.chat import ChatTemplate
 
-    drafter, streaming = make_drafter(args), options.streaming_of(args)
+    drafter = make_drafter(args)
+    streaming = options.streaming_of(args)
     settings = Sampling(
         args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.repetition_penalty,
         args.seed, args.stop,
     )  # fmt: skip
     model, tokenizer, eos = options.load(args)
     settings = replace(settings, eos=() if args.ignore_eos else eos)
-    batch_size, prefill = 1 if args.interactive else args.batch_size, options.prefill_of(args)
+    batch_size = 1 if args.interactive else args.batch_size
+    prefill = options.prefill_of(args)
     decoder = Decoder(
         model,
         tokenizer,
@@ -111,8 +113,8 @@ def main(argv: list[str] | None = None) -> None:
         batch_size,
         streaming,
         prefill,
-        args.interactive,
-        args.approximate,
+        keep_cache=args.interactive,
+        approximate=args.approximate,
     )
     if args.show_step:
         steps = iter(range(1, sys.maxsize))
@@ -162,7 +164,8 @@ def answer(
     from nanolook.cli.terminal import Printer
     from nanolook.decoding.generation import Token
 
-    printer, before = Printer(as_json, decoder.tokenizer is None, echoes), decoder.decode_s
+    printer = Printer(as_json, decoder.tokenizer is None, echoes)
+    before = decoder.decode_s
     for event in decoder.run(prompts, settings):
         if isinstance(event, Token) and decoder.keep_cache:
             said.append(event.text)
@@ -178,16 +181,17 @@ def converse(decoder: Decoder, template: ChatTemplate, settings: Sampling, as_js
             return
         if not line.strip():
             continue
-        turn, said = [*messages, {"role": "user", "content": line.rstrip("\r\n")}], list[str]()
+        asked = [*messages, {"role": "user", "content": line.rstrip("\r\n")}]
+        said = list[str]()
         try:
             require_text(line, "that line")
-            answer(decoder, [template.encode(turn)], settings, as_json, [""], said)
+            answer(decoder, [template.encode(asked)], settings, as_json, [""], said)
         except KeyboardInterrupt:
             notice("\n[stopped]")
         except UserError as error:  # the conversation so far is kept
             notice(f"error: {error}")
             continue
-        messages = [*turn, {"role": "assistant", "content": "".join(said)}]
+        messages = [*asked, {"role": "assistant", "content": "".join(said)}]
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ class Pool:
         self.entries: dict[int, Entries] = {}
 
     def add(self, gram: Sequence[int]) -> None:
-        entries, tail = self.entries.setdefault(gram[0], {}), tuple(gram[1:])
+        entries = self.entries.setdefault(gram[0], {})
+        tail = tuple(gram[1:])
         if tail in entries:
             self.seen_again(entries, tail)
         elif self.size:
@@ -98,8 +99,13 @@ class Lookahead(Drafter):
         """`pool_size` entries are kept for each token (default G), and G of them are tried.
         With `seed_pool`, the N-grams of the prompt and the output enter the pool too.
         """
-        self.W, self.N, self.G, self.seed_pool, self.trim = W, N, G, seed_pool, trim
-        self.make_pool, self.pool_size = pool, G if pool_size is None else pool_size
+        self.W = W
+        self.N = N
+        self.G = G
+        self.seed_pool = seed_pool
+        self.trim = trim
+        self.make_pool = pool
+        self.pool_size = G if pool_size is None else pool_size
         for name, least in {"W": 1, "N": 2, "G": 0, "pool_size": 0, "trim": 0}.items():
             value = getattr(self, name)
             require(value >= least, f"{name} is {value}; use {least} or more")
@@ -111,7 +117,8 @@ class Lookahead(Drafter):
         )
 
     def start(self, text: list[int]) -> None:
-        self.window, self.pool = Window(self.W, self.N, text), self.make_pool(self.pool_size)
+        self.window = Window(self.W, self.N, text)
+        self.pool = self.make_pool(self.pool_size)
         self.seeded = 0  # the N-grams that start before this are in the pool
         self.seed(text)
 

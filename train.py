@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from nanolook.config import Config
-from nanolook.errors import Parser, UserError, command, notice, require
+from nanolook.errors import KILLED_BY, Parser, UserError, command, notice, require
 from nanolook.storage.config_file import load_config
 from nanolook.storage.files import locked
 
@@ -39,7 +39,8 @@ def train(config: Config, cleanup: ExitStack) -> None:
     from nanolook.training.run_folder import Run
     from nanolook.training.run_state import load_state
 
-    settings, out_dir = config.train, Path(str(config.train.out_dir))
+    settings = config.train
+    out_dir = Path(str(config.train.out_dir))
     world = cleanup.enter_context(join_world(settings.device))
     say = notice if world.leads else lambda message: None
     fast = fast_paths(settings.kernels, world.device)
@@ -66,7 +67,8 @@ def train(config: Config, cleanup: ExitStack) -> None:
     steps = settings.steps or math.ceil(settings.epochs * len(training) / settings.batch_size)
     step_tokens = settings.batch_size * training.block
 
-    model, layout = run.initial_model(), run.model_config.layout
+    model = run.initial_model()
+    layout = run.model_config.layout
     model.ops.use(fast)
     module = prepare(model, settings, world)
     optimizer = make_optimizer(model, settings)
@@ -75,10 +77,13 @@ def train(config: Config, cleanup: ExitStack) -> None:
     if model.config.passes[1] == 1 and layout.starved() and not model.config.use_sequential:
         say(f"note: with one backward pass, layers {layout.starved()} get no gradient for K/V")
 
-    done, rows_seen, best = 0, 0, run.best_loss()
+    done = 0
+    rows_seen = 0
+    best = run.best_loss()
     if run.state:
         progress = load_state(run.state, model, optimizer)
-        done, rows_seen = progress["step"], progress["rows"]
+        done = progress["step"]
+        rows_seen = progress["rows"]
         say(f"resuming {out_dir} from step {done}" if done < steps else f"{out_dir} is finished")
         if progress["data"] != training.tokens.digest:
             say("note: the training data has changed since that save")
@@ -93,7 +98,8 @@ def train(config: Config, cleanup: ExitStack) -> None:
     for step in range(done + 1, steps + 1):
         started = time.perf_counter()
         rows = training.shuffled(rows_seen, settings.batch_size, settings.seed)
-        mine, rows_seen = rows[world.rank :: world.size], rows_seen + len(rows)
+        mine = rows[world.rank :: world.size]
+        rows_seen = rows_seen + len(rows)
         parts = [
             training.batch(mine[i : i + part], world.device) for i in range(0, len(mine), part)
         ]
@@ -131,7 +137,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
             run.save(model, optimizer, progress)
         if stopping and step < steps:
             say(f"saved step {step} in {out_dir}; the same command resumes")
-            sys.exit(128 + (signals or [signal.SIGTERM])[0])
+            sys.exit(KILLED_BY + (signals or [signal.SIGTERM])[0])
     say(f"checkpoint in {out_dir}")
 
 

@@ -23,7 +23,8 @@ def main() -> None:
     except UserError as error:
         print(f"Skipped the comparison on a real checkpoint: {error}")
         return
-    model, tokenizer = tune(load_model(folder)), load_tokenizer(folder)
+    model = tune(load_model(folder))
+    tokenizer = load_tokenizer(folder)
     assert tokenizer
     prompt = ChatTemplate(tokenizer).ask("Write a Python function that reverses a linked list.")
     texts = set()

@@ -66,7 +66,8 @@ def attention_kernel(  # type: ignore[no-untyped-def]
 
     # A tile's rows are (query, head of the group) pairs, so that one K/V load serves the group.
     m = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    query, is_query = m // GROUP, m < queries * GROUP
+    query = m // GROUP
+    is_query = m < queries * GROUP
     row = ((b * queries + query) * KV_HEADS + head) * GROUP + m % GROUP  # in [B, Q, H]
     d = tl.arange(0, BLOCK_D)[None, :]
     in_tile = is_query[:, None] & (d < D)
@@ -100,7 +101,8 @@ def attention_kernel(  # type: ignore[no-untyped-def]
         v = tl.load(values_ptr + offsets, is_key[:, None] & (d < D), 0.0)
 
         # Only staged rows load anything for the mask; the prefix is everyone's ancestor.
-        staged, j = is_key & (index >= length), index - length
+        staged = is_key & (index >= length)
+        j = index - length
         position = tl.load(positions_ptr + b * positions_batch + j, staged, 0).to(tl.int32)
         position = tl.where(staged, position, index)[None, :]
         enter = tl.load(enter_ptr + b * enter_batch + j, staged, 0).to(tl.int32)
@@ -117,7 +119,8 @@ def attention_kernel(  # type: ignore[no-untyped-def]
                 scores = tl.where(position < sink, sink_scores, scores)
         scores = tl.where(visible, scores * scale, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
         total = total * fade + tl.sum(weights, 1)
         out = tl.dot(weights.to(v.dtype), v, out * fade[:, None], input_precision="ieee")
         peak = new_peak
@@ -134,7 +137,8 @@ def merge_kernel(  # type: ignore[no-untyped-def]
     parts_ptr, log_total_ptr, out_ptr, D: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64)
-    split, d = row * SPLITS + tl.arange(0, SPLITS), tl.arange(0, BLOCK_D)
+    split = row * SPLITS + tl.arange(0, SPLITS)
+    d = tl.arange(0, BLOCK_D)
     log_total = tl.load(log_total_ptr + split)
     weights = tl.exp2(log_total - tl.max(log_total))
     parts = tl.load(parts_ptr + split[:, None] * D + d[None, :], d[None, :] < D, 0.0)

@@ -21,7 +21,9 @@ def causal_attention(
         out = F.scaled_dot_product_attention(q, k[:, :, seen], v[:, :, seen], enable_gqa=True)
         return out.transpose(1, 2)
     if nodiag:  # query i + 1 against keys up to i is plain causal attention: no mask is needed
-        q, k, v = q[:, :, 1:], k[:, :, :-1], v[:, :, :-1]
+        q = q[:, :, 1:]
+        k = k[:, :, :-1]
+        v = v[:, :, :-1]
     band = None
     if window and window < length:
         band = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)

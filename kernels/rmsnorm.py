@@ -100,7 +100,8 @@ def backward(
     x, dout = as_rows(x), as_rows(dout)
     added = dout if dsum is None else as_rows(dsum)
     rows, width = x.shape
-    rows_each, block = power_of_two(cdiv(rows, BACKWARD_PROGRAMS)), power_of_two(width)
+    rows_each = power_of_two(cdiv(rows, BACKWARD_PROGRAMS))
+    block = power_of_two(width)
     dweight = x.new_empty(cdiv(rows, rows_each), width, dtype=torch.float32)
     backward_kernel[(len(dweight),)](
         x, weight.contiguous(), rstd, dout, added, dx, dweight,

@@ -24,7 +24,8 @@ def frequencies(size: int, theta: float, device: torch.device, **scaling: Any) -
         rates = rates / scaling["factor"]
     elif scaling:  # llama3: long waves are slowed, short ones kept, and those between blended
         cycles = scaling["original_max_position_embeddings"] * rates / (2 * math.pi)
-        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        low = scaling["low_freq_factor"]
+        high = scaling["high_freq_factor"]
         kept = ((cycles - low) / (high - low)).clamp(0, 1)
         rates = kept * rates + (1 - kept) * rates / scaling["factor"]
     return torch.cat([-rates, rates]).to(device, torch.float64)

@@ -62,7 +62,8 @@ def forward(gate: Tensor, up: Tensor) -> Tensor:
 
 @torch.library.custom_op("nanolook::swiglu_backward", mutates_args=())
 def backward(gate: Tensor, up: Tensor, dout: Tensor) -> tuple[Tensor, Tensor]:
-    dgate, dup = gate.new_empty(gate.shape), up.new_empty(up.shape)
+    dgate = gate.new_empty(gate.shape)
+    dup = up.new_empty(up.shape)
     gate, up, dout = as_rows(gate), as_rows(up), as_rows(dout)
     rows, width = gate.shape
     backward_kernel[(rows, cdiv(width, BLOCK))](

@@ -71,6 +71,7 @@ ALIASES = {
     "kernels.rope:rope_store_triton": "retired:rope_store_triton",
     "kernels.rope:rotation_paired": "retired:rotation_paired",
     "rows:StepPlan": "kvcache:StepPlan",
+    "text.tokenizer:FILES": "retired:TOKENIZER_FILES",
     # A module, and what gives its classes their old methods. It adds names, and replaces none.
     "decoding.generation:*": "retired:generation_methods",
     "kernels.ops:*": "retired:ops_methods",

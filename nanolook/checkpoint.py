@@ -20,7 +20,8 @@ from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
 from nanolook.text.tokenizer import Tokenizer
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_proj\.\w+")
 
 
@@ -102,7 +103,8 @@ def build_model(
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise UserError(f"the checkpoint {problem} {min(names)}{more}; check its config")
     for name, weight in weights.items():
-        found, wanted = list(weight.shape), list(expected[name].shape)
+        found = list(weight.shape)
+        wanted = list(expected[name].shape)
         require(found == wanted, f"{name} has shape {found}, but the config gives {wanted}")
     dtypes = {k: dtype if w.is_floating_point() else w.dtype for k, w in expected.items()}
     model.load_state_dict({k: w.to(device, dtypes[k]) for k, w in weights.items()}, assign=True)
@@ -114,7 +116,8 @@ def load_model(
     path: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
 ) -> Llama:
     """A trainable model in eval mode, from a folder, a run's out_dir or a hub id."""
-    device, folder = pick_device(device), find_folder(path)
+    device = pick_device(device)
+    folder = find_folder(path)
     return build_model(read_config(folder), read_weights(folder), dtype, device)
 
 

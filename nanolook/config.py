@@ -8,6 +8,9 @@ from nanolook.errors import require
 from nanolook.layout import Layout, parse_layer_types
 
 FORMAT_VERSION = 1  # of configs, checkpoints, run state and token files
+MAX_LAYERS = 1024
+FORWARD_PASSES = 7  # the defaults of m and b
+BACKWARD_PASSES = 2
 DTYPES = ("float32", "bfloat16", "float16")
 ROPE_SCALINGS = {
     "linear": ("factor",),
@@ -60,7 +63,7 @@ class ModelConfig:
     layer_types: str | None = None  # or a name such as sandwich-top-3; default: no sharing
     sliding_window: int = 4096
     force_nodiag: bool = False
-    forward_passes: int | None = None  # m, the passes over a span without gradient; default 7
+    forward_passes: int | None = None  # m, the passes over a span without gradient
     backward_passes: int | None = None  # b, the passes with gradient; default 2
     use_sequential: bool = False  # token by token, in training and in prompts
     train_kv: bool = False  # add the K/V change between the last two passes to the loss
@@ -74,7 +77,10 @@ class ModelConfig:
         at_least(1, self, "sliding_window backward_passes rope_theta")
         at_least(0, self, "forward_passes num_trained_encoders rms_norm_eps initializer_range")
         heads = self.num_attention_heads
-        require(self.num_hidden_layers <= 1024, "num_hidden_layers is over the limit of 1,024")
+        require(
+            self.num_hidden_layers <= MAX_LAYERS,
+            f"num_hidden_layers is over the limit of {MAX_LAYERS:,}",
+        )
         require(
             heads % self.kv_heads == 0,
             f"num_key_value_heads ({self.kv_heads}) must divide num_attention_heads ({heads})",
@@ -113,16 +119,18 @@ class ModelConfig:
     @cached_property
     def passes(self) -> tuple[int, int]:
         """m and b, from either pair of names."""
-        forward, backward = self.forward_passes, self.backward_passes
+        forward = self.forward_passes
+        backward = self.backward_passes
         if self.num_trained_encoders is not None:
             require(backward is None, "set backward_passes or num_trained_encoders, not both")
             backward = self.num_trained_encoders + 1
-        backward = backward or 2
+        backward = backward or BACKWARD_PASSES
         if self.num_encoders is not None:
             require(forward is None, "set forward_passes or num_encoders, not both")
             forward = self.num_encoders + 1 - backward
         elif forward is None:  # lckv's default fixes the total; index's fixes m
-            forward = 9 - backward if self.sharing == "lckv" else 7
+            total = FORWARD_PASSES + BACKWARD_PASSES
+            forward = total - backward if self.sharing == "lckv" else FORWARD_PASSES
         require(
             forward >= 0, f"{backward} passes with gradient need num_encoders >= {backward - 1}"
         )

@@ -2,13 +2,16 @@
 
 import argparse
 import os
+import signal
 import sys
 from functools import cache, wraps
 from typing import NoReturn, Protocol
 
+KILLED_BY = 128  # plus a signal's number is the exit code that shells give for it
+
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and the mend."""
+    """Bad input. The message names the cause and what to do."""
 
 
 def require(condition: object, message: str) -> None:
@@ -54,9 +57,9 @@ def command(main: Main) -> Main:
             sys.stdout.flush()
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes stdout again at exit
-            sys.exit(141)
+            sys.exit(KILLED_BY + signal.SIGPIPE)
         except KeyboardInterrupt:
-            sys.exit(130)
+            sys.exit(KILLED_BY + signal.SIGINT)
         except (UserError, OSError) as error:
             sys.exit(f"error: {first_line(error)}")
 

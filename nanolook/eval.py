@@ -19,6 +19,8 @@ from nanolook.storage.files import read_text
 if TYPE_CHECKING:  # the real imports come after parsing, so that --help answers at once
     from nanolook.decoding.decode import Decoder
 
+BLOCK = 512
+
 
 @command
 def main(argv: list[str] | None = None) -> None:
@@ -28,7 +30,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--text", type=Path, metavar="FILE")
     add("--tasks", help="such as hellaswag,piqa")
     add = parser.add_argument
-    add("--block", type=int, help="tokens a block, default 512; for tasks, the longest input")
+    add("--block", type=int, help=f"tokens a block, default {BLOCK}; for tasks, the longest input")
     add("--max-blocks", type=int)
     add("--documents", action="store_true", help="read FILE as training does, with BOS and EOS")
     add("--text-key", default="text", help="with --documents: the field of a JSON Lines record")
@@ -52,7 +54,8 @@ def main(argv: list[str] | None = None) -> None:
     from nanolook.decoding.decode import Decoder
     from nanolook.drafters.adaptive import Adaptive
 
-    streaming, prefill = options.streaming_of(args), options.prefill_of(args)
+    streaming = options.streaming_of(args)
+    prefill = options.prefill_of(args)
     model, tokenizer, eos = options.load(args)
     decoder = Decoder(model, tokenizer, Adaptive(), args.batch_size, streaming, prefill)
     if args.tasks:
@@ -80,7 +83,7 @@ def score_text(args: Namespace, decoder: Decoder) -> dict[str, Any]:
         ids = [token for part in file_tokens(args.text, tokenizer, args.text_key) for token in part]
     else:
         ids = tokenizer.encode_plain(read_text(args.text))
-    size = args.block or min(512, runner.context)
+    size = args.block or min(BLOCK, runner.context)
     ids = ids[: args.max_blocks and args.max_blocks * size]
     require(len(ids) >= 2, f"{args.text} has under two tokens; there is nothing to score")
 
@@ -95,7 +98,8 @@ def score_text(args: Namespace, decoder: Decoder) -> dict[str, Any]:
         else:
             scores = block_scores(decoder.model, blocks, args.batch_size, args.sequential or None)
             losses = [loss for loss, _ in scores]
-    by_block, whole = list(map(perplexity, losses)), torch.cat(losses)
+    by_block = list(map(perplexity, losses))
+    whole = torch.cat(losses)
     if args.plot:
         with figure(args.plot) as (axes,):
             axes.semilogy(range(size, size * len(losses) + 1, size), by_block, marker="o")
@@ -109,7 +113,8 @@ def run_tasks(args: Namespace, decoder: Decoder, eos: tuple[int, ...]) -> dict[s
 
     from nanolook.measuring.harness import HarnessModel
 
-    manager, tasks = TaskManager(include_path=args.include_path), args.tasks.split(",")
+    manager = TaskManager(include_path=args.include_path)
+    tasks = args.tasks.split(",")
     for task in tasks:
         require(task in manager.all_tasks, f"no task is called {task}; see `lm-eval ls tasks`")
     try:

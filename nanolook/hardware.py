@@ -34,7 +34,8 @@ def require_memory(nbytes: int, device: torch.device, what: str, mend: str) -> N
     else:
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if nbytes > available:
-        needed, there = format_bytes(nbytes), format_bytes(available)
+        needed = format_bytes(nbytes)
+        there = format_bytes(available)
         raise UserError(f"{what} needs {needed} but {device} has {there}; {mend}")
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from nanolook.errors import UserError, require
 
 NOTATIONS = ("lckv", "cla", "index")
+READER = 1  # what entries mean in the lckv and cla notations
+TARGET = 2
 NAMED = re.compile(r"(pizza|sandwich|lasagna)-(bottom|middle|top)-([0-9]+)")
 
 
@@ -94,11 +96,12 @@ def parse_layer_types(
     )
     if sharing == "index":
         valid = [f"{i}{suffix}" for i in range(layers) for suffix in ("", "s")]
-        mend = f"a layer from 0 to {layers - 1}, with s after it to slide"
+        hint = f"a layer from 0 to {layers - 1}, with s after it to slide"
     else:
-        valid, mend = ["0", "1", "2"], "0, 1 or 2"
+        valid = ["0", "1", "2"]
+        hint = "0, 1 or 2"
     for i, entry in enumerate(entries):
-        require(entry in valid, f"layer_types entry {i} is {entry!r}; {sharing} takes {mend}")
+        require(entry in valid, f"layer_types entry {i} is {entry!r}; {sharing} takes {hint}")
     sources = [int(entry.rstrip("s")) for entry in entries]
     if sharing == "lckv":
         sources = lckv_sources(sources, target_layer)
@@ -109,7 +112,7 @@ def parse_layer_types(
 
 def lckv_sources(kinds: list[int], target: int | None) -> list[int]:
     layers = len(kinds)
-    marked = [i for i, kind in enumerate(kinds) if kind == 2]
+    marked = [i for i, kind in enumerate(kinds) if kind == TARGET]
     require(len(marked) < 2, f"layer_types entries {marked} are each a target (2); keep one")
     if target is not None:
         require(
@@ -122,19 +125,21 @@ def lckv_sources(kinds: list[int], target: int | None) -> list[int]:
                 f"set target_layer to {marked[0]} or leave it out"
             )
         marked = [target % layers]
-    if 1 in kinds and not marked:
+    if READER in kinds and not marked:
         raise UserError(
-            f"layer_types entry {kinds.index(1)} reads the target, but there is none; "
+            f"layer_types entry {kinds.index(READER)} reads the target, but there is none; "
             "mark one layer with 2 or set target_layer"
         )
-    return [marked[0] if kind == 1 else i for i, kind in enumerate(kinds)]
+    return [marked[0] if kind == READER else i for i, kind in enumerate(kinds)]
 
 
 def cla_sources(kinds: list[int]) -> list[int]:
-    require(kinds[0] != 1, "layer_types entry 0 is 1, but no layer lies below it; start with 2")
+    require(
+        kinds[0] != READER, "layer_types entry 0 is 1, but no layer lies below it; start with 2"
+    )
     sources: list[int] = []
     for i, kind in enumerate(kinds):
-        sources.append(sources[-1] if kind == 1 else i)
+        sources.append(sources[-1] if kind == READER else i)
     return sources
 
 
@@ -145,7 +150,9 @@ def named_sources(name: str, layers: int) -> list[int]:
             f"layer_types {name!r} is no layout's name; write pizza, sandwich or lasagna, then "
             "bottom, middle or top, then the number of producers, as in sandwich-top-3"
         )
-    shape, where, producers = match[1], match[2], int(match[3])
+    shape = match[1]
+    where = match[2]
+    producers = int(match[3])
     require(1 <= producers <= layers, f"layer_types {name}: use 1 to {layers} producers")
     if shape == "lasagna":
         sizes = [layers // producers + (i < layers % producers) for i in range(producers)]

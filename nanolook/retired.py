@@ -16,6 +16,11 @@ from nanolook.kernels import linear, rmsnorm, rope, store
 from nanolook.kernels.cross_entropy import IGNORE, head_loss, head_loss_chunked
 from nanolook.kernels.store import store_triton
 
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
+    *("added_tokens.json", "chat_template.jinja"),
+)
+
 
 def nothing_to_do(model: Any) -> None:
     """For a speed-up that changed no result, and is gone."""

@@ -39,7 +39,8 @@ PLOTTED = ["tokens/s", "tokens/step"]
 
 class Contest:
     def __init__(self, args: Namespace) -> None:
-        self.args, lines = args, options.read_prompts(args.prompts)
+        self.args = args
+        lines = options.read_prompts(args.prompts)
         self.model, self.tokenizer, eos = options.load(args)
         self.settings = Sampling(args.max_new_tokens, args.temperature, eos=eos)
         template = ChatTemplate(self.tokenizer) if args.chat and self.tokenizer else None
@@ -68,16 +69,19 @@ class Contest:
         return peers.generate(self.reference, prompt, self.settings, lookup)
 
     def llama_cpp(self, prompt: list[int], plain: Completion) -> Completion:
-        args, gpu = self.args, self.model.device.type == "cuda"
+        args = self.args
+        gpu = self.model.device.type == "cuda"
         return peers.llama_bench(args.llama_bench, args.gguf, len(prompt), len(plain.ids), gpu)
 
     @torch.inference_mode()
     def flips(self, results: dict[str, Rounds]) -> list[Row]:
         """Where greedy texts part from plain decoding's, and how near a tie that was."""
-        rows, runner = [], self.decoder(Drafter).runner
+        rows = []
+        runner = self.decoder(Drafter).runner
         for name in results.keys() - {"llama.cpp"}:
             pairs = zip(self.prompts, results["plain"][0], results[name][0], strict=True)
-            gaps, compared = [], 0
+            gaps = []
+            compared = 0
             for prompt, plain, other in pairs:
                 at = shared(plain, other)
                 compared += at
@@ -114,7 +118,8 @@ def decode(args: Namespace, device: torch.device) -> Result:
     chosen = args.only or names
     for name in chosen:
         require(name in names, f"no system is called {name}; use {' or '.join(map(repr, names))}")
-    contest, rivals = Contest(args), dict[str, Peer]()
+    contest = Contest(args)
+    rivals = dict[str, Peer]()
     config = contest.model.config
     if args.batch_size == 1 and config.layout.standard:
         rivals |= {name: partial(contest.transformers, n) for name, n in LOOKUPS.items()}

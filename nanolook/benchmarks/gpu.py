@@ -29,7 +29,11 @@ from nanolook.hardware import pick_dtype
 from nanolook.model import Llama
 
 Part = Callable[[Namespace, torch.device], Iterator[Row]]
-SMALL = ModelConfig(64, 32, 48, 4, 2, 1)
+SMALL = ModelConfig(
+    vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=4,
+    num_attention_heads=2, num_key_value_heads=1,
+)  # fmt: skip
+CACHE_SHARE = 0.8  # of a GPU's free memory
 
 
 def tests(args: Namespace, device: torch.device) -> Iterator[Row]:
@@ -59,13 +63,12 @@ def step_call(runner: Runner, batch: int, prefix: int, rows: int) -> Call:
 
 @torch.inference_mode()
 def steps(name: str, args: Namespace, device: torch.device) -> Iterator[Row]:
-    config, dtype = shape_of(name, args), pick_dtype(args.dtype, device)
+    config = shape_of(name, args)
+    dtype = pick_dtype(args.dtype, device)
     prefix, sizes = (8, (1, 3)) if args.small else (512, (1, 2, 4, 8, 16, 30, 64, 128))
     limit = count_parameters(config) * dtype.itemsize / bandwidth(device)
-    runner, peer = (
-        Runner(tuned(config, args, device), 128),
-        peers.random_llama(config, dtype, device),
-    )
+    runner = Runner(tuned(config, args, device), max_rows=128)
+    peer = peers.random_llama(config, dtype, device)
     ids = torch.zeros(1, prefix, dtype=torch.long, device=device)
     cache = peer(ids).past_key_values
 
@@ -84,7 +87,9 @@ def steps(name: str, args: Namespace, device: torch.device) -> Iterator[Row]:
 
 
 def train(args: Namespace, device: torch.device) -> Iterator[Row]:
-    args.batch_size, args.block, args.kernels = *((1, 4) if args.small else (2, 2048)), "triton"
+    args.batch_size = 1 if args.small else 2
+    args.block = 4 if args.small else 2048
+    args.kernels = "triton"
     yield from training.steps(shape_of("1b", args), args, device)
 
 
@@ -95,7 +100,7 @@ def batches(args: Namespace, device: torch.device) -> Iterator[Row]:
     for name, config in layouts.variants(shape, None).items():
         model = tuned(config, args, device)
         torch.cuda.empty_cache()
-        budget = MIB / 25 if args.small else 0.8 * torch.cuda.mem_get_info(device)[0]
+        budget = MIB / 25 if args.small else CACHE_SHARE * torch.cuda.mem_get_info(device)[0]
         batch = layouts.largest_batch(model, length, budget)
         seconds = take_turns(
             {"": step_call(Runner(model), batch, length - 1, 1)}, args.repeats, device

@@ -76,9 +76,11 @@ def prefill_call(model: Llama, ids: list[int], tolerance: float = 0.0) -> Call:
 
 def training_call(model: Llama, batch: int, block: int, dtype: str, kernels: str) -> Call:
     """One whole optimizer step, as train.py takes it."""
-    settings, ids = TrainConfig(dtype=dtype), random_ids(model.config, batch, block + 1)
+    settings = TrainConfig(dtype=dtype)
+    ids = random_ids(model.config, batch, block + 1)
     model.ops.use(fast_paths(kernels, model.device))
-    optimizer, ids = make_optimizer(model, settings), ids.to(model.device)
+    optimizer = make_optimizer(model, settings)
+    ids = ids.to(model.device)
 
     def call() -> None:
         accumulate(model, [(ids[:, :-1], ids[:, 1:])], settings)
@@ -104,7 +106,8 @@ def throughputs(
     def generate(name: str) -> None:
         decoder = decoders[name]
         require(prompt + new <= decoder.runner.context, f"{name}: the lengths exceed its context")
-        prompts, decoder.decode_s = random_ids(decoder.model.config, batches[name], prompt), 0.0
+        prompts = random_ids(decoder.model.config, batches[name], prompt)
+        decoder.decode_s = 0.0
         decoder.generate(prompts.tolist(), Sampling(new, eos=()))
         decoding[name].append(decoder.decode_s)
 
@@ -124,7 +127,8 @@ def throughputs(
 
 
 def throughput(args: Namespace, device: torch.device) -> Result:
-    dtype, length = pick_dtype(args.dtype, device), args.prompt_length + args.max_new_tokens
+    dtype = pick_dtype(args.dtype, device)
+    length = args.prompt_length + args.max_new_tokens
     models = {name: load_model(name, dtype, device) for name in args.ckpt}
     if not models:
         shape = replace(shape_of(args.config), max_position_embeddings=length)
@@ -146,7 +150,9 @@ def costs(
     device: torch.device,
 ) -> list[Row]:  # fmt: skip
     """Prefill and a training step of `step` (rows, tokens), against the first config's."""
-    prefills, steps, dtype = {}, {}, pick_dtype(args.dtype, device)
+    prefills = {}
+    steps = {}
+    dtype = pick_dtype(args.dtype, device)
     for name, config in configs.items():
         model = tune(random_model(config, dtype, device), args.kernels)
         prefills[name] = prefill_call(model, random_ids(config, prompt).tolist())
@@ -167,7 +173,9 @@ def layouts(args: Namespace, device: torch.device) -> Result:
 
 
 def tolerance(args: Namespace, device: torch.device) -> Result:
-    split, dtype, length = held_out(args.ckpt), pick_dtype(args.dtype, device), args.prompt_length
+    split = held_out(args.ckpt)
+    dtype = pick_dtype(args.dtype, device)
+    length = args.prompt_length
     starts = range(split.start, split.stop - length + 1, length)[:8]
     texts = [split.tokens.read(start, start + length).tolist() for start in starts]
     require(texts, "the held-out text is shorter than --prompt-length; lower it")

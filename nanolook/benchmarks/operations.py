@@ -66,8 +66,10 @@ def kernels(args: Namespace, device: torch.device) -> Iterator[Row]:
     new = partial(
         torch.randn, dtype=pick_dtype(args.dtype, device), device=device, requires_grad=True
     )
-    x, positions = new(1, rows, width), torch.arange(rows, device=device)[None]
-    gate, cos_sin = new(rows, inner), rope.rotation(positions, ModelConfig(head_dim=64))
+    x = new(1, rows, width)
+    positions = torch.arange(rows, device=device)[None]
+    gate = new(rows, inner)
+    cos_sin = rope.rotation(positions, ModelConfig(head_dim=64))
     cases: dict[str, tuple[Any, Any, tuple[Any, ...], int]] = {  # and the bytes that it must move
         "rmsnorm": (rmsnorm.rms_norm_triton, rmsnorm.rms_norm,
                     (x, new(width), 1e-5, new(1, rows, width)), 4 * x.nbytes),
@@ -97,12 +99,16 @@ def attention(args: Namespace, device: torch.device) -> Iterator[Row]:
     new = partial(torch.randn, dtype=pick_dtype(args.dtype, device), device=device)
     sizes = [(30, 2048, 32, 32, 128), (30, 2048, 32, 4, 64), (1, 2048, 32, 32, 128)]
     for rows, prefix, heads, kv_heads, size in [(3, 20, 2, 1, 16)] if args.small else sizes:
-        q, slots = new(1, rows, heads, size), prefix + rows
+        q = new(1, rows, heads, size)
+        slots = prefix + rows
         keys, values = new(2, 1, kv_heads, slots, size)
         depth = torch.arange(rows, device=device)[None]
-        lengths, leave, at = depth[:, :1] + prefix, torch.full_like(depth, rows), depth + prefix
+        lengths = depth[:, :1] + prefix
+        leave = torch.full_like(depth, rows)
+        at = depth + prefix
         mask = TreeMask(Rule(), Ring(0, slots), lengths, at, depth, leave, at, depth)
-        visible, qkv = mask.dense[0][0], (q.transpose(1, 2), keys, values)
+        visible = mask.dense[0][0]
+        qkv = (q.transpose(1, 2), keys, values)
 
         def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor, prefix: int = prefix) -> Tensor:
             return j <= i + prefix

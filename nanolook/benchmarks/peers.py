@@ -45,14 +45,17 @@ class Stopwatch:
 
 
 def generate(model: Any, prompt: list[int], settings: Sampling, lookup: int | None) -> Completion:
-    watch, ids = Stopwatch(), torch.tensor([prompt], device=model.device)
+    watch = Stopwatch()
+    ids = torch.tensor([prompt], device=model.device)
     sampling = {"temperature": settings.temperature, "top_k": 0} if settings.temperature else {}
     text = model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=settings.max_new_tokens,
         do_sample=bool(sampling), prompt_lookup_num_tokens=lookup, streamer=watch, **sampling,
     )  # fmt: skip
-    started, first, last = *watch.times[:2], watch.times[-1]
-    new, steps = text[0, len(prompt) :].tolist(), len(watch.times) - 2
+    started, first = watch.times[:2]
+    last = watch.times[-1]
+    new = text[0, len(prompt) :].tolist()
+    steps = len(watch.times) - 2
     return Completion(0, new, steps=steps, prefill_s=first - started, decode_s=last - first)
 
 

@@ -16,6 +16,9 @@ from nanolook.decoding.generation import Completion, Sampling
 
 Peer = Callable[[list[int], Completion], Completion]  # from a prompt, and plain decoding's result
 Rounds = list[list[Completion]]  # for each repeat, one a prompt
+LOOP_GRAM = 8
+LOOP_SHARE = 0.25  # a text loops if more of its N-grams of that length are repeats
+WARM_UP_TOKENS = 8
 
 
 def in_lockstep(
@@ -24,7 +27,8 @@ def in_lockstep(
     """Whoever has emitted least goes next, so all meet the same noise within milliseconds."""
     running = {name: decoder.run(prompts, settings) for name, decoder in decoders.items()}
     before = {name: decoder.decode_s for name, decoder in decoders.items()}
-    emitted, done = Counter[str](), {name: list[Completion]() for name in decoders}
+    emitted = Counter[str]()
+    done = {name: list[Completion]() for name in decoders}
     while running:
         name = min(running, key=emitted.__getitem__)
         event = next(running[name], None)
@@ -48,7 +52,8 @@ def race(
     peers: Mapping[str, Peer] | None = None,
 ) -> dict[str, Rounds]:
     """`ours` starts with "plain". Each round has new decoders, so no table has seen a prompt."""
-    peers, warm_up = peers or {}, replace(settings, max_new_tokens=min(8, settings.max_new_tokens))
+    peers = peers or {}
+    warm_up = replace(settings, max_new_tokens=min(WARM_UP_TOKENS, settings.max_new_tokens))
     done = in_lockstep({name: make() for name, make in ours.items()}, prompts[:1], warm_up)
     for peer in peers.values():
         peer(prompts[0], done["plain"][0])
@@ -74,9 +79,8 @@ def rates(rounds: Rounds, chosen: Sequence[int]) -> list[float]:
 
 
 def loops(ids: list[int]) -> bool:
-    """Over a quarter of its 8-grams are repeats."""
-    grams = [tuple(ids[i : i + 8]) for i in range(len(ids) - 7)]
-    return len(set(grams)) < 0.75 * len(grams)
+    grams = [tuple(ids[i : i + LOOP_GRAM]) for i in range(len(ids) - LOOP_GRAM + 1)]
+    return len(set(grams)) < (1 - LOOP_SHARE) * len(grams)
 
 
 def shared(a: Completion, b: Completion) -> int:
@@ -85,10 +89,12 @@ def shared(a: Completion, b: Completion) -> int:
 
 
 def standings(results: dict[str, Rounds], chosen: Sequence[int] | None = None) -> list[Row]:
-    plain, rows = results["plain"], []
+    plain = results["plain"]
+    rows = []
     chosen = range(len(plain[0])) if chosen is None else chosen
     for name, rounds in results.items():
-        done, speeds = [each[i] for each in rounds for i in chosen], rates(rounds, chosen)
+        done = [each[i] for each in rounds for i in chosen]
+        speeds = rates(rounds, chosen)
         steps = max(sum(c.steps for c in done), 1)
         row = {
             "system": name,

@@ -60,9 +60,12 @@ def train_all(args: Namespace) -> dict[str, Path]:
 def convergence(model: Llama, split: Split) -> list[Row]:
     """How far the top producer's K/V are from the exact ones after each number of passes."""
     ids, targets = split.batch(range(min(32, len(split))), model.device)
-    stack, span, rows = model.model, model.config.layout.spans[0], []
+    stack = model.model
+    span = model.config.layout.spans[0]
+    rows = []
     text = Text.at(torch.arange(ids.shape[1], device=ids.device)[None], model.config, model.ops)
-    x, below = stack.embed_tokens(ids), dict[int, KV]()
+    x = stack.embed_tokens(ids)
+    below = dict[int, KV]()
     for i in range(span[0]):
         x = stack.layer(i, x, text, below)
     exact = dict(below)
@@ -80,7 +83,9 @@ def convergence(model: Llama, split: Split) -> list[Row]:
 
 def drafting(name: str, model: Llama, split: Split, args: Namespace) -> list[Row]:
     """Each prompt is the first half of a held-out row. The model writes the second half."""
-    count, half, rows = min(args.prompt_count, len(split)), split.block // 2, []
+    count = min(args.prompt_count, len(split))
+    half = split.block // 2
+    rows = []
     ids = split.batch([i * len(split) // count for i in range(count)], model.device)[0]
     modes = {"plain": (Drafter, 0), "lookahead": (Lookahead, 0), "auto": (Adaptive, 0)}
     if model.config.layout.spans:
@@ -106,8 +111,11 @@ def drafting(name: str, model: Llama, split: Split, args: Namespace) -> list[Row
 
 
 def study(args: Namespace, device: torch.device) -> Result:
-    runs, rows, tables = train_all(args), list[Row](), dict[str, list[Row]]()
-    split, dtype = held_out(runs["standard"]), pick_dtype(args.dtype, device)
+    runs = train_all(args)
+    rows = list[Row]()
+    tables = dict[str, list[Row]]()
+    split = held_out(runs["standard"])
+    dtype = pick_dtype(args.dtype, device)
     require(len(split), "the study needs held-out text; set data.holdout above 0")
     models = {name: load_model(folder, device=device) for name, folder in runs.items()}
     tables["K/V convergence of lckv"] = convergence(models["lckv"], split)
@@ -120,7 +128,8 @@ def study(args: Namespace, device: torch.device) -> Result:
 
     step = load_config(args.config, args.overrides).train.batch_size, split.block
     timed = costs({name: m.config for name, m in models.items()}, split.block, step, args, device)
-    prompt, budget = max(split.block // 8, 1), args.memory * MIB
+    prompt = max(split.block // 8, 1)
+    budget = args.memory * MIB
     batches = {name: largest_batch(model, split.block, budget) for name, model in models.items()}
     served = throughputs(models, prompt, split.block - prompt, batches, args.repeats)
     for row, times, serving in zip(rows, timed, served, strict=True):

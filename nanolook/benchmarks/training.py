@@ -28,7 +28,8 @@ def step_of(system: str, shape: ModelConfig, args: Namespace, device: torch.devi
     if system == "nanolook":
         model = random_model(shape, torch.float32, device)
         return training_call(model, args.batch_size, args.block, args.dtype, args.kernels)
-    peer, settings = peers.random_llama(shape, torch.float32, device), TrainConfig(dtype=args.dtype)
+    peer = peers.random_llama(shape, torch.float32, device)
+    settings = TrainConfig(dtype=args.dtype)
     optimizer = make_optimizer(peer.train(), settings)
     ids = random_ids(shape, args.batch_size, args.block).to(device)
 
@@ -70,13 +71,15 @@ def prepare(folder: Path, mib: float) -> float:
     with open(folder / "corpus.txt", "wb") as file:
         while file.tell() < mib * MIB:
             file.write(next(lines).encode())
-    tokenizer, started = PieceTokenizer(folder / "tokenizer.model"), time.perf_counter()
+    tokenizer = PieceTokenizer(folder / "tokenizer.model")
+    started = time.perf_counter()
     tokenize([folder / "corpus.txt"], tokenizer, "text", folder)
     return time.perf_counter() - started
 
 
 def train(args: Namespace, device: torch.device) -> Result:
-    shape, preparing = shape_of(args.config), []
+    shape = shape_of(args.config)
+    preparing = []
     rows = steps(shape, args, device)
     for row in rows:
         row["peak MiB"] = alone(two_steps, row["system"], shape, args, device)[1]

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from nanolook.model import Llama
     from nanolook.text.tokenizer import Tokenizer
 
+SINK = 4  # tokens, as StreamingLLM advises
+
 
 def add_device_flags(parser: ArgumentParser, dtype: str = "auto") -> None:
     add = parser.add_argument_group("hardware").add_argument
@@ -31,7 +33,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add_device_flags(parser)
     add = parser.add_argument_group("cache").add_argument
     add("--window", type=int, help="see only this many recent tokens: endless, in constant memory")
-    add("--sink", type=int, help="with --window, also see this many first tokens; default 4")
+    add("--sink", type=int, help=f"with --window, also see this many first tokens; default {SINK}")
     add("--sequential", action="store_true", help="cyclic layouts: read text token by token")
     add("--tolerance", type=float, default=0.0, help="cyclic layouts: end passes at this change")
 
@@ -42,7 +44,7 @@ def streaming_of(args: Namespace) -> Streaming | None:
     require(args.sink is None or args.window is not None, "--sink needs --window too")
     if args.window is None:
         return None
-    return Streaming(4 if args.sink is None else args.sink, args.window)
+    return Streaming(SINK if args.sink is None else args.sink, args.window)
 
 
 def prefill_of(args: Namespace) -> Prefill:
@@ -74,7 +76,8 @@ def read_prompts(path: Path) -> list[tuple[str, str | list[int], str]]:
     """For each line: its place, its text or ids, and its category."""
     prompts: list[tuple[str, str | list[int], str]] = []
     for where, record in read_json_lines(path):
-        text, ids = record.get("prompt"), record.get("ids")
+        text = record.get("prompt")
+        ids = record.get("ids")
         category = str(record.get("category", "other"))
         require(text is None or ids is None, f'{where}: has both "prompt" and "ids"; keep one')
         if isinstance(text, str):

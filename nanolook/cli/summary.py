@@ -21,7 +21,8 @@ def cache_bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
 
 def describe(config: ModelConfig, dtype: torch.dtype) -> str:
     standard = config.with_layout()
-    weights, all_weights = count_parameters(config), count_parameters(standard)
+    weights = count_parameters(config)
+    all_weights = count_parameters(standard)
     cache, all_cache = (cache_bytes_per_token(each, dtype) for each in (config, standard))
     size = f"{weights / 1e6:,.2f}M parameters"
     memory = f"cache {format_bytes(cache)} a token in {str(dtype).removeprefix('torch.')}"

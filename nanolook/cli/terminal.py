@@ -10,7 +10,8 @@ from nanolook.decoding.generation import Completion, Token
 from nanolook.errors import notice
 from nanolook.hardware import format_bytes
 
-GREEN, RESET = "\x1b[32m", "\x1b[0m"
+GREEN = "\x1b[32m"
+RESET = "\x1b[0m"
 JSON_KEYS = ("text", "ids", "steps", "passes", "prefill_s", "decode_s", "finish")
 
 
@@ -23,7 +24,8 @@ class Printer:
     """Prints in input order: the first unfinished prompt streams, and later ones wait."""
 
     def __init__(self, as_json: bool, as_ids: bool, echoes: list[str]) -> None:
-        self.as_json, self.as_ids = as_json, as_ids
+        self.as_json = as_json
+        self.as_ids = as_ids
         self.colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         self.waiting = [["" if as_json else harmless(echo)] for echo in echoes]
         self.done: dict[int, Completion] = {}
@@ -47,7 +49,8 @@ class Printer:
 
     def statistics(self, decoder: Decoder, seconds: float) -> None:
         done = self.done.values()
-        tokens, steps = sum(len(each.ids) for each in done), sum(each.steps for each in done)
+        tokens = sum(len(each.ids) for each in done)
+        steps = sum(each.steps for each in done)
         decoded = sum(len(each.ids[1:]) for each in done)  # each first token came from the prefill
         figures = [f"{tokens} tokens", f"{steps} steps"]
         if steps:

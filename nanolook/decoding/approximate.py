@@ -22,7 +22,8 @@ def last_seen(text: list[int], oldest: int, before: int | None, token: int) -> i
 
 
 def warm_start(cache: KVCache, ops: Ops, trees: Sequence[Tree], texts: Sequence[list[int]]) -> None:
-    layout, moves = cache.config.layout, []
+    layout = cache.config.layout
+    moves = []
     held = min([SEARCH, *(ring.size - ring.pinned - cache.room for ring in cache.wrapping)])
     for b, (tree, text) in enumerate(zip(trees, texts, strict=True)):
         length = cache.lengths[b]

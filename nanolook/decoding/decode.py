@@ -117,9 +117,8 @@ class Runner:
                 len(chunk), wanted, wanted < len(chunk), passes, sequence, settings.tolerance
             )
             chain = Tree.chain(chunk, wanted)
-            logits = self.call(
-                pack([chain], [self.cache.lengths[sequence]], len(chunk), wanted), plan
-            )
+            packed = pack([chain], [self.cache.lengths[sequence]], len(chunk), wanted)
+            logits = self.call(packed, plan)
             self.cache.commit([range(len(chunk))], sequence)
             if wanted:
                 yield logits[0]
@@ -209,7 +208,8 @@ class Decoder:
         if not encoded:
             return
         self.reserve(encoded, settings)
-        waiting, repeats = deque(enumerate(encoded)), Counter[tuple[int, ...]]()
+        waiting = deque(enumerate(encoded))
+        repeats = Counter[tuple[int, ...]]()
         active: list[Generation] = []  # active[b] owns sequence b of the cache
         while waiting or active:
             if waiting and len(active) < self.batch_size:
@@ -253,7 +253,8 @@ class Decoder:
 
     def reserve(self, prompts: Sequence[list[int]], settings: Sampling) -> None:
         longest = max(prompts, key=len)
-        batch, length = min(self.batch_size, len(prompts)), self.last_length(longest, settings)
+        batch = min(self.batch_size, len(prompts))
+        length = self.last_length(longest, settings)
         self.runner.reserve(batch, length, len(longest), self.keep_cache)
 
     def last_length(self, prompt: list[int], settings: Sampling) -> int:
@@ -261,13 +262,16 @@ class Decoder:
         return length if self.runner.streaming else min(length, self.runner.context)
 
     def prefill(self, generation: Generation, sequence: int) -> Token:
-        started, text, shared = time.perf_counter(), generation.text, 0
+        started = time.perf_counter()
+        text = generation.text
+        shared = 0
         if self.keep_cache:  # the last token always runs again, for its logits
             most = min(len(self.last_text), len(text) - 1)
             shared = next((i for i in range(most) if text[i] != self.last_text[i]), most)
         kept = self.runner.cache.rewind(sequence, shared)
         self.last_text = text
-        top_k, predicted = self.drafter.prompt_top_k, list[Prediction]()
+        top_k = self.drafter.prompt_top_k
+        predicted = list[Prediction]()
         for logits in self.runner.feed(sequence, text[kept:], all_logits=bool(top_k)):
             if top_k:
                 tokens, shares = likeliest(logits, top_k)
@@ -345,7 +349,8 @@ def walk(tree: Tree, choose: Callable[[int], int]) -> tuple[list[int], list[int]
     """Follows candidates while they are the model's own choice. Returns the rows reached, and the
     token chosen after each. No choice looks at the guesses, which is why the output is exact.
     """
-    rows, tokens = [0], [choose(0)]
+    rows = [0]
+    tokens = [choose(0)]
     while tokens[-1] in tree.candidates[rows[-1]]:
         rows.append(tree.candidates[rows[-1]][tokens[-1]])
         tokens.append(choose(rows[-1]))

@@ -11,13 +11,17 @@ from nanolook.decoding.generation import Sampling
 from nanolook.errors import UserError, require
 from nanolook.measuring.scoring import block_scores
 
+MAX_GEN_TOKS = 256  # the harness's own default
+
 
 class HarnessModel(TemplateLM):
     def __init__(self, decoder: Decoder, eos: Sequence[int], max_length: int | None = None) -> None:
         super().__init__()
         if decoder.tokenizer is None:
             raise UserError("tasks need a tokenizer, and the checkpoint has none")
-        self.decoder, self.codec, self.eos = decoder, decoder.tokenizer, eos
+        self.decoder = decoder
+        self.codec = decoder.tokenizer
+        self.eos = eos
         self.max_length = min(max_length or decoder.runner.context, decoder.runner.context)
 
     @property
@@ -79,7 +83,7 @@ class HarnessModel(TemplateLM):
         until = given.get("until") or ()
         temperature = given.get("temperature", 1.0 if given.get("do_sample") else 0.0)
         return Sampling(
-            given.get("max_gen_toks", given.get("max_new_tokens", 256)),
+            given.get("max_gen_toks", given.get("max_new_tokens", MAX_GEN_TOKS)),
             0.0 if given.get("do_sample") is False else temperature,
             given.get("top_k", 0),
             given.get("top_p", 1.0),

@@ -24,7 +24,8 @@ def block_scores(
         with model.evaluating():
             all_logits = model(ids[:, :-1], sequential)
         for block, row, logits in zip(batch, ids, all_logits, strict=True):
-            logits, targets = logits[: len(block) - 1].float(), row[1 : len(block)]
+            logits = logits[: len(block) - 1].float()
+            targets = row[1 : len(block)]
             losses = F.cross_entropy(logits, targets, reduction="none")
             scores.append((losses.cpu(), (logits.max(1).indices == targets).cpu()))
     return scores
@@ -35,9 +36,12 @@ def stream_losses(runner: Runner, ids: Sequence[int]) -> Tensor:
     """The loss of every token but the first, read as a prompt is."""
     runner.reserve(1, len(ids), len(ids))
     runner.cache.rewind(0, 0)
-    targets, losses, done = torch.tensor(ids[1:], device=runner.model.device), [], 0
+    targets = torch.tensor(ids[1:], device=runner.model.device)
+    losses = []
+    done = 0
     for logits in runner.feed(0, ids[:-1], all_logits=True):
-        chunk, done = targets[done : done + len(logits)], done + len(logits)
+        chunk = targets[done : done + len(logits)]
+        done = done + len(logits)
         losses += F.cross_entropy(logits.float(), chunk, reduction="none").tolist()
     return torch.tensor(losses)
 

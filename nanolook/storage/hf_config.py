@@ -67,7 +67,8 @@ def from_hugging_face(stored: dict[str, Any]) -> ModelConfig:
 
 def to_hugging_face(config: ModelConfig) -> dict[str, Any]:
     """A standard layout is a plain `llama`; any other is `lckv-llama`, in the index notation."""
-    layout, eos = config.layout, list(config.eos_token_id)
+    layout = config.layout
+    eos = list(config.eos_token_id)
     stored = {
         "format_version": FORMAT_VERSION,
         "model_type": "llama",

@@ -13,9 +13,10 @@ import tokenizers
 from nanolook.errors import UserError, first_line, require
 from nanolook.storage.files import read_json, read_text, replacing, write_json
 
-FILES = (
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "chat_template.jinja"),
+MAIN_FILES = ("tokenizer.json", "tokenizer.model")  # the first is preferred
+SIDE_FILES = (
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    "chat_template.jinja",
 )
 SPACE_MARK = "▁"  # SentencePiece's stand-in for a space
 MAX_PENDING = 64  # tokens; bytes that have made no character by then never will
@@ -34,9 +35,10 @@ class Tokenizer:
         self.settings = read_json(config) if config.exists() else {}
         self.fingerprint = hashlib.sha256(path.read_bytes()).hexdigest()
         # Held in memory, so that saving never depends on the folder that they came from.
-        beside = [self.folder / name for name in FILES[2:]]
+        beside = [self.folder / name for name in SIDE_FILES]
         self.files = {file.name: file.read_bytes() for file in beside if file.exists()}
-        self.files[FILES[path.suffix != ".json"]] = path.read_bytes()
+        name = "tokenizer.json" if path.suffix == ".json" else "tokenizer.model"
+        self.files[name] = path.read_bytes()
 
     def spelling(self, role: str) -> str:
         """Of `bos`, `eos`, `unk` or `pad`."""
@@ -67,12 +69,14 @@ class Tokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         """Plain text that follows a line break: it gets no start-of-text space."""
-        before, ids = self.encode_plain("\n"), self.encode_plain("\n" + text)
+        before = self.encode_plain("\n")
+        ids = self.encode_plain("\n" + text)
         return ids[len(before) :] if ids[: len(before)] == before else self.encode_plain(text)
 
     def encode(self, text: str) -> list[int]:
         """A prompt: with BOS where the tokenizer asks for it."""
-        ids, bos = self.encode_marked(text), self.bos_id
+        ids = self.encode_marked(text)
+        bos = self.bos_id
         wanted = self.settings.get("add_bos_token", self.add_bos) and bos is not None
         return [bos, *ids] if wanted and bos is not None and ids[:1] != [bos] else ids
 
@@ -164,7 +168,9 @@ class TextStream:
     """Tokens to text as they come: whole characters only, and nothing of a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
-        self.decode, self.stop, self.stopped = tokenizer.decode, stop, False
+        self.decode = tokenizer.decode
+        self.stop = stop
+        self.stopped = False
         # A token's text depends on what precedes it (a leading space), so some context is kept.
         self.context = list(prompt[-1:])
         if "\ufffd" in self.decode(self.context):
@@ -175,7 +181,8 @@ class TextStream:
     def push(self, token: int | None, last: bool) -> str:
         """The text that is now certain. With `last`, all that is left."""
         self.pending += [] if token is None else [token]
-        before, text = self.decode(self.context), self.decode(self.context + self.pending)
+        before = self.decode(self.context)
+        text = self.decode(self.context + self.pending)
         new = text[len(before) :] if text.startswith(before) else self.decode(self.pending)
         complete = last or not new.endswith("\ufffd") or len(self.pending) >= MAX_PENDING
         text = self.held + (new if complete else new.rstrip("\ufffd"))
@@ -195,7 +202,7 @@ class TextStream:
 
 def load_tokenizer(path: Path) -> Tokenizer | None:
     """From a tokenizer's file or a folder. None if the folder has none."""
-    found = [path] if path.is_file() else [path / n for n in FILES[:2] if (path / n).exists()]
+    found = [path] if path.is_file() else [path / n for n in MAIN_FILES if (path / n).exists()]
     if not found:
         return None
     try:

@@ -16,6 +16,7 @@ from nanolook.text.tokenizer import Tokenizer
 
 PIECE = 1 << 16  # a document is tokenized in pieces of about this many characters
 TOKENIZER_SAMPLE = 4 << 20  # characters
+PASSAGE = 1024  # characters, of each part of that sample
 NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 
 
@@ -74,7 +75,8 @@ def pieces(lines: Iterable[str]) -> Iterator[str]:
         # No token spans a line break before unindented text, so wait a while for such a place.
         if size >= PIECE and (not line[0].isspace() or size >= 2 * PIECE):
             yield "".join(held)
-            held, size = [], 0
+            held = []
+            size = 0
         held.append(line)
         size += len(line)
     if held:
@@ -94,14 +96,16 @@ def file_tokens(path: Path, tokenizer: Tokenizer, text_key: str = "text") -> Ite
 def tokenizer_sample(files: Sequence[Path], text_key: str) -> list[str]:
     """Short passages, spread evenly over the corpus and bounded in total."""
     sample: list[str] = []
-    stride, count, size = 1, 0, 1024
+    stride = 1
+    count = 0
     for path in files:
         for piece in itertools.chain.from_iterable(documents(path, text_key)):
-            for start in range(0, len(piece), size):
+            for start in range(0, len(piece), PASSAGE):
                 if count % stride == 0:
-                    sample.append(piece[start : start + size])
+                    sample.append(piece[start : start + PASSAGE])
                 count += 1
-                if len(sample) * size > 2 * TOKENIZER_SAMPLE:
-                    sample, stride = sample[::2], 2 * stride
+                if len(sample) * PASSAGE > 2 * TOKENIZER_SAMPLE:
+                    sample = sample[::2]
+                    stride = 2 * stride
     require(any(map(str.strip, sample)), "the corpus is empty; point data.train at some text")
     return sample

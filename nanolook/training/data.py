@@ -31,7 +31,8 @@ class Tokens:
         self.digest: str = index["sha256"]
         self.shards = []
         for name, count in index["shards"].items():
-            path, dtype = folder / name, np.dtype(index["dtype"])
+            path = folder / name
+            dtype = np.dtype(index["dtype"])
             whole = path.exists() and path.stat().st_size == count * dtype.itemsize
             require(whole, f"{path} is truncated or missing; delete {folder} to make it again")
             self.shards.append(np.memmap(path, dtype, "r"))
@@ -69,12 +70,14 @@ def tokenize(files: Sequence[Path], tokenizer: Tokenizer, text_key: str, cache: 
 def write_shards(files: Sequence[Path], tokenizer: Tokenizer, text_key: str, folder: Path) -> None:
     dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
     shards: dict[str, int] = {}
-    digest, total = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    total = 0
     with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, disable=None) as progress:
         for number, path in enumerate(files, 1):
             progress.set_postfix_str(f"file {number} of {len(files)}", refresh=False)
             for ids in file_tokens(path, tokenizer, text_key):
-                name, content = f"{total // SHARD_TOKENS:05}.bin", np.array(ids, dtype).tobytes()
+                name = f"{total // SHARD_TOKENS:05}.bin"
+                content = np.array(ids, dtype).tobytes()
                 if ids:
                     with open(folder / name, "ab") as shard:
                         shard.write(content)
@@ -128,7 +131,8 @@ def training_files(config: DataConfig) -> list[Path]:
 
 def load_splits(config: DataConfig, tokenizer: Tokenizer, cache: Path) -> tuple[Split, Split]:
     """Training and validation rows. There may be none of the latter."""
-    block, bos = config.block_size, tokenizer.bos_id if config.bos_each_row else None
+    block = config.block_size
+    bos = tokenizer.bos_id if config.bos_each_row else None
     require(bos is not None or not config.bos_each_row, "bos_each_row: the tokenizer has no BOS")
     tokens = tokenize(training_files(config), tokenizer, config.text_key, cache)
     end = len(tokens)

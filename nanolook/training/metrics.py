@@ -12,7 +12,9 @@ from nanolook.storage.files import replacing
 class Metrics:
     def __init__(self, folder: Path, step: int, steps: int, tensorboard: bool) -> None:
         """Drops the records after `step`: a resumed run writes them again."""
-        self.path, self.steps, self.board = folder / "metrics.jsonl", steps, None
+        self.path = folder / "metrics.jsonl"
+        self.steps = steps
+        self.board = None
         lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
         whole = [line for line in lines if line.endswith(b"}\n")]
         with replacing(self.path) as partial:

@@ -23,7 +23,7 @@ from nanolook.model import Llama
 from nanolook.storage.files import read_json, write_json
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
-from nanolook.text.tokenizer import FILES, Tokenizer, load_tokenizer, train_tokenizer
+from nanolook.text.tokenizer import MAIN_FILES, Tokenizer, load_tokenizer, train_tokenizer
 from nanolook.training.corpus import tokenizer_sample
 from nanolook.training.data import training_files
 from nanolook.training.parallel import World, gather_weights
@@ -33,9 +33,12 @@ from nanolook.training.run_state import save_state, saved_states
 class Run:
     def __init__(self, config: Config, world: World) -> None:
         """Settles the tokenizer and the model's config, for a new run or a resumed one."""
-        self.config, self.world, self.folder = config, world, Path(str(config.train.out_dir))
+        self.config = config
+        self.world = world
+        self.folder = Path(str(config.train.out_dir))
         self.state = next(reversed(saved_states(self.folder)), None)
-        record_path, init_from = self.folder / "run.json", config.train.init_from
+        record_path = self.folder / "run.json"
+        init_from = config.train.init_from
         require(
             record_path.exists() or not (self.folder / "config.json").exists(),
             f"{self.folder} holds a checkpoint that is not a run; choose another train.out_dir",
@@ -78,11 +81,12 @@ class Run:
         name = name or self.folder / "tokenizer"  # the leader has just trained it
         tokenizer = load_tokenizer(Path(name) if Path(name).is_file() else find_folder(name, False))
         if tokenizer is None:
-            raise UserError(f"{name} has no {' or '.join(FILES[:2])}; set data.tokenizer")
+            raise UserError(f"{name} has no {' or '.join(MAIN_FILES)}; set data.tokenizer")
         return tokenizer
 
     def resolve_model_config(self) -> ModelConfig:
-        given, tokenizer = self.config.model, self.tokenizer
+        given = self.config.model
+        tokenizer = self.tokenizer
         if self.base is None:
             eos = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
             implied: dict[str, Any] = {"bos_token_id": tokenizer.bos_id, "eos_token_id": eos}
@@ -93,7 +97,8 @@ class Run:
         else:
             config = replace(self.base, **given)
         tokenizer.require_fits(config.vocab_size)
-        block, context = self.config.data.block_size, config.max_position_embeddings
+        block = self.config.data.block_size
+        context = config.max_position_embeddings
         require(
             block <= context,
             f"data.block_size ({block}) is over model.max_position_embeddings ({context})",
@@ -102,17 +107,19 @@ class Run:
 
     def require_same(self, record: dict[str, Any]) -> None:
         was = to_hugging_face(from_hugging_face(record["model"]))
-        now, mend = self.record["model"], "change it back, or choose another train.out_dir"
+        now = self.record["model"]
+        hint = "change it back, or choose another train.out_dir"
         for key in ["layer_types", *was, *now]:
             if was.get(key) != now.get(key):
                 change = f"model.{key}={was.get(key)}, not {now.get(key)}"
-                raise UserError(f"the run in {self.folder} has {change}; {mend}")
+                raise UserError(f"the run in {self.folder} has {change}; {hint}")
         same = record["tokenizer"] == self.tokenizer.fingerprint
-        require(same, f"the run in {self.folder} has another tokenizer; {mend}")
+        require(same, f"the run in {self.folder} has another tokenizer; {hint}")
 
     def initial_model(self) -> Llama:
         """On the CPU, the same in every process. A saved state is loaded over it later."""
-        settings, cpu = self.config.train, torch.device("cpu")
+        settings = self.config.train
+        cpu = torch.device("cpu")
         with torch.device("meta"):
             nbytes = sum(weight.nbytes for weight in Llama(self.model_config).parameters())
         require_memory(nbytes, cpu, "the model", "give the model section a smaller shape")

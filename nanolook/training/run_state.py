@@ -23,10 +23,14 @@ from nanolook.training.parallel import World
 FILES = 32  # a file is held in memory whole while it is written or read, so use many
 
 
+def _step_of(state: Path) -> str:
+    return state.name.removeprefix("state-")
+
+
 def saved_states(out_dir: Path) -> list[Path]:
     """Oldest first."""
-    folders = [path for path in out_dir.glob("state-*") if path.name[6:].isdigit()]
-    return sorted(folders, key=lambda path: int(path.name[6:]))
+    folders = [path for path in out_dir.glob("state-*") if _step_of(path).isdigit()]
+    return sorted(folders, key=lambda path: int(_step_of(path)))
 
 
 def state_tensors(model: Llama, optimizer: torch.optim.AdamW) -> dict[str, Tensor]:
@@ -59,11 +63,14 @@ def save_state(
     progress: dict[str, Any],
     world: World,
 ) -> None:
-    partial, tensors = out_dir / "state.partial", state_tensors(model, optimizer)
+    partial = out_dir / "state.partial"
+    tensors = state_tensors(model, optimizer)
     with world.leader_first():
         if world.leads:
             shutil.rmtree(partial, ignore_errors=True)
-    total, so_far, file_of = sum(t.numel() for t in tensors.values()), 0, {}
+    total = sum(t.numel() for t in tensors.values())
+    so_far = 0
+    file_of = {}
     for name, tensor in tensors.items():
         file_of[name] = 1 + FILES * so_far // total
         so_far += tensor.numel()
@@ -88,7 +95,8 @@ def load_state(folder: Path, model: Llama, optimizer: torch.optim.AdamW) -> dict
     """Fills the model and the optimizer, and returns the progress."""
     progress = read_json(folder / "progress.json")
     require_format(progress.pop("format_version", None), folder)
-    tensors, reader = state_tensors(model, optimizer), dcp.HuggingFaceStorageReader(str(folder))
+    tensors = state_tensors(model, optimizer)
+    reader = dcp.HuggingFaceStorageReader(str(folder))
     failure = "the saved run is damaged ({}); start a new one with train.init_from=OUT_DIR"
     transfer(lambda: dcp.load(tensors, storage_reader=reader), failure)
     return progress
