@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -107,6 +108,12 @@ class Oracle(Drafter):
         tree.guess([0, 0])
         tree.guess(self.answer[len(text) :][:5])
         return tree
+
+
+def copy_source(folder):
+    """The working tree, with its links and its uncommitted edits."""
+    unwanted = shutil.ignore_patterns(".*", "out", "data", "dist", "tests", "docs", "__pycache__")
+    return shutil.copytree(ROOT, folder, symlinks=True, ignore=unwanted)
 
 
 def command(script, *args):

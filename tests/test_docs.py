@@ -33,7 +33,7 @@ def users_files(tmp_path, monkeypatch, corpus, trained):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
     Path("corpus.txt").write_bytes(corpus.read_bytes()[:4000])
     Path("prompts.jsonl").write_text('{"prompt": "def"}\n{"ids": [1, 5]}\n')
-    shutil.copy(ROOT / "configs/tiny.yaml", "config.yaml")
+    shutil.copy(ROOT / "config.yaml", "config.yaml")
     shutil.copytree(trained, "model")
 
 

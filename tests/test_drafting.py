@@ -9,8 +9,9 @@ from helpers import LAYOUTS, ROOT, Oracle, tiny_model
 from nanolook.decoding.approximate import warm_start
 from nanolook.decoding.decode import Decoder, Prefill, walk
 from nanolook.decoding.generation import Sampling
-from nanolook.drafters.adaptive import WIDTH, Adaptive
-from nanolook.drafters.draft import Prediction, Tree
+from nanolook.drafters.adaptive import WIDTH, WINDOW_W, Adaptive
+from nanolook.drafters.draft import Drafter, Prediction, Tree
+from nanolook.errors import UserError
 from nanolook.examples.copy_drafter import CopyDrafter
 
 
@@ -120,3 +121,72 @@ def test_a_warm_start_turns_keys_to_their_new_position():
     guessed = torch.stack(runner.cache.kv[1])[..., 4:7, :].clone()
     runner.step([tree])
     torch.testing.assert_close(guessed, torch.stack(runner.cache.kv[1])[..., 4:7, :])
+
+
+def test_one_pass_is_exact_where_the_warm_start_is():
+    model, embedded = tiny_model(**LAYOUTS["lckv"]), []
+    model.model.embed_tokens.register_forward_hook(lambda _, x, out: embedded.append(out))
+    top = model.model.layers[2].self_attn
+    for projection in (top.k_proj, top.v_proj):  # so that its K/V depend on the token alone
+        projection.register_forward_pre_hook(lambda *_: 9 * embedded[-1])
+    prompt, settings = [*range(12), 0], Sampling(40, temperature=1.0)
+    (plain,) = Decoder(model).generate([prompt], settings)
+    decoder = Decoder(model, None, Oracle(prompt + plain.ids), approximate=1)
+    (done,) = decoder.generate([prompt], settings)
+    assert done.ids == plain.ids and done.passes < 10
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_what_one_prompt_taught_serves_the_next_only_if_kept(keep):
+    model = tiny_model(vocab_size=2000, initializer_range=0.5)  # its text does not loop
+    decoder = Decoder(model, None, Adaptive(rows=8, keep=keep))
+    first, again = (decoder.generate([[1, 2, 3]], Sampling(30))[0].steps for _ in range(2))
+    assert again < first / 2 if keep else again == first
+
+
+def test_autos_window_gets_idle_rows_and_its_grams_become_guesses():
+    drafter, text = Adaptive(rows=16), [*range(20)]
+    drafter.start(text)
+    (tree,) = drafter.propose_batch([drafter], [text], [9])
+    top = [row for row in tree.wanted if row not in tree.candidates]
+    assert len(top) == WINDOW_W
+    text.append(tree.tokens[top[0]])
+    predicted = {row: Prediction([777 if row in top else text[-1]], [1.0]) for row in tree.wanted}
+    drafter.observe(text, tree, predicted)
+    (tree,) = drafter.propose_batch([drafter], [text], [9])
+    assert 777 in tree.candidates[0]
+
+
+def test_auto_learns_how_far_to_trust_its_evidence():
+    noise, drafter = random.Random(0).choices(range(50), k=1500), Adaptive(rows=8)
+    simulate(drafter, noise, lambda tree: 1)
+
+    def surest():
+        return sum(max(drafter.expect((token,), False)[0].values()) for token in range(50)) / 50
+
+    learned = surest()
+    drafter.weights = Adaptive().weights  # the same tables, trusted as at the start
+    assert learned < surest() / 2  # in noise, no guess deserves to be sure
+
+
+def test_auto_learns_which_rows_keep_their_promise():
+    drafter = Adaptive(rows=8)
+    simulate(drafter, [*range(30)] * 20, lambda tree: 1)
+    assert drafter.trust.of(4) > 0.95 > Adaptive().trust.of(4)
+
+
+def test_each_sequence_has_the_guesser_that_its_drafter_made():
+    prompts, model = [[1, 2, 3], [4, 5]], tiny_model()
+    plain = Decoder(model).generate(prompts, Sampling(13))
+    oracles = iter(Oracle(prompt + done.ids) for prompt, done in zip(prompts, plain, strict=True))
+    drafter = Drafter()
+    drafter.max_rows, drafter.guesser = Oracle.max_rows, oracles.__next__
+    done = Decoder(model, None, drafter, batch_size=2).generate(prompts, Sampling(13))
+    assert [(each.ids, each.steps) for each in done] == [(each.ids, 2) for each in plain]
+
+
+def test_a_tree_over_max_rows_is_refused():
+    drafter = Oracle([1] * 20)
+    drafter.max_rows = 7
+    with pytest.raises(UserError, match="8 rows; raise the drafter's max_rows"):
+        Decoder(tiny_model(), None, drafter).generate([[1]])

@@ -190,3 +190,19 @@ def test_a_span_runs_once_a_level_of_candidates():
     model = tiny_model(**LAYOUTS["lckv"])
     (done,) = Decoder(model, drafter=Lookahead(G=0)).generate([[1, 2]], Sampling(10))
     assert done.passes == done.steps == 9
+
+
+def test_the_windows_grams_enter_the_pool_and_come_back_as_candidates():
+    drafter = Lookahead(W=2, N=3, G=2, seed_pool=False)
+    drafter.start([9])
+    drafter.window.levels = [[0, 1], [2, 3]]
+    tree = drafter.propose([9], max_depth=9)
+    assert list(tree.candidates) == [0]
+    drafter.observe([9, 1], tree, {2: Prediction([4], [1.0]), 3: Prediction([5], [1.0])})
+    tree = drafter.propose([9, 1], max_depth=9)
+    assert [tree.path(row) for row in tree.candidates] == [[], [3], [3, 5]]
+
+
+def test_the_window_alone_saves_steps():
+    (done,) = Decoder(tiny_model(), drafter=Lookahead(seed_pool=False)).generate([[1, 2, 3]])
+    assert done.steps < 0.8 * len(done.ids)

@@ -1,12 +1,11 @@
 """Installed outside the checkout, with no network: the dependencies come from this environment."""
 
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, json_lines, train_args
+from helpers import ROOT, copy_source, json_lines, train_args
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -20,18 +19,20 @@ def call(*line, **how):
 @pytest.fixture
 def repository(tmp_path):
     """The working tree, with its uncommitted edits, as a repository of its own."""
-    unwanted = shutil.ignore_patterns(".*", "out", "data", "tests", "__pycache__")
-    folder = shutil.copytree(ROOT, tmp_path / "source", ignore=unwanted)
+    folder = copy_source(tmp_path / "source")
     author = "-c user.name=test -c user.email=test@example.com -c commit.gpgsign=false".split()
     for step in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
         call("git", *step, cwd=folder)
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", "sdist", "git"])
 def test_the_installed_commands(origin, repository, corpus, tmp_path):
     source, target = f"git+{repository.as_uri()}", tmp_path / "installed"
-    if origin == "wheel":
+    if origin == "sdist":
+        call(sys.executable, "-m", "hatchling", "build", "-t", "sdist", cwd=repository)
+        (repository,) = repository.glob("dist/*.tar.gz")
+    if origin != "git":
         call(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, repository)
         (source,) = tmp_path.glob("*.whl")
     call(*PIP, "install", *OFFLINE, "--target", target, source)
@@ -42,8 +43,19 @@ def test_the_installed_commands(origin, repository, corpus, tmp_path):
     flags = "--W 5 --N 4 --G 5 --max-new-tokens 9 --ignore-eos --json".split()
     (answer,) = json_lines(call(target / "bin/nanolook-generate", *flags, **how))
     assert len(answer["ids"]) == 9
-    assert call(sys.executable, "-c", IMPORTS, **how).startswith(str(target))
+    assert (target / "nanolook/benchmarks/prompts.jsonl").exists()
+    if origin == "wheel":
+        assert call(sys.executable, "-c", IMPORTS, **how).startswith(str(target))
 
 
 def test_the_checkouts_kernels_folder_does_not_break_transformers():
-    assert call(sys.executable, "-c", IMPORTS, cwd=ROOT).strip() == str(ROOT / "model.py")
+    assert os.path.samefile(
+        call(sys.executable, "-c", IMPORTS, cwd=ROOT).strip(), ROOT / "model.py"
+    )
+
+
+def test_a_clone_without_links_says_so(repository, tmp_path):
+    call("git", "clone", "-q", "-c", "core.symlinks=false", repository, tmp_path / "clone")
+    line = [sys.executable, "train.py", "--help"]
+    done = subprocess.run(line, cwd=tmp_path / "clone", capture_output=True, text=True)
+    assert "core.symlinks=true" in done.stderr.splitlines()[-1]

@@ -57,6 +57,21 @@ def test_the_loss_falls_and_the_best_is_kept(trained):
     assert len({path.stat().st_mode for path in (trained / "best").iterdir()}) == 1
 
 
+def test_best_is_the_lowest_loss_and_not_the_last(corpus, trained, tmp_path, monkeypatch):
+    losses, weights = iter([3.0, 1.0, 2.0, 1.5]), []
+
+    def validate(model, *_):
+        weights.append(model.model.norm.weight.detach().clone())
+        return {"val_loss": next(losses)}
+
+    monkeypatch.setattr("nanolook.training.optimize.validate", validate)
+    args = train_args(corpus, tmp_path, "train.eval_every=1", f"data.tokenizer={trained}")
+    for steps in (3, 4):  # a resumed run remembers it too
+        train.main([*args, f"train.steps={steps}"])
+        best = load_model(tmp_path / "best").model.norm.weight
+        assert [torch.equal(best, each) for each in weights] == [i == 1 for i in range(steps)]
+
+
 def test_signals_and_kills_change_no_bit(corpus, tmp_path):
     settings = [*SHARING["lckv"], "train.steps=24", "train.save_every=2", "train.eval_every=8"]
     whole, broken, draw = tmp_path / "whole", tmp_path / "broken", random.Random(0)

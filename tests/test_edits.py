@@ -1,0 +1,177 @@
+"""A researcher's edits, each made on a copy of the source: every path runs them, and alike."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from helpers import ROOT, TINY_RUN, command, copy_source
+from probe_edits import IDS
+from safetensors.torch import load_file
+
+PAGE = (ROOT / "docs/changing-the-model.md").read_text(encoding="utf-8")
+NEW_KEY = "    num_trained_encoders: int | None = None  # b - 1\n"
+
+
+def documented(number):
+    """A diff of the manual, as replacements."""
+    diff = re.findall("```diff\n(.*?)```", PAGE, re.DOTALL)[number]
+    for name, hunk in re.findall(r"^--- (.*)\n((?:(?!--- ).*\n)+)", diff, re.MULTILINE):
+        lines = hunk.splitlines(keepends=True)
+        yield name, *("".join(each[1:] for each in lines if each[0] != sign) for sign in "+-")
+
+
+def in_model(old, new):
+    return "model.py", old, new
+
+
+def before(anchor, added):
+    return in_model(anchor, added + anchor)
+
+
+def after(anchor, added):
+    return in_model(anchor, anchor + added)
+
+
+O_PROJ = "        self.o_proj = linear(width, config.hidden_size)\n"
+SUBCLASS = """class Clipped(Linear):
+    def forward(self, x):
+        return super().forward(x).clamp(-0.5, 0.5)
+
+
+"""
+EDITS = {
+    "1 + weight": [in_model("rms_norm(x, self.weight,", "rms_norm(x, 1 + self.weight,")],
+    "scaled gate_up": [in_model("return self.gate_proj(x),", "return 2 * self.gate_proj(x),")],
+    "scaled Linear": [in_model("return self.ops.linear(", "return 0.8 * self.ops.linear(")],
+    "Linear by hand": [
+        in_model("self.ops.linear(x, self.weight, self.bias)", "x @ self.weight.clamp(-0.2, 0.2).T")
+    ],
+    "a subclass of Linear": [
+        before("class RMSNorm", SUBCLASS),
+        in_model("partial(Linear, bias=config.attention_bias", "partial(Clipped, bias=False"),
+    ],
+    "K-norm": [in_model("return k, v", "return F.rms_norm(k, k.shape[-1:]), v")],
+    "a soft cap with a gain of its own": [
+        in_model("return self.lm_head(hidden)", "return (self.lm_head(hidden) * self.gain).tanh()"),
+        before("        self.tie_weights()\n", "        self.gain = nn.Parameter(torch.ones(1))\n"),
+    ],
+    "a gate on attention, half of RoPE, and a buffer": [
+        after(O_PROJ, "        self.gate = nn.Linear(config.hidden_size, width)\n"),
+        after(O_PROJ, "        self.register_buffer('half_', torch.arange(8) % 4 < 2, False)\n"),
+        in_model("out.flatten(2)", "out.flatten(2) * self.gate(x).sigmoid()"),
+        in_model("return self.ops.rope(x, rows.cos_sin)",
+                 "return self.ops.rope(x, rows.cos_sin).where(self.half_, x)"),
+    ],
+    "a parallel block, and positions": [
+        in_model("        if rows.kv_only:  # nobody reads this call's output\n"
+                 "            return x, own\n", ""),
+        in_model("normed, x = self.post_attention_layernorm(x, attended)",
+                 "x = x + attended + rows.positions[..., None] / 9"),
+    ],
+    "attention by hand": list(documented(1)),
+    "ALiBi": [
+        *documented(1),
+        in_model("2 * torch.tanh(scores / self.head_size**0.5 / 2)",
+                 "scores - mask.distance[:, None] / 2"),
+    ],
+}  # fmt: skip
+TWINS = {
+    "rope": ("kernels/rope.py", "turn.chunk(2, dim=2)", "turn.roll(1, 3).chunk(2, dim=2)"),
+    "rms_norm": ("kernels/rmsnorm.py", "weight.shape, weight,", "weight.shape, 1 + weight,"),
+    "swiglu": ("kernels/swiglu.py", "F.silu(gate)", "F.gelu(gate)"),
+    "tree_attention": ("kernels/attention.py", "scale=size**-0.5", "scale=1.0"),
+}
+HOOKS = {
+    "on q_proj": "model.model.layers[2].self_attn.q_proj.register_forward_hook("
+    "lambda _, x, out: out * torch.linspace(0, 3, 32))",
+    "on lm_head": "model.lm_head.register_forward_hook(lambda _, x, out: out.cumsum(-1))",
+    "before and after each block": """for block in model.model.layers:
+    block.register_forward_pre_hook(lambda _, x: (x[0].roll(1, -1), *x[1:]))
+    block.register_forward_hook(lambda _, x, out: ((x[0] + out[0]) / 2, out[1]))""",
+    "a weight changed in place": "model.model.layers[1].self_attn.o_proj.weight.data.mul_(4)",
+    "the embedding changed in place": "model.model.embed_tokens.weight.data[3] *= 2",
+}
+
+
+@pytest.fixture(scope="module")
+def probe(tmp_path_factory):
+    """Checks an edited copy. Returns its folder, its logits by layout, and what it printed."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command("tests/probe_edits.py"), **pipes) as server:
+
+        def call(edits=(), hook="", triton=False, **settings):
+            folder = copy_source(tmp_path_factory.mktemp("edit") / "source")
+            for name, old, new in edits:
+                source = (folder / name).read_text(encoding="utf-8")
+                assert source.count(old) == 1, old
+                (folder / name).write_text(source.replace(old, new), encoding="utf-8")
+            job = {"hook": hook, "triton": triton, "settings": settings}
+            (folder / "job.json").write_text(json.dumps(job))
+            print(folder, file=server.stdin, flush=True)
+            assert server.stdout.readline() == "done\n"
+            log = (folder / "log.txt").read_text()
+            assert (folder / "result.pt").exists(), log
+            return folder, torch.load(folder / "result.pt"), log
+
+        yield call
+
+
+@pytest.fixture(scope="module")
+def unedited(probe):
+    _, logits, log = probe()
+    assert not log  # no kernel stood aside, and no weight was unpacked
+    return logits
+
+
+def assert_differs(logits, unedited):
+    assert all((logits[name] - unedited[name]).abs().max() > 0.02 for name in unedited)
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edit_to_the_model(probe, unedited, name):
+    assert_differs(probe(EDITS[name])[1], unedited)
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_a_hook_or_a_change_after_tuning(probe, unedited, name):
+    assert_differs(probe(hook=HOOKS[name])[1], unedited)
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_an_edited_twin_runs_in_place_of_its_kernel(probe, unedited, name):
+    pytest.importorskip("triton")
+    _, logits, log = probe([TWINS[name]], triton=not torch.cuda.is_available())
+    assert_differs(logits, unedited)
+    assert log.count("was edited") == log.count(f"note: {name} in kernels/ was edited") == 1
+
+
+def test_a_new_key_that_other_checkpoints_are_refused_for(probe, unedited):
+    key = "nanolook/config.py", NEW_KEY, NEW_KEY + "    final_logit_softcapping: float = 0.0\n"
+    cap = "self.config.final_logit_softcapping"
+    head = in_model("self.lm_head(hidden)", f"{cap} * torch.tanh(self.lm_head(hidden) / {cap})")
+    _, logits, _ = probe([key, head], final_logit_softcapping=1.5)
+    for name in unedited:
+        torch.testing.assert_close(logits[name], 1.5 * torch.tanh(unedited[name] / 1.5))
+
+
+def test_the_manuals_qk_norm_is_qwen3s_and_its_commands_run(probe, unedited, corpus):
+    folder, logits, _ = probe(list(documented(0)), qk_norm=True)
+    assert_differs(logits, unedited)
+    stored = json.loads((folder / "standard/config.json").read_text())
+    del stored["model_type"], stored["architectures"]
+    qwen = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**stored))
+    qwen.load_state_dict(load_file(folder / "standard/model.safetensors"), strict=False)
+    torch.testing.assert_close(logits["standard"], qwen(IDS).logits, atol=1e-4, rtol=0)
+
+    train, generate = re.search("```console\n(.*?)```", PAGE, re.DOTALL)[1].splitlines()
+    small = [*(each for each in TINY_RUN if "layers" not in each), f"data.train={corpus}"]
+    for line, more in ((train, small), (generate, ["--max-new-tokens", "8"])):
+        subprocess.run([sys.executable, *shlex.split(line)[1:], *more], cwd=folder, check=True)
+    assert "model.layers.4.self_attn.k_norm.weight" in load_file(
+        folder / "out/qk/model.safetensors"
+    )

@@ -1,0 +1,168 @@
+"""A fast path changes how the model runs, and nothing that a user can do with it."""
+
+import contextlib
+import copy
+import io
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import LAYOUTS, tiny_model, train_args
+from torch import nn
+
+from nanolook import train
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.tuning import tune
+from nanolook.kernels import cross_entropy, linear
+from nanolook.kernels.graphs import Graphs
+from nanolook.kernels.packed import Packed
+from nanolook.measuring.scoring import block_scores
+from nanolook.model import MLP
+
+IDS = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6], [2, 7, 1, 8, 2, 8, 1, 8]])
+
+
+def packed(model):
+    return {name for name, weight in model.named_parameters() if isinstance(weight, Packed)}
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16])
+def pair(request):
+    """A tuned model, and the same one in plain float32."""
+    model = tiny_model(tie_word_embeddings=True, mlp_bias=True).to(request.param)
+    weights = list(model.parameters())
+    if not (linear.can_pack_float(weights) or linear.can_pack_half(weights)):
+        pytest.skip("this processor has no packed products")
+    return tune(copy.deepcopy(model)), model.float()
+
+
+def test_decoding_and_scoring_leave_every_product_packed(pair):
+    tuned, plain = pair
+    Decoder(tune(tuned)).generate(IDS.tolist(), Sampling(3))
+    block_scores(tuned, IDS.tolist(), 2)
+    assert sum(map(torch.Tensor.numel, tuned.parameters())) > 0
+    assert packed(tuned) == {name for name, w in plain.named_parameters() if w.dim() == 2}
+    assert [type(module) for module in tuned.modules()] == list(map(type, plain.modules()))
+
+
+@torch.inference_mode()
+def test_a_tuned_models_parts_can_be_read_and_called(pair):
+    x = torch.randn(3, 32)
+    ours, theirs = (model.model.layers[1] for model in pair)
+    before = packed(pair[0])
+    torch.testing.assert_close(ours.mlp.up_proj(x), theirs.mlp.up_proj(x))
+    torch.testing.assert_close(ours.self_attn.o_proj.weight, theirs.self_attn.o_proj.weight)
+    assert before - packed(pair[0]) == {"model.layers.1.self_attn.o_proj.weight"}
+    assert not ours.self_attn.o_proj.weight.is_inference()
+
+
+def pickled(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("way", [copy.deepcopy, pickled, lambda model: tune(model, "torch")])
+def test_a_tuned_model_can_be_copied_saved_and_trained(pair, way):
+    tuned, plain = way(pair[0]), pair[1]
+    for model in (tuned, plain):
+        model(IDS[:, :-1], targets=IDS[:, 1:])[0].backward()
+    torch.testing.assert_close(tuned.state_dict(), plain.state_dict())
+    torch.testing.assert_close(*([w.grad for w in model.parameters()] for model in (tuned, plain)))
+
+
+def test_dropout_is_on_in_training_steps_alone(corpus, trained, tmp_path, monkeypatch):
+    forward, modes = MLP.forward, set()
+
+    def watched(self, x):
+        modes.add((self.training, torch.is_grad_enabled()))
+        return forward(self, x)
+
+    monkeypatch.setattr(MLP, "forward", watched)
+    train.main(train_args(corpus, tmp_path, f"train.init_from={trained}", "train.eval_every=2"))
+    model = tiny_model()
+    Decoder(model).generate([[1]], Sampling(2))
+    block_scores(model, [[1, 2]], 1)
+    assert modes == {(True, True), (False, False)} and model.training
+
+
+@pytest.mark.parametrize("extra", ["nothing", "a gradient hook", "an earlier activation"])
+def test_the_chunked_loss_gives_the_plain_ones_gradients(extra, monkeypatch):
+    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 2 * 3 * 12)
+    results, widths = [], []
+    for fast in (frozenset(), frozenset({"chunked_loss"})):
+        model, seen = tiny_model(tie_word_embeddings=True), []
+        model.ops.use(fast)
+        model.lm_head.register_forward_hook(lambda _, x, out: widths.append(out.shape[1]))
+        if extra == "a gradient hook":
+            model.lm_head.weight.register_hook(lambda gradient: gradient / 2)
+        elif extra == "an earlier activation":
+            model.model.layers[0].register_forward_hook(lambda _, x, y, s=seen: s.append(y[0]))
+            model.lm_head.register_forward_hook(lambda _, x, y, s=seen: y * s[0].std())
+        (3 * model(IDS[:, :-1], targets=IDS[:, 1:])[0]).backward()
+        results.append([weight.grad for weight in model.parameters()])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+    assert widths == ([7, 3, 7] if extra == "a gradient hook" else [7, 3, 3, 1])
+
+
+def test_a_twin_replaced_at_run_time_is_what_runs(monkeypatch):
+    def smoothed(head, hidden, targets, vocab_size):
+        return F.cross_entropy(head(hidden).mT, targets, label_smoothing=0.5)
+
+    monkeypatch.setattr(cross_entropy, "head_loss", smoothed)
+    model = tune(tiny_model(**LAYOUTS["cla"]), "chunked_loss")
+    wanted = F.cross_entropy(model(IDS).mT, IDS, label_smoothing=0.5)
+    torch.testing.assert_close(model(IDS, targets=IDS)[0], wanted)
+
+
+class _Cuda(str):
+    """Says that it is a GPU, and keeps tensors where they are."""
+
+    type = "cuda"
+
+
+@pytest.fixture
+def python_calls(monkeypatch):
+    """Runs a step under stand-in graphs, and counts how often the model's Python ran for it."""
+    graph = SimpleNamespace(replay=lambda: None, pool=lambda: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
+    for name in ("graph", "stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
+
+    def count(graphs, capturable=True):
+        calls = []
+
+        def call(packed, plan):
+            calls.append(plan)
+            if len(calls) == 2 and not capturable:
+                raise RuntimeError("operation not permitted when stream is capturing")
+            return packed + 1
+
+        assert graphs.run(call, IDS, "plan", _Cuda("cpu")).equal(IDS + 1)
+        return len(calls)
+
+    return count
+
+
+def test_graphs_stand_aside_for_hooks_and_follow_the_model(python_calls):
+    model, graphs = tiny_model(), Graphs()
+    mlp = model.model.layers[0].mlp
+    graphs.follow(model)
+    assert [python_calls(graphs), python_calls(graphs)] == [2, 0]
+    for register in (mlp.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        with register(print):
+            assert python_calls(graphs) == 1
+    graphs.follow(model)
+    assert python_calls(graphs) == 0
+    for name, value in (("up_proj", copy.deepcopy(mlp.up_proj)), ("gain", 2.0)):
+        setattr(mlp, name, value)
+        graphs.follow(model)
+        assert [python_calls(graphs), python_calls(graphs)] == [2, 0]
+
+
+def test_a_step_that_cannot_be_captured_still_runs(python_calls):
+    graphs = Graphs()
+    assert [python_calls(graphs, capturable=False) for _ in range(2)] == [2, 1]
