@@ -236,27 +236,31 @@ class Llama(nn.Module):
         if self.config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
-    def head(self, hidden: Tensor) -> Tensor:
-        """Logits [B, T, V], for decoding, scoring and the loss alike: change them here."""
+    def forward(
+        self,
+        ids: Tensor | Step,
+        sequential: bool | None = None,
+        targets: Tensor | None = None,
+        hidden: Tensor | None = None,
+    ) -> Any:
+        """Logits [B, T, V] for ids [B, T]. With targets, the mean loss and the `train_kv` loss.
+
+        The loss never holds all the logits: it comes back for them, with a few tokens' `hidden`.
+        """
+        if hidden is None:
+            hidden, kv_loss = self._run_layers(ids, sequential)  # [B, T, C]
+            if targets is not None:
+                head = partial(Llama.forward, self, ids, sequential, None)
+                return self.ops.head_loss(head, hidden, targets, self.config.vocab_size), kv_loss
         return self.lm_head(hidden)
 
-    def forward(
-        self, ids: Tensor | Step, sequential: bool | None = None, targets: Tensor | None = None
-    ) -> Any:
-        """Logits [B, T, V] for ids [B, T]. With targets, the mean loss and the `train_kv` loss."""
-        rows: Rows
+    def _run_layers(self, ids: Tensor | Step, sequential: bool | None) -> tuple[Tensor, Tensor]:
         if isinstance(ids, Step):
-            rows = ids
-            ids = rows.tokens
-        else:
-            positions = torch.arange(ids.shape[1], device=ids.device)[None]
-            rows = Text.at(positions, self.config, self.ops)
-            sequential = self.config.use_sequential if sequential is None else sequential
-        hidden, kv_loss = self.model(ids, rows, bool(sequential))
-        if targets is None:
-            return self.head(hidden)
-        # The loss calls the head a few tokens at a time, so as never to hold all the logits.
-        return self.ops.head_loss(self.head, hidden, targets, self.config.vocab_size), kv_loss
+            return self.model(ids.tokens, ids, False)
+        positions = torch.arange(ids.shape[1], device=ids.device)[None]
+        rows = Text.at(positions, self.config, self.ops)
+        sequential = self.config.use_sequential if sequential is None else sequential
+        return self.model(ids, rows, sequential)
 
     @torch.no_grad()
     def step(self, step: Step) -> Tensor:

@@ -195,3 +195,33 @@ def test_a_tolerance_ends_the_passes_early_and_stays_close():
         passes.append(len(calls))
     assert passes[0] == 9 and 2 < passes[1] < 7
     torch.testing.assert_close(*logits, atol=1e-2, rtol=0)
+
+
+@torch.inference_mode()
+def test_use_sequential_makes_training_and_prompts_exact():
+    ids, errors = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3], {}
+    for sequential in (False, True):
+        model = tiny_model(forward_passes=0, use_sequential=sequential, **LAYOUTS["lckv"])
+        runner, exact = Decoder(model).runner, naive_logits(model, ids)
+        runner.reserve(1, 20, 10)
+        found = model(torch.tensor([ids]))[0, -1], runner.prefill(0, ids)[0]
+        errors[sequential] = [(logits - exact[-1]).abs().max() for logits in found]
+    assert max(errors[True]) < 1e-4 and min(errors[False]) > 1e-2
+
+
+def test_a_kept_cache_starts_afresh_where_its_ring_has_lost_the_shared_tokens():
+    model = tiny_model(vocab_size=50)
+    how = {"streaming": Streaming(2, 6), "prefill": Prefill(chunk=4)}
+    chat, text = Decoder(model, keep_cache=True, **how), [*range(40)]
+    ids_of(chat, [text], 9)
+    assert ids_of(chat, [text[:12]], 9) == ids_of(Decoder(model, **how), [text[:12]], 9)
+
+
+def test_the_drafter_hears_what_each_step_took_and_gave():
+    model, heard = tiny_model(), []
+    (plain,) = ids_of(Decoder(model), [[1]], 10)
+    drafter = Oracle([1, *plain])
+    drafter.timed = lambda seconds, emitted: heard.append((seconds, emitted))
+    (done,) = Decoder(model, None, drafter).generate([[1]], Sampling(10))
+    seconds, emitted = zip(*heard, strict=True)
+    assert emitted == (6, 3) and sum(seconds) == done.decode_s

@@ -206,3 +206,12 @@ def test_the_windows_grams_enter_the_pool_and_come_back_as_candidates():
 def test_the_window_alone_saves_steps():
     (done,) = Decoder(tiny_model(), drafter=Lookahead(seed_pool=False)).generate([[1, 2, 3]])
     assert done.steps < 0.8 * len(done.ids)
+
+
+def test_the_outputs_grams_enter_the_pool_too():
+    drafter = Lookahead(W=1, N=3, G=5)
+    drafter.start([9])
+    tree = drafter.propose([9], max_depth=9)
+    drafter.observe([9, 1, 2, 3, 1], tree, {row: Prediction([0], [1.0]) for row in tree.wanted})
+    tree = drafter.propose([9, 1, 2, 3, 1], max_depth=9)
+    assert [tree.path(row) for row in tree.candidates] == [[], [2], [2, 3]]

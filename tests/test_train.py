@@ -5,6 +5,7 @@ import random
 import resource
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,12 +14,15 @@ import pytest
 import torch
 from helpers import LAYOUTS, ROOT, TINY_RUN, command, json_lines, run, tiny_model, train_args
 from safetensors.torch import load_file
+from torch.nn.utils import get_total_norm
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nanolook import train
 from nanolook.checkpoint import load_model
 from nanolook.config import TrainConfig
 from nanolook.storage.files import locked
-from nanolook.training.optimize import learning_rate, make_optimizer
+from nanolook.training.optimize import accumulate, learning_rate, make_optimizer
+from nanolook.training.parallel import World, prepare
 from nanolook.training.run_state import saved_states
 
 SHARING = {
@@ -185,6 +189,71 @@ def test_autocast_gives_every_weight_of_a_span_its_gradient():
         loss.backward()
         gradients.append(torch.stack([weight.grad.norm() for weight in model.parameters()]))
     torch.testing.assert_close(*gradients, atol=0, rtol=0.1)
+
+
+def test_each_step_is_taken_at_its_rate_on_clipped_gradients(corpus, trained, tmp_path):
+    rates, norms = [], []
+
+    def watch(optimizer, *_):
+        groups = optimizer.param_groups
+        rates.append({group["lr"] for group in groups})
+        norms.append(float(get_total_norm([p.grad for group in groups for p in group["params"]])))
+
+    with register_optimizer_step_pre_hook(watch):
+        train.main(train_args(corpus, tmp_path, f"train.init_from={trained}", "train.grad_clip=.1"))
+    assert rates == [{rate} for rate in logged(tmp_path, "lr")] and rates[0] != rates[-1]
+    assert norms == pytest.approx([0.1] * 4, rel=1e-3) and min(logged(tmp_path, "grad_norm")) > 0.2
+
+
+def test_the_kv_loss_is_trained_on():
+    model, ids = tiny_model(train_kv=True, forward_passes=1, **LAYOUTS["lckv"]), torch.arange(12)
+    inputs, targets = ids[None, :-1], ids[None, 1:]
+    accumulate(model, [(inputs, targets)], TrainConfig(grad_clip=0))
+    wanted = torch.autograd.grad(sum(model(inputs, targets=targets)), list(model.parameters()))
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], wanted)
+
+
+def test_the_token_by_token_loss_picks_the_best(corpus, trained, tmp_path, monkeypatch):
+    losses = iter([(3.0, 1.0), (2.0, 1.5)])
+    monkeypatch.setattr(
+        "nanolook.training.optimize.validate",
+        lambda *_: dict(zip(("val_loss", "val_loss_sequential"), next(losses), strict=True)),
+    )
+    args = train_args(corpus, tmp_path, *SHARING["lckv"], f"data.tokenizer={trained}")
+    train.main([*args, "train.steps=1"])
+    first = shutil.copytree(tmp_path / "best", tmp_path / "first")
+    train.main([*args, "train.steps=2"])
+    assert_same_weights(first, tmp_path / "best")
+
+
+def test_activation_checkpointing_runs_each_layer_again():
+    ids, calls = torch.arange(12)[None], []
+    for again in (False, True):
+        model = tiny_model()
+        prepare(model, TrainConfig(activation_checkpointing=again), World(model.device))
+        model.model.layers[1].mlp.register_forward_pre_hook(lambda *_, a=again: calls.append(a))
+        model(ids, targets=ids)[0].backward()
+    assert calls == [False, True, True]
+
+
+def test_a_signal_to_one_process_stops_them_all(corpus, trained, tmp_path):
+    args = train_args(corpus, tmp_path, f"data.tokenizer={trained}", "train.steps=1000")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    world = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    ranks = [
+        subprocess.Popen(command("train.py", *args), env=world | {"RANK": n, "LOCAL_RANK": n})
+        for n in "01"
+    ]
+    try:
+        metrics = tmp_path / "metrics.jsonl"
+        wait_for(lambda: metrics.exists() and metrics.stat().st_size, ranks[0])
+        ranks[1].send_signal(signal.SIGTERM)
+        assert [rank.wait(60) for rank in ranks] == [128 + signal.SIGTERM] * 2
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert 0 < saved_step(tmp_path) == len(logged(tmp_path)) < 1000
 
 
 def test_the_schedule_and_the_decay_groups():

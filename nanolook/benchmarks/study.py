@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
 from nanolook.benchmarks.layouts import costs, held_out, largest_batch, throughputs
 from nanolook.benchmarks.race import race, shared, standings
@@ -76,7 +77,7 @@ def convergence(model: Llama, split: Split) -> list[Row]:
         for name, near, true in zip("KV", kv, exact[span[-1]], strict=True):
             row[f"{name} error"] = float((near - true).norm() / true.norm())
         hidden = stack(ids, replace(text, passes=passes))[0]
-        loss = model.ops.head_loss(model.head, hidden, targets, model.config.vocab_size)
+        loss = F.cross_entropy(model(ids, hidden=hidden).mT, targets)
         rows.append(row | {"perplexity": float(loss.exp())})
     return rows
 
