@@ -48,7 +48,8 @@ def plan_rings(
         rules = [attention_rule(r, streaming) for r in config.layout.roles if r.source == producer]
         sink = max(rule.sink for rule in rules)
         reach = max(length if rule.reach is None else rule.reach for rule in rules)
-        rings[producer] = Ring(min(sink, length), min(sink + reach + room, length + spare))
+        needed = sink + reach + room  # what a reader sees, and a call's staged rows
+        rings[producer] = Ring(pinned=min(sink, length), size=min(needed, length + spare))
     return rings
 
 
@@ -121,6 +122,7 @@ class KVCache:
     def rewind(self, sequence: int, length: int) -> int:
         """Forgets all but the first `length` tokens, or all of them if a ring has lost some."""
         held = self.lengths[sequence]
+        # Staged rows overwrite old slots too, accepted or not.
         wrapped = any(held + self.room > ring.size for ring in self.wrapping)
         self.lengths[sequence] = 0 if length < held and wrapped else min(length, held)
         return self.lengths[sequence]

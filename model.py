@@ -130,7 +130,7 @@ class Block(nn.Module):
         normed, _ = self.input_layernorm(x)
         attended, own = self.self_attn(normed, rows, source, produce)
         if rows.kv_only:  # nobody reads this call's output
-            return x, own
+            return attended, own
         normed, x = self.post_attention_layernorm(x, attended)  # x is now x + attended
         return x + self.mlp(normed), own
 
@@ -160,16 +160,16 @@ class Stack(nn.Module):
                 continue
             before = self.early_passes(stage, x, rows, kv) if cyclic else {}
             for i in stage:
-                produce = True
+                has_kv = False
                 if i == self.layout.producers[-1] and isinstance(rows, Step) and rows.has_unread:
-                    # Once it has given its K/V, a row matters only if its logits do.
-                    self.layer(i, x, rows.for_kv(), kv)
-                    produce = False
+                    # Every row gives its K/V. From here on, a row matters only if its logits do.
+                    self.layer(i, x.clone(), rows.for_kv(), kv)  # a hook may change x in place
+                    has_kv = True
                     x = rows.pick(x)  # [B, wanted, C]
                     rows = rows.wanted_only
                     if x.numel() == 0:
                         return x, kv_loss
-                x = self.layer(i, x, rows, kv, produce)
+                x = self.layer(i, x, rows, kv, produce=not has_kv)
             if self.config.train_kv and isinstance(rows, Text):
                 for i in before:
                     for new, old in zip(kv[i], before[i], strict=True):
@@ -194,14 +194,15 @@ class Stack(nn.Module):
         """Every pass over a span but the last. Returns the K/V that the last one starts from."""
         handed_on = self.layout.handed_on[span]
         rows.start_span(handed_on)
-        with_gradient = self.config.passes[1] if torch.is_grad_enabled() else 0
-        for remaining in range(rows.passes, 1, -1):
-            with torch.set_grad_enabled(remaining <= with_gradient):
-                hidden = x
+        _, backward_passes = self.config.passes
+        backward_passes = backward_passes if torch.is_grad_enabled() else 0
+        for remaining in range(rows.passes, 1, -1):  # this pass included
+            with torch.set_grad_enabled(remaining <= backward_passes):
+                hidden = x.clone()  # every pass starts from the same x
                 for i in span[:-1]:
                     hidden = self.layer(i, hidden, rows, kv)
                 self.layer(span[-1], hidden, rows.for_kv(), kv)  # the next pass reads no more
-            if remaining == with_gradient + 1:
+            if remaining == backward_passes + 1:
                 torch.clear_autocast_cache()  # weights cast without gradient would never get one
             if rows.settled(handed_on):
                 break
@@ -210,7 +211,8 @@ class Stack(nn.Module):
     def token_by_token(self, span: range, x: Tensor, rows: Text, kv: dict[int, KV]) -> Tensor:
         """The exact result, which the passes approach: for one token there is no cycle."""
         outputs = []
-        for position, hidden in enumerate(x.split(1, dim=1)):
+        for position, token in enumerate(x.split(1, dim=1)):
+            hidden = token.clone()  # [B, 1, C]
             row = rows.single(position, earlier={i: kv[i] for i in span if i in kv})
             for i in span:
                 hidden = self.layer(i, hidden, row, kv)
@@ -225,7 +227,7 @@ class Llama(nn.Module):
         self.ops = Ops()  # plain PyTorch, until Ops.use() picks kernels
         self.model = Stack(config, self.ops)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, bias=False, ops=self.ops)
-        for module in self.modules():
+        for module in self.modules():  # after each module's own __init__, so this has the last word
             if isinstance(module, nn.Linear | nn.Embedding):
                 nn.init.normal_(module.weight, std=config.initializer_range)
             if isinstance(module, nn.Linear) and module.bias is not None:
@@ -245,12 +247,16 @@ class Llama(nn.Module):
     ) -> Any:
         """Logits [B, T, V] for ids [B, T]. With targets, the mean loss and the `train_kv` loss.
 
+        In decoding, `ids` is a Step: new tokens, and the cache that they follow.
         The loss never holds all the logits: it comes back for them, with a few tokens' `hidden`.
         """
         if hidden is None:
             hidden, kv_loss = self._run_layers(ids, sequential)  # [B, T, C]
             if targets is not None:
-                head = partial(Llama.forward, self, ids, sequential, None)
+
+                def head(chunk: Tensor) -> Tensor:
+                    return Llama.forward(self, ids, hidden=chunk)
+
                 return self.ops.head_loss(head, hidden, targets, self.config.vocab_size), kv_loss
         return self.lm_head(hidden)
 
@@ -271,20 +277,21 @@ class Llama(nn.Module):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Turns dropout and its like off for a while."""
-        training = self.training
+        modes = {module: module.training for module in self.modules()} if self.training else {}
         try:
-            if training:
+            if modes:
                 self.eval()
             yield
         finally:
-            if training:
-                self.train()
+            for module, training in modes.items():
+                if module.training != training:
+                    module.train(training)
 
     @property
     def device(self) -> torch.device:
-        return self.model.embed_tokens.weight.device
+        return next(self.model.parameters()).device
 
     @property
     def dtype(self) -> torch.dtype:
         """Of the activations and the cache."""
-        return self.model.embed_tokens.weight.dtype
+        return next(self.model.parameters()).dtype

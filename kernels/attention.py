@@ -38,7 +38,7 @@ def tree_attention(
     keys, values = keys.narrow(2, 0, bias.shape[3]), values.narrow(2, 0, bias.shape[3])
     if q_sink is not None:  # twice the features: sinks meet q_sink, and the other keys meet q
         assert isinstance(mask, TreeMask)
-        is_sink = (mask.dense[1] < mask.rule.sink)[..., None]
+        is_sink = mask.is_sink[..., : keys.shape[2], None]
         q = torch.cat([q, q_sink], dim=3)
         keys = torch.cat([keys * ~is_sink, keys * is_sink], dim=3)
         values = F.pad(values, (0, size))  # the flash path needs equal widths

@@ -87,7 +87,7 @@ class TreeMask:
     def bias(self, copies: int, dtype: torch.dtype) -> Tensor:
         """Up to `end`. Made once, for all the layers that ask."""
         if self.made is None:
-            self.made = _bias(self.dense[0], copies, dtype)
+            self.made = _bias(self.visible[..., : self.end], copies, dtype)
         return self.made
 
     @property

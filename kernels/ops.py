@@ -31,7 +31,7 @@ FINGERPRINTS = {
     "swiglu": "8a7190d4",
     "rope": "46eadbe2",
     "store": "3e40e214",
-    "tree_attention": "d9d1053d",
+    "tree_attention": "a0f65924",
     "head_loss": "638d8742",
 }
 
@@ -84,9 +84,20 @@ class Ops:
     """Shared by all the modules of one model, which reach every kernel through it."""
 
     def __init__(self) -> None:
+        self._chosen: dict[str, Callable[..., Any]] = {}
         self.use(frozenset())
 
     def use(self, fast: frozenset[str]) -> None:
+        """Picks these fast paths. An operation that a user has assigned stays theirs."""
+        own = {name: op for name, op in self._operations() if op is not self._chosen.get(name)}
+        self._choose(fast)
+        self._chosen = {name: op for name, op in self._operations() if name not in own}
+        vars(self).update(own)
+
+    def _operations(self) -> list[tuple[str, Callable[..., Any]]]:
+        return [(name, op) for name, op in vars(self).items() if callable(op)]
+
+    def _choose(self, fast: frozenset[str]) -> None:
         self.fast = fast
         self.linear: Callable[..., Tensor] = F.linear
         self.rms_norm = rmsnorm.rms_norm
@@ -109,7 +120,7 @@ class Ops:
             self.rope = rope.rope_triton
         if "rope" in fast and _unedited("store", self.store):
             self.store = store.store_triton
-        self.causal = _unedited("tree_attention", self.attention, TextMask, TreeMask)
+        self.causal = _unedited("tree_attention", self.attention, inspect.getmodule(TreeMask))
         if "attention" in fast and self.causal:
             self.attention = attention.tree_attention_triton
         if fast & {"cross_entropy", "chunked_loss"} and _unedited("head_loss", self.head_loss):
@@ -121,9 +132,9 @@ class Ops:
     ) -> Tensor:
         """`tree_attention`, by the fastest way that this mask allows."""
         if isinstance(mask, TextMask):
-            if self.causal:
+            if self.causal and self.attention is self._chosen.get("attention"):
                 return causal_attention(q, keys, values, mask.start, mask.nodiag, mask.window)
-            return attention.tree_attention(q, keys, values, mask)
+            return self.attention(q, keys, values, mask, None)
         if mask.only is None:
             return self.attention(q, keys, values, mask, q_sink)
         only = torch.arange(len(q), device=q.device)[:, None], mask.only

@@ -3,6 +3,7 @@
 import pickle
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from nanolook.text.tokenizer import Tokenizer
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+_OLD_ROPE = "rotary_emb.inv_freq"  # older transformers stored these; they follow from the config
 KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_proj\.\w+")
 
 
@@ -74,7 +76,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
         plain = isinstance(shard, dict) and all(isinstance(t, Tensor) for t in shard.values())
         require(plain, f"{path} is not a plain set of tensors; save it again as safetensors")
         weights |= shard or {}
-    return {name: weight for name, weight in weights.items() if not name.endswith("inv_freq")}
+    return {name: weight for name, weight in weights.items() if not name.endswith(_OLD_ROPE)}
 
 
 def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
@@ -156,6 +158,10 @@ def save_checkpoint(
     write_json(folder / "config.json", to_hugging_face(config) | {"dtype": dtype})
     skipped = HEAD if config.tie_word_embeddings else None
     tensors = {name: w.detach().contiguous() for name, w in weights.items() if name != skipped}
+    holders = Counter(w.untyped_storage().data_ptr() for w in tensors.values())
+    for name, weight in tensors.items():
+        if holders[weight.untyped_storage().data_ptr()] > 1:  # safetensors refuses shared memory
+            tensors[name] = weight.clone()
     with replacing(folder / "model.safetensors") as partial:
         try:
             save_file(tensors, partial, {"format": "pt"} | (notes or {}))

@@ -69,9 +69,21 @@ EDITS = {
     ],
     "a parallel block, and positions": [
         in_model("        if rows.kv_only:  # nobody reads this call's output\n"
-                 "            return x, own\n", ""),
+                 "            return attended, own\n", ""),
         in_model("normed, x = self.post_attention_layernorm(x, attended)",
                  "x = x + attended + rows.positions[..., None] / 9"),
+    ],
+    "operations of one's own": [
+        before("        self.model = Stack(", """\
+        self.ops.swiglu = lambda gate, up: F.gelu(gate) * up
+        self.ops.attention = lambda *args, twin=self.ops.attention: twin(*args).tanh()
+"""),
+    ],
+    "one MLP for two layers, and a learned inv_freq": [
+        before("        self.norm = RMSNorm(", "        self.layers[1].mlp = self.layers[0].mlp\n"),
+        after(O_PROJ, "        self.inv_freq = nn.Parameter(torch.ones(8))\n"),
+        in_model("self.ops.rope(x, rows.cos_sin)",
+                 "x * (rows.positions[..., None, None] * self.inv_freq).cos()"),
     ],
     "attention by hand": list(documented(1)),
     "ALiBi": [
@@ -86,6 +98,13 @@ TWINS = {
     "swiglu": ("kernels/swiglu.py", "F.silu(gate)", "F.gelu(gate)"),
     "tree_attention": ("kernels/attention.py", "scale=size**-0.5", "scale=1.0"),
 }
+MASKS = {
+    "visible": [
+        ("        return past &", "        past = past & (distance != 2)\n        return past &"),
+        ("self._whole_ring.dense[0]", "self._whole_ring.dense[0] & (self.distance != 2)"),
+    ],
+    "bias": [(".log_()", ".log_().add_(3 * (torch.arange(visible.shape[2]) == 0))")],
+}
 HOOKS = {
     "on q_proj": "model.model.layers[2].self_attn.q_proj.register_forward_hook("
     "lambda _, x, out: out * torch.linspace(0, 3, 32))",
@@ -93,6 +112,9 @@ HOOKS = {
     "before and after each block": """for block in model.model.layers:
     block.register_forward_pre_hook(lambda _, x: (x[0].roll(1, -1), *x[1:]))
     block.register_forward_hook(lambda _, x, out: ((x[0] + out[0]) / 2, out[1]))""",
+    "in place, before and after each block": """for block in model.model.layers:
+    block.register_forward_pre_hook(lambda _, x: (x[0].add_(torch.linspace(-1, 1, 32)), *x[1:]))
+    block.register_forward_hook(lambda _, x, out: (out[0].mul_(0.7), out[1]))""",
     "a weight changed in place": "model.model.layers[1].self_attn.o_proj.weight.data.mul_(4)",
     "the embedding changed in place": "model.model.embed_tokens.weight.data[3] *= 2",
 }
@@ -148,6 +170,13 @@ def test_an_edited_twin_runs_in_place_of_its_kernel(probe, unedited, name):
     _, logits, log = probe([TWINS[name]], triton=not torch.cuda.is_available())
     assert_differs(logits, unedited)
     assert log.count("was edited") == log.count(f"note: {name} in kernels/ was edited") == 1
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_an_edited_mask_runs_in_training_and_decoding(probe, unedited, name):
+    _, logits, log = probe([("kernels/mask.py", *edit) for edit in MASKS[name]])
+    assert_differs(logits, unedited)
+    assert "was edited" in log
 
 
 def test_a_new_key_that_other_checkpoints_are_refused_for(probe, unedited):

@@ -237,7 +237,7 @@ def test_products_through_onednn():
 @pytest.mark.parametrize("name", sorted(TRITON_KERNELS))
 def test_each_kernel_can_be_chosen_alone(name):
     ops = tune(small("standard"), name).ops
-    chosen = {key for key, f in vars(ops).items() if "triton" in str(f) or "CustomOp" in str(f)}
+    chosen = {key for key, f in ops._operations() if "triton" in str(f) or "CustomOp" in str(f)}
     names = {"rmsnorm": {"rms_norm"}, "rope": {"rope", "store"}, "cross_entropy": {"head_loss"}}
     assert chosen == names.get(name, {name})
 

@@ -10,8 +10,10 @@ import torch
 import torch.nn.functional as F
 from helpers import LAYOUTS, tiny_model, train_args
 from torch import nn
+from torch.nn.utils import prune
 
 from nanolook import train
+from nanolook.checkpoint import load_model
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
@@ -86,6 +88,48 @@ def test_dropout_is_on_in_training_steps_alone(corpus, trained, tmp_path, monkey
     Decoder(model).generate([[1]], Sampling(2))
     block_scores(model, [[1, 2]], 1)
     assert modes == {(True, True), (False, False)} and model.training
+
+
+def test_decoding_leaves_each_module_in_its_mode():
+    model = tiny_model()
+    model.model.layers[1].eval()
+    before = [module.training for module in model.modules()]
+    Decoder(model).generate([[1]], Sampling(2))
+    assert [module.training for module in model.modules()] == before
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pruned_and_wrapped_embedding(dtype):
+    models = [tiny_model().to(dtype), tiny_model().to(dtype).float()]
+    for model in models:
+        prune.custom_from_mask(
+            model.model.embed_tokens, "weight", torch.arange(32).expand(12, 32) % 2
+        )
+        model.model.embed_tokens = nn.Sequential(model.model.embed_tokens, nn.Tanh())
+    tuned, plain = (Decoder(tune(m, k)) for m, k in zip(models, ("auto", "torch"), strict=True))
+    assert tuned.generate([[1]], Sampling(9))[0].ids == plain.generate([[1]], Sampling(9))[0].ids
+
+
+def test_a_users_scalar_and_buffer_resume(corpus, trained, tmp_path, monkeypatch):
+    build, forward = MLP.__init__, MLP.forward
+
+    def with_state(self, *args):
+        build(self, *args)
+        self.gain = nn.Parameter(torch.tensor(1.0))
+        self.register_buffer("calls", torch.tensor(0))
+
+    def counted(self, x):
+        self.calls += self.training
+        return self.gain * forward(self, x)
+
+    monkeypatch.setattr(MLP, "__init__", with_state)
+    monkeypatch.setattr(MLP, "forward", counted)
+    for steps in (2, 5):
+        train.main(
+            train_args(corpus, tmp_path, f"data.tokenizer={trained}", f"train.steps={steps}")
+        )
+    mlp = load_model(tmp_path).model.layers[0].mlp
+    assert mlp.calls == 5 and mlp.gain != 1
 
 
 @pytest.mark.parametrize("extra", ["nothing", "a gradient hook", "an earlier activation"])

@@ -111,10 +111,16 @@ class Runner:
         size = 1 if one_by_one else settings.chunk
         for start in range(0, len(tokens), size):
             chunk = tokens[start : start + size]
-            wanted = len(chunk) if all_logits else int(start + size >= len(tokens))
+            is_last = start + size >= len(tokens)
+            wanted = len(chunk) if all_logits else 1 if is_last else 0  # rows of logits
             passes = min(sum(config.passes), len(chunk))  # T passes make T tokens exact
             plan = StepPlan(
-                len(chunk), wanted, wanted < len(chunk), passes, sequence, settings.tolerance
+                rows=len(chunk),
+                wanted=wanted,
+                has_unread=wanted < len(chunk),
+                passes=passes,
+                first=sequence,
+                tolerance=settings.tolerance,
             )
             chain = Tree.chain(chunk, wanted)
             packed = pack([chain], [self.cache.lengths[sequence]], len(chunk), wanted)

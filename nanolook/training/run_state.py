@@ -42,8 +42,10 @@ def state_tensors(model: Llama, optimizer: torch.optim.AdamW) -> dict[str, Tenso
             state["step"] = torch.zeros((), device=weight.device)
             state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in range(2))
         tensors[name] = weight.detach()
-        tensors |= {f"{name}.{key}": t if t.dim() else t.view(1) for key, t in state.items()}
-    return tensors
+        tensors |= {f"{name}.{key}": moment for key, moment in state.items()}
+    stored = model.state_dict()
+    tensors |= {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    return {name: t if t.dim() else t.view(1) for name, t in tensors.items()}
 
 
 def transfer(action: Callable[[], object], failure: str) -> None:
