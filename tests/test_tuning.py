@@ -90,6 +90,16 @@ def test_dropout_is_on_in_training_steps_alone(corpus, trained, tmp_path, monkey
     assert modes == {(True, True), (False, False)} and model.training
 
 
+def test_an_in_place_hook_in_token_by_token_training():
+    gradients = []
+    for scale in (torch.Tensor.mul, torch.Tensor.mul_):
+        model = tiny_model(**LAYOUTS["lckv"])
+        model.model.layers[1].register_forward_pre_hook(lambda _, x, f=scale: (f(x[0], 2), *x[1:]))
+        model(IDS, sequential=True, targets=IDS)[0].backward()
+        gradients.append([weight.grad for weight in model.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
 def test_decoding_leaves_each_module_in_its_mode():
     model = tiny_model()
     model.model.layers[1].eval()
