@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 import torch
+from forks import SERVER
 from helpers import SMOL, train_args
 
 from nanolook import train
@@ -12,6 +13,8 @@ from nanolook.storage.hub import find_folder
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    # Only without a GPU: CUDA cannot start in a fork of a process that has touched it.
+    SERVER.set_forkserver_preload(["torch._dynamo", "transformers.models.llama.modeling_llama"])
 
 
 @pytest.fixture(scope="session")

@@ -1,18 +1,15 @@
-"""Runs edited copies of the source, down every path that must agree with `model(ids)`.
+"""Runs the edited copy of the source in this folder, down every path that must agree.
 
-Each line of standard input names a copy. A forked child imports nanolook from there, so that torch
-is imported only once. It leaves result.pt in the copy, and log.txt with all that it printed.
+It leaves result.pt in the copy, and log.txt with all that it printed.
 """
 
 import json
 import os
 import sys
-import traceback
 import zlib
 from pathlib import Path
 
 import torch
-import torch._dynamo  # slow to import, and every child would
 import torch.nn.functional as F
 
 IDS = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8], [2, 7, 1, 8, 2, 8, 1, 8, 2, 8, 4, 5]])
@@ -124,21 +121,7 @@ def probe(job):
     torch.save(result, "result.pt")
 
 
-def child(folder):
-    os.chdir(folder)
-    sys.path.insert(0, folder)
-    with open("log.txt", "w", buffering=1) as log, open("job.json") as job:
-        sys.stdout = sys.stderr = log
-        try:
-            probe(json.load(job))
-        except Exception:
-            traceback.print_exc()
-
-
 if __name__ == "__main__":
-    for line in sys.stdin:
-        if os.fork() == 0:
-            child(line.strip())
-            os._exit(0)
-        os.wait()
-        print("done", flush=True)
+    sys.path.insert(0, os.getcwd())
+    sys.stdout = sys.stderr = Path("log.txt").open("w", buffering=1)  # noqa: SIM115
+    probe(json.loads(sys.argv[1]))

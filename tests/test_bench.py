@@ -4,7 +4,8 @@ import json
 import sys
 
 import pytest
-from helpers import TINY_RUN, run
+from forks import SERVER, exit_code, start
+from helpers import TINY_RUN
 
 from nanolook import bench
 from nanolook.benchmarks.race import loops
@@ -55,7 +56,8 @@ def test_the_largest_batch_fits_its_budget(tables):
     assert all(row["cache MiB"] <= 0.5 for row in rows)
 
 
-def test_the_study_and_the_tolerance(tables, corpus, tmp_path):
+def test_the_study_and_the_tolerance(tables, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("subprocess.call", lambda line: exit_code(start(*line[1:])))
     settings = [*TINY_RUN, f"data.train={corpus}", "train.steps=2"]
     found = tables("study", *settings, "--dir", tmp_path, "--memory", 0.1, "--prompt-count", 1)
     assert [row["cache B/token"] for row in found["study"]] == [512, 512, 256, 256, 384, 384]
@@ -75,8 +77,10 @@ def test_layouts_and_train(tables):
     assert [row["corpus MiB"] for row in found["tokenizing"]] == [0.01, 0.1]
 
 
-def test_the_gpu_check_at_a_small_size():
-    found = json.loads(run("bench.py", "gpu", "--small", "--repeats", 1, "--json").stdout)["tables"]
+def test_the_gpu_check_at_a_small_size(capfd, monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_context", lambda _: SERVER)  # the next test spawns
+    bench.main("gpu --small --repeats 1 --json".split())
+    found = json.loads(capfd.readouterr().out)["tables"]
     assert len(found) == 7 and all(found.values()) and found["tests"][0]["passed"]
     assert not [
         row for rows in found.values() for row in rows if any("error" in key for key in row)

@@ -3,13 +3,12 @@
 import json
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 import torch
 import transformers
-from helpers import ROOT, TINY_RUN, command, copy_source
+from forks import exit_code, start
+from helpers import ROOT, TINY_RUN, copy_source
 from probe_edits import IDS
 from safetensors.torch import load_file
 
@@ -123,24 +122,20 @@ HOOKS = {
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
     """Checks an edited copy. Returns its folder, its logits by layout, and what it printed."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command("tests/probe_edits.py"), **pipes) as server:
 
-        def call(edits=(), hook="", triton=False, **settings):
-            folder = copy_source(tmp_path_factory.mktemp("edit") / "source")
-            for name, old, new in edits:
-                source = (folder / name).read_text(encoding="utf-8")
-                assert source.count(old) == 1, old
-                (folder / name).write_text(source.replace(old, new), encoding="utf-8")
-            job = {"hook": hook, "triton": triton, "settings": settings}
-            (folder / "job.json").write_text(json.dumps(job))
-            print(folder, file=server.stdin, flush=True)
-            assert server.stdout.readline() == "done\n"
-            log = (folder / "log.txt").read_text()
-            assert (folder / "result.pt").exists(), log
-            return folder, torch.load(folder / "result.pt"), log
+    def call(edits=(), hook="", triton=False, **settings):
+        folder = copy_source(tmp_path_factory.mktemp("edit") / "source")
+        for name, old, new in edits:
+            source = (folder / name).read_text(encoding="utf-8")
+            assert source.count(old) == 1, old
+            (folder / name).write_text(source.replace(old, new), encoding="utf-8")
+        job = json.dumps({"hook": hook, "triton": triton, "settings": settings})
+        code = exit_code(start(ROOT / "tests/probe_edits.py", job, cwd=folder))
+        log = (folder / "log.txt").read_text()
+        assert code == 0, log
+        return folder, torch.load(folder / "result.pt"), log
 
-        yield call
+    return call
 
 
 @pytest.fixture(scope="module")
@@ -200,7 +195,7 @@ def test_the_manuals_qk_norm_is_qwen3s_and_its_commands_run(probe, unedited, cor
     train, generate = re.search("```console\n(.*?)```", PAGE, re.DOTALL)[1].splitlines()
     small = [*(each for each in TINY_RUN if "layers" not in each), f"data.train={corpus}"]
     for line, more in ((train, small), (generate, ["--max-new-tokens", "8"])):
-        subprocess.run([sys.executable, *shlex.split(line)[1:], *more], cwd=folder, check=True)
+        assert exit_code(start(*shlex.split(line)[1:], *more, cwd=folder)) == 0
     assert "model.layers.4.self_attn.k_norm.weight" in load_file(
         folder / "out/qk/model.safetensors"
     )

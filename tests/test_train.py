@@ -12,7 +12,8 @@ import time
 
 import pytest
 import torch
-from helpers import LAYOUTS, ROOT, TINY_RUN, command, json_lines, run, tiny_model, train_args
+from forks import exit_code, start
+from helpers import LAYOUTS, ROOT, TINY_RUN, json_lines, run, tiny_model, train_args
 from safetensors.torch import load_file
 from torch.nn.utils import get_total_norm
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -50,8 +51,15 @@ def saved_step(out_dir):
 
 def wait_for(condition, process):
     while not condition():
-        assert process.poll() is None
+        assert process.is_alive()
         time.sleep(0.001)
+
+
+def two_ranks(args):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    return [start(ROOT / "train.py", *args, env=world | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
 
 
 def test_the_loss_falls_and_the_best_is_kept(trained):
@@ -80,19 +88,19 @@ def test_signals_and_kills_change_no_bit(corpus, tmp_path):
     settings = [*SHARING["lckv"], "train.steps=24", "train.save_every=2", "train.eval_every=8"]
     whole, broken, draw = tmp_path / "whole", tmp_path / "broken", random.Random(0)
     run("train.py", *train_args(corpus, whole, *settings))
-    line = command("train.py", *train_args(corpus, broken, *settings))
+    line = ROOT / "train.py", *train_args(corpus, broken, *settings)
     for ending in ("in a save", "at random", signal.SIGTERM, "at random", signal.SIGINT):
-        before, process = saved_step(broken), subprocess.Popen(line)
+        before, process = saved_step(broken), start(*line)
         wait_for(lambda before=before: saved_step(broken) > before, process)
         if ending == "in a save":
             wait_for((broken / "state.partial").exists, process)
         time.sleep(draw.random() / 10 * (ending == "at random"))
-        process.send_signal(signal.SIGKILL if isinstance(ending, str) else ending)
-        assert process.wait() == (-signal.SIGKILL if isinstance(ending, str) else 128 + ending)
+        os.kill(process.pid, signal.SIGKILL if isinstance(ending, str) else ending)
+        assert exit_code(process) == (-signal.SIGKILL if isinstance(ending, str) else 128 + ending)
         if not isinstance(ending, str):
             assert saved_step(broken) == len(logged(broken))
         load_model(broken)
-    subprocess.run(line, check=True)
+    assert exit_code(start(*line)) == 0
     assert_same_weights(whole, broken)
     assert_same_weights(whole / "best", broken / "best")
     assert logged(whole) == logged(broken)
@@ -147,7 +155,10 @@ def test_ranks_parts_and_recomputing_give_the_same_losses(corpus, tmp_path, layo
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     for kind in ("ddp", "fsdp"):
         line = args(kind, f"train.parallel={kind}", "train.accumulation=2")
-        subprocess.run([*torchrun, ROOT / "train.py", *line], check=True)
+        if layout == "standard":  # torchrun is slow to start, and knows nothing of layouts
+            subprocess.run([*torchrun, ROOT / "train.py", *line], check=True)
+        else:
+            assert [exit_code(rank, 120) for rank in two_ranks(line)] == [0, 0]
     for name in ("single", "fsdp"):  # one process takes up the state that two wrote
         train.main(args(name, "train.steps=6"))
     for name, steps in {"parts": 4, "recomputed": 4, "ddp": 4, "fsdp": 6}.items():
@@ -238,18 +249,12 @@ def test_activation_checkpointing_runs_each_layer_again():
 
 def test_a_signal_to_one_process_stops_them_all(corpus, trained, tmp_path):
     args = train_args(corpus, tmp_path, f"data.tokenizer={trained}", "train.steps=1000")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    world = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    ranks = [
-        subprocess.Popen(command("train.py", *args), env=world | {"RANK": n, "LOCAL_RANK": n})
-        for n in "01"
-    ]
+    ranks = two_ranks(args)
     try:
         metrics = tmp_path / "metrics.jsonl"
         wait_for(lambda: metrics.exists() and metrics.stat().st_size, ranks[0])
-        ranks[1].send_signal(signal.SIGTERM)
-        assert [rank.wait(60) for rank in ranks] == [128 + signal.SIGTERM] * 2
+        ranks[1].terminate()
+        assert [exit_code(rank, 60) for rank in ranks] == [128 + signal.SIGTERM] * 2
     finally:
         for rank in ranks:
             rank.kill()

@@ -1,0 +1,32 @@
+"""Scripts in processes of their own, forked from a server that has done the slow imports.
+
+A new interpreter takes seconds to import torch. The server holds nothing of nanolook's, so a script
+in an edited copy imports that copy. To test how Python starts or exits, use `helpers.run`.
+"""
+
+import multiprocessing
+import os
+import runpy
+import sys
+
+SERVER = multiprocessing.get_context("forkserver")
+
+
+def _become(line, env, folder):
+    os.environ.update(env)
+    os.chdir(folder)
+    sys.argv = line
+    sys.path.insert(0, os.path.dirname(os.path.abspath(line[0])))
+    runpy.run_path(line[0], run_name="__main__")
+
+
+def start(*line, env=None, cwd="."):
+    job = list(map(str, line)), env or {}, os.path.abspath(cwd)
+    process = SERVER.Process(target=_become, args=job, daemon=True)
+    process.start()
+    return process
+
+
+def exit_code(process, seconds=None):
+    process.join(seconds)
+    return process.exitcode
