@@ -1,6 +1,6 @@
 """Builds every kernel for a GPU that is not here, as its real launcher would call it.
 
-Usage: compile_kernels.py ARCH DTYPE. It has a process of its own, with the interpreter off.
+Usage: compile_kernels.py ARCH DTYPE... It has a process of its own, with the interpreter off.
 """
 
 import json
@@ -20,7 +20,7 @@ from nanolook.kernels.jit import Kernel
 POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int64": "*i64"}
 
 
-def build(kernel, *args, **constants):
+def build(dtype, kernel, *args, **constants):
     options = {key: constants.pop(key) for key in ("num_warps", "num_stages") if key in constants}
     signature, aligned = {}, {}
     for i, (name, value) in enumerate(zip(kernel.jitted.arg_names, args, strict=False)):
@@ -39,24 +39,31 @@ def build(kernel, *args, **constants):
     source = ASTSource(kernel.jitted, signature, constants, aligned)
     built = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
     name = f"{kernel.function.__module__}.{kernel.function.__name__}"
-    print(json.dumps({"kernel": name, "shared": built.metadata.shared, "size": len(built.kernel)}))
+    found = {"kernel": name, "shared": built.metadata.shared, "size": len(built.kernel)}
+    print(json.dumps(found | {"dtype": dtype}))
 
 
-Kernel.__getitem__ = lambda kernel, grid: partial(build, kernel)
-new = partial(torch.zeros, dtype=getattr(torch, sys.argv[2]))
-x, weight, heads, cos_sin = new(2, 4096), new(4096), new(1, 2, 32, 128), torch.zeros(1, 2, 2, 128)
-for delta in (None, x):
-    rmsnorm.forward(x, weight, 1e-5, delta)
-    rmsnorm.backward(x, weight, torch.zeros(2), x, delta)
-swiglu.forward(x, x)
-swiglu.backward(x, x, x)
-rope.rope_triton(heads, cos_sin)
-store.store_triton(heads, heads, *new(2, 1, 32, 4, 128), torch.zeros(1, 2).long())
-cross_entropy.chunk_losses_triton(new(2, 32000), torch.zeros(2).long())
-# The largest tile with every rule on, and the smallest with none.
-for rows, size, slots, rule in (
-    (256, 128, 2048, (True, 999, 4, 4)),
-    (1, 32, 64, (False, attention.NO_LIMIT, 0, 0)),
-):
-    q, cache = new(1, rows, 8, size), new(1, 2, slots, size)
-    attention.forward(q, q, cache, cache, [torch.zeros(1, rows).long()] * 6, *rule)
+def build_all(dtype):
+    Kernel.__getitem__ = lambda kernel, grid: partial(build, dtype, kernel)
+    new = partial(torch.zeros, dtype=getattr(torch, dtype))
+    x, weight, heads = new(2, 4096), new(4096), new(1, 2, 32, 128)
+    cos_sin = torch.zeros(1, 2, 2, 128)
+    for delta in (None, x):
+        rmsnorm.forward(x, weight, 1e-5, delta)
+        rmsnorm.backward(x, weight, torch.zeros(2), x, delta)
+    swiglu.forward(x, x)
+    swiglu.backward(x, x, x)
+    rope.rope_triton(heads, cos_sin)
+    store.store_triton(heads, heads, *new(2, 1, 32, 4, 128), torch.zeros(1, 2).long())
+    cross_entropy.chunk_losses_triton(new(2, 32000), torch.zeros(2).long())
+    # The largest tile with every rule on, and the smallest with none.
+    for rows, size, slots, rule in (
+        (256, 128, 2048, (True, 999, 4, 4)),
+        (1, 32, 64, (False, attention.NO_LIMIT, 0, 0)),
+    ):
+        q, cache = new(1, rows, 8, size), new(1, 2, slots, size)
+        attention.forward(q, q, cache, cache, [torch.zeros(1, rows).long()] * 6, *rule)
+
+
+for dtype in sys.argv[2:]:
+    build_all(dtype)

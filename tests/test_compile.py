@@ -5,16 +5,17 @@ from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, store, swi
 from nanolook.kernels.jit import Kernel
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # for one block, on an A100 and an H100
+DTYPES = "bfloat16", "float16", "float32"
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_every_kernel_builds_and_fits(arch, dtype):
+def test_every_kernel_builds_and_fits(arch):
     pytest.importorskip("triton")
-    done = run("tests/compile_kernels.py", arch, dtype, env={"TRITON_INTERPRET": "0"})
+    done = run("tests/compile_kernels.py", arch, *DTYPES, env={"TRITON_INTERPRET": "0"})
     built = json_lines(done.stdout)
-    assert {each["kernel"] for each in built} == {
-        f"{module.__name__}.{name}"
+    assert {(each["dtype"], each["kernel"]) for each in built} == {
+        (dtype, f"{module.__name__}.{name}")
+        for dtype in DTYPES
         for module in (attention, cross_entropy, rmsnorm, rope, store, swiglu)
         for name, value in vars(module).items()
         if isinstance(value, Kernel)

@@ -75,10 +75,11 @@ class ReleasedAttention(modules.Attention):
 
 @pytest.mark.parametrize("layout", ["standard", "lckv"])
 def test_a_subclass_that_uses_the_released_methods(layout, monkeypatch):
-    from nanolook.decode import Decoder
     from nanolook.kvcache import Streaming
     from nanolook.lookahead import Lookahead
-    from nanolook.sampling import Sampling
+
+    Decoder = resolve_name("nanolook.decode:Decoder")
+    Sampling = resolve_name("nanolook.sampling:Sampling")
 
     def results():
         model = tiny_model(**LAYOUTS[layout])

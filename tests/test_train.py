@@ -155,7 +155,7 @@ def test_ranks_parts_and_recomputing_give_the_same_losses(corpus, tmp_path, layo
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     for kind in ("ddp", "fsdp"):
         line = args(kind, f"train.parallel={kind}", "train.accumulation=2")
-        if layout == "standard":  # torchrun is slow to start, and knows nothing of layouts
+        if (layout, kind) == ("standard", "fsdp"):  # torchrun is slow, and the same for all
             subprocess.run([*torchrun, ROOT / "train.py", *line], check=True)
         else:
             assert [exit_code(rank, 120) for rank in two_ranks(line)] == [0, 0]
