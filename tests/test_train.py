@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -55,11 +56,18 @@ def wait_for(condition, process):
         time.sleep(0.001)
 
 
+@contextmanager
 def two_ranks(args):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    return [start(ROOT / "train.py", *args, env=world | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]
+    places = [world | {"RANK": n, "LOCAL_RANK": n} for n in "01"]
+    ranks = [start(ROOT / "train.py", *args, env=env) for env in places]
+    try:
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 def test_the_loss_falls_and_the_best_is_kept(trained):
@@ -155,10 +163,11 @@ def test_ranks_parts_and_recomputing_give_the_same_losses(corpus, tmp_path, layo
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     for kind in ("ddp", "fsdp"):
         line = args(kind, f"train.parallel={kind}", "train.accumulation=2")
-        if (layout, kind) == ("standard", "fsdp"):  # torchrun is slow, and the same for all
+        if layout == "standard":  # torchrun is slow to start, and knows nothing of layouts
             subprocess.run([*torchrun, ROOT / "train.py", *line], check=True)
         else:
-            assert [exit_code(rank, 120) for rank in two_ranks(line)] == [0, 0]
+            with two_ranks(line) as ranks:
+                assert [exit_code(rank, 120) for rank in ranks] == [0, 0]
     for name in ("single", "fsdp"):  # one process takes up the state that two wrote
         train.main(args(name, "train.steps=6"))
     for name, steps in {"parts": 4, "recomputed": 4, "ddp": 4, "fsdp": 6}.items():
@@ -249,15 +258,11 @@ def test_activation_checkpointing_runs_each_layer_again():
 
 def test_a_signal_to_one_process_stops_them_all(corpus, trained, tmp_path):
     args = train_args(corpus, tmp_path, f"data.tokenizer={trained}", "train.steps=1000")
-    ranks = two_ranks(args)
-    try:
+    with two_ranks(args) as ranks:
         metrics = tmp_path / "metrics.jsonl"
         wait_for(lambda: metrics.exists() and metrics.stat().st_size, ranks[0])
         ranks[1].terminate()
         assert [exit_code(rank, 60) for rank in ranks] == [128 + signal.SIGTERM] * 2
-    finally:
-        for rank in ranks:
-            rank.kill()
     assert 0 < saved_step(tmp_path) == len(logged(tmp_path)) < 1000
 
 
