@@ -207,13 +207,26 @@ class Step:
         self.sequence = torch.arange(len(packed), device=packed.device)[:, None]
         self.last_pass: Tensor | None = None
 
-    def _set_queries(self, positions: Tensor, enter: Tensor) -> None:
+    def _set_queries(self, positions: Tensor, enter: Tensor, near: bool = False) -> None:
         """The rows that go through the layers: all the staged ones, or later only the wanted."""
         self.positions = positions
         self.query_enter = enter
         self.cos_sin = self.ops.rotation(positions, self.cache.config)
         self.masks: dict[tuple[Rule, Ring, bool], TreeMask] = {}  # one serves many layers
         self._near_sinks: Step | None = None
+        if (stream := self.cache.streaming) and stream.sink and not near:
+            furthest = stream.sink + stream.window
+            self._near_sinks = copy.copy(self)
+            self._near_sinks._set_queries(positions.clamp(max=furthest), enter, near=True)
+
+    def tensors(self) -> list[Tensor]:
+        """All that it may hand to a kernel. A replay takes these from the new step."""
+        steps = [self, self.wanted_only] if self.has_unread else [self]
+        steps += [step._near_sinks for step in steps if step._near_sinks]
+        found = [each for step in steps for each in vars(step).values() if type(each) is Tensor]
+        for i, ring in self.cache.rings.items():
+            found += [*self.kv[i], self.slots[ring]]
+        return found
 
     def for_kv(self) -> "Step":
         step = copy.copy(self)
@@ -222,7 +235,7 @@ class Step:
 
     def pick(self, x: Tensor) -> Tensor:
         """[B, T, ...] to [B, wanted, ...]."""
-        return x[self.sequence, self.wanted]
+        return self.ops.pick(x, self.wanted)
 
     @cached_property
     def wanted_only(self) -> "Step":
@@ -234,14 +247,7 @@ class Step:
 
     def near_sinks(self, role: Role) -> "Step | None":
         """For a layer that sees sinks: these rows, no further from them than the cache is long."""
-        rule = self.cache.rules[role.index]
-        if not rule.sink or rule.reach is None:
-            return None
-        if self._near_sinks is None:
-            near = copy.copy(self)
-            near._set_queries(self.positions.clamp(max=rule.sink + rule.reach), self.query_enter)
-            self._near_sinks = near
-        return self._near_sinks
+        return self._near_sinks if self.cache.rules[role.index].sink else None
 
     def write(self, role: Role, k: Tensor, v: Tensor) -> KV:
         """Stages these rows' K/V [B, T, KV heads, D], and returns all of the producer's."""
@@ -269,8 +275,10 @@ class Step:
         self.last_pass = None
         if self.plan.rows > 1 and not self.plan.warm:
             for i in producers:
-                for stored in self.kv[i]:
-                    stored[self.sequence, :, self.slots[self.cache.rings[i]]] = stored.new_zeros(())
+                keys, values = self.kv[i]
+                slots = self.slots[self.cache.rings[i]]
+                zeros = keys.new_zeros(*slots.shape, keys.shape[1], keys.shape[3])
+                self.ops.store(zeros, zeros, keys, values, slots)
 
     def settled(self, producers: list[int]) -> bool:
         """Whether the last pass moved the staged K/V by less than the tolerance."""

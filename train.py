@@ -31,7 +31,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
     import torch
 
     from nanolook.cli.summary import describe
-    from nanolook.kernels.ops import fast_paths
+    from nanolook.kernels.ops import C_KERNELS, fast_paths
     from nanolook.training.data import load_splits
     from nanolook.training.metrics import Metrics
     from nanolook.training.optimize import accumulate, learning_rate, make_optimizer, validate
@@ -43,8 +43,9 @@ def train(config: Config, cleanup: ExitStack) -> None:
     out_dir = Path(str(config.train.out_dir))
     world = cleanup.enter_context(join_world(settings.device))
     say = notice if world.leads else lambda message: None
-    fast = fast_paths(settings.kernels, world.device)
-    require(not (settings.compile and not fast), "kernels=torch turns train.compile off; drop one")
+    fast = fast_paths(settings.kernels, world.device) - C_KERNELS  # those have no backward pass
+    plain = settings.kernels == "torch"
+    require(not (settings.compile and plain), "kernels=torch turns train.compile off; drop one")
     part, odd = divmod(settings.batch_size, world.size * settings.accumulation)
     require(
         not odd,

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanolook.kernels.copies import zeros
 from nanolook.kernels.jit import Kernel, cdiv, dense_last, power_of_two
+from nanolook.kernels.launch import run_kernel, stands_in_for, suits
 from nanolook.kernels.mask import Mask, TreeMask
 
 if TYPE_CHECKING:
@@ -47,6 +49,43 @@ def tree_attention(
     out = out if q_sink is None else out[..., :size]
     out = out.view(batch, -1, fold, queries, size).permute(0, 3, 1, 2, 4)
     return out.reshape(batch, queries, heads, size)
+
+
+def _spell_out(mask: TreeMask) -> tuple[list[Tensor], tuple[bool, int, int, int]]:
+    """The mask's tensors and numbers, in the order that both kernels take them."""
+    tree = [mask.lengths, mask.positions, mask.enter, mask.leave]
+    tree += [mask.query_positions, mask.query_enter]
+    nodiag, reach, sink = mask.rule
+    reach = NO_LIMIT if reach is None else min(reach, NO_LIMIT)
+    return tree, (nodiag, reach, sink, mask.ring.pinned)
+
+
+@stands_in_for(tree_attention)
+def tree_attention_c(
+    q: Tensor, keys: Tensor, values: Tensor, mask: Mask, q_sink: Tensor | None = None
+) -> Any:
+    """It heeds `mask.only` itself."""
+    if type(mask) is not TreeMask or not suits(q, keys, values):
+        return NotImplemented
+    batch, queries, heads, size = q.shape
+    tree, numbers = _spell_out(mask)
+    staged = mask.enter.shape[1]
+    shapes = [(batch, width) for width in (1, staged, staged, staged, queries, queries)]
+    if [each.shape for each in tree] != shapes or not suits(*tree, dtype=torch.int64):
+        return NotImplemented
+    fits = keys.shape == values.shape == (batch, keys.shape[1], mask.ring.size, size)
+    if not fits or heads % keys.shape[1]:
+        return NotImplemented
+    if q_sink is not None:
+        if not (suits(q_sink) and q_sink.shape == q.shape):
+            return NotImplemented
+        q_sink = dense_last(q_sink)
+    if keys.stride(2) != values.stride(2) or not keys.stride(3) == values.stride(3) == 1:
+        keys, values = keys.contiguous(), values.contiguous()
+    out = q.new_empty(q.shape) if mask.only is None else zeros(q)
+    read = [dense_last(q), q_sink, keys, values, *tree, mask.only]
+    run_kernel("tree_attention", [out], read, *numbers)
+    return out
 
 
 @Kernel
@@ -185,9 +224,5 @@ forward.register_fake(lambda q, *_: q.new_empty(q.shape))
 def tree_attention_triton(
     q: Tensor, keys: Tensor, values: Tensor, mask: TreeMask, q_sink: Tensor | None = None
 ) -> Tensor:
-    tree = [mask.lengths, mask.positions, mask.enter, mask.leave]
-    tree += [mask.query_positions, mask.query_enter]
-    nodiag, reach, sink = mask.rule
-    reach = NO_LIMIT if reach is None else min(reach, NO_LIMIT)
-    q_sink = q if q_sink is None else q_sink
-    return forward(q, q_sink, keys, values, tree, nodiag, reach, sink, mask.ring.pinned)
+    tree, numbers = _spell_out(mask)
+    return forward(q, q if q_sink is None else q_sink, keys, values, tree, *numbers)

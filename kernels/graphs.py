@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nanolook.errors import first_line, notice_once
+from nanolook.kernels import watch
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
@@ -25,32 +26,23 @@ class Graphs:
         self.pool: Any = None  # shared, since each step's logits are read before the next step
         self.capturable = True
         self.modules: list[nn.Module] = []
-        self.model_state: list[object] = []
+        self.model_state: watch.State | None = None
 
     def follow(self, model: nn.Module) -> None:
-        """Before a run: drops the graphs if a module, a weight or a plain setting was replaced."""
+        """Before a run: drops the graphs if anything about the model has changed."""
         self.modules = list(model.modules())
-        state: list[object] = [*self.modules]
-        state += [each.data_ptr() for each in (*model.parameters(), *model.buffers())]
-        for module in self.modules:
-            state += [each for each in vars(module).values() if isinstance(each, int | float | str)]
-        if state != self.model_state:
+        state = watch.State(model)
+        if not state.same_as(self.model_state):
             self.captured.clear()
             self.pool = None
         self.model_state = state
-
-    def _hooked(self) -> bool:
-        everywhere = nn.modules.module
-        if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
-            return True
-        return any(module._forward_hooks or module._forward_pre_hooks for module in self.modules)
 
     def run(
         self, call: Callable[[Tensor, Any], Tensor], packed: Tensor, plan: Any, device: torch.device
     ) -> Tensor:
         if device.type != "cuda" or not self.capturable:  # the same padded shapes, call by call
             return call(packed, plan)
-        if self._hooked():
+        if watch.has_hooks(self.modules):
             notice_once("note: the model has hooks, so its steps run without CUDA graphs")
             return call(packed, plan)
         key = len(packed), plan

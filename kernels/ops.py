@@ -17,14 +17,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanolook.errors import notice_once, require
-from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, store, swiglu
+from nanolook.kernels import (
+    attention,
+    build,
+    copies,
+    cross_entropy,
+    linear,
+    rmsnorm,
+    rope,
+    store,
+    swiglu,
+    top_k,
+)
 from nanolook.kernels.causal import causal_attention
 from nanolook.kernels.mask import Mask, TextMask, TreeMask
 
 TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy"})
-# pack: packed weights on a CPU. graphs: static decode steps. chunked_loss: cross_entropy's
-# chunks, in PyTorch. onednn: float32 products on a CPU, for weights that are not packed.
-FAST_PATHS = TRITON_KERNELS | {"pack", "graphs", "chunked_loss", "onednn"}
+# For decoding on a CPU. pack: packed weights, and their products. c: the other C kernels.
+C_KERNELS = frozenset({"pack", "c", "replay"})
+# graphs: static decode steps. chunked_loss: cross_entropy's chunks, in PyTorch.
+# onednn: float32 products on a CPU, for weights that are not packed.
+FAST_PATHS = TRITON_KERNELS | C_KERNELS | {"graphs", "chunked_loss", "onednn"}
 # Of the source that the kernels match. After editing a twin and its kernels alike, renew its entry.
 FINGERPRINTS = {
     "rms_norm": "71cc4a88",
@@ -33,6 +46,8 @@ FINGERPRINTS = {
     "store": "3e40e214",
     "tree_attention": "a0f65924",
     "head_loss": "638d8742",
+    "pick": "196b8cb9",
+    "likeliest": "11864f67",
 }
 
 
@@ -43,9 +58,9 @@ def fast_paths(kernels: str, device: torch.device) -> frozenset[str]:
     if kernels == "torch":
         return frozenset()
     if kernels == "auto" and not (cuda and installed):
-        return frozenset({"pack", "chunked_loss", "onednn"})
-    if kernels in ("auto", "triton"):
-        chosen = FAST_PATHS if cuda else FAST_PATHS - {"graphs"}
+        chosen = C_KERNELS | {"chunked_loss", "onednn"}
+    elif kernels in ("auto", "triton"):
+        chosen = FAST_PATHS - {"c", "replay"} - (set() if cuda else {"graphs"})
     else:
         chosen = frozenset(name.strip() for name in kernels.split(","))
     require(
@@ -58,7 +73,12 @@ def fast_paths(kernels: str, device: torch.device) -> frozenset[str]:
         or (installed and (cuda or os.environ.get("TRITON_INTERPRET") == "1")),
         "Triton kernels need triton and a GPU (or TRITON_INTERPRET=1); use --kernels auto",
     )
-    return chosen
+    return chosen - C_KERNELS if cuda else chosen
+
+
+def usable(fast: frozenset[str]) -> frozenset[str]:
+    """Builds the C kernels if they are asked for, and leaves them out if that fails."""
+    return fast - C_KERNELS if fast & C_KERNELS and not build.library() else fast
 
 
 @cache
@@ -90,7 +110,7 @@ class Ops:
     def use(self, fast: frozenset[str]) -> None:
         """Picks these fast paths. An operation that a user has assigned stays theirs."""
         own = {name: op for name, op in self._operations() if op is not self._chosen.get(name)}
-        self._choose(fast)
+        self._choose(usable(fast))
         self._chosen = {name: op for name, op in self._operations() if name not in own}
         vars(self).update(own)
 
@@ -100,29 +120,37 @@ class Ops:
     def _choose(self, fast: frozenset[str]) -> None:
         self.fast = fast
         self.linear: Callable[..., Tensor] = F.linear
-        self.rms_norm = rmsnorm.rms_norm
-        self.swiglu = swiglu.swiglu
+        self.rms_norm: Callable[..., tuple[Tensor, Tensor]] = rmsnorm.rms_norm
+        self.swiglu: Callable[..., Tensor] = swiglu.swiglu
         self.rotation = rope.rotation
         self.rope: Callable[..., Tensor] = rope.rope
         self.store: Callable[..., None] = store.store
         self.attention: Callable[..., Tensor] = attention.tree_attention
+        self.pick: Callable[..., Tensor] = copies.pick
+        self.likeliest: Callable[..., tuple[Tensor, Tensor]] = top_k.likeliest
         self.head_loss: Callable[..., Tensor] = cross_entropy.head_loss
 
         if "onednn" in fast:
             self.linear = linear.linear_onednn
         if "pack" in fast:
-            self.linear = partial(linear.linear_packed, otherwise=self.linear)
-        if "rmsnorm" in fast and _unedited("rms_norm", self.rms_norm):
-            self.rms_norm = rmsnorm.rms_norm_triton
-        if "swiglu" in fast and _unedited("swiglu", self.swiglu):
-            self.swiglu = swiglu.swiglu_triton
-        if "rope" in fast and _unedited("rope", self.rope):
-            self.rope = rope.rope_triton
-        if "rope" in fast and _unedited("store", self.store):
-            self.store = store.store_triton
+            self.linear = linear.linear_c
+        if fast & {"rmsnorm", "c"} and _unedited("rms_norm", self.rms_norm):
+            self.rms_norm = rmsnorm.rms_norm_triton if "rmsnorm" in fast else rmsnorm.rms_norm_c
+        if fast & {"swiglu", "c"} and _unedited("swiglu", self.swiglu):
+            self.swiglu = swiglu.swiglu_triton if "swiglu" in fast else swiglu.swiglu_c
+        if fast & {"rope", "c"} and _unedited("rope", self.rope):
+            self.rope = rope.rope_triton if "rope" in fast else rope.rope_c
+        if fast & {"rope", "c"} and _unedited("store", self.store):
+            self.store = store.store_triton if "rope" in fast else store.store_c
         self.causal = _unedited("tree_attention", self.attention, inspect.getmodule(TreeMask))
+        if "c" in fast and self.causal:
+            self.attention = attention.tree_attention_c
         if "attention" in fast and self.causal:
             self.attention = attention.tree_attention_triton
+        if "c" in fast and _unedited("pick", self.pick):
+            self.pick = copies.pick_c
+        if "c" in fast and _unedited("likeliest", self.likeliest):
+            self.likeliest = top_k.likeliest_c
         if fast & {"cross_entropy", "chunked_loss"} and _unedited("head_loss", self.head_loss):
             triton = "cross_entropy" in fast
             self.head_loss = partial(cross_entropy.head_loss_chunked, triton=triton)
@@ -135,7 +163,7 @@ class Ops:
             if self.causal and self.attention is self._chosen.get("attention"):
                 return causal_attention(q, keys, values, mask.start, mask.nodiag, mask.window)
             return self.attention(q, keys, values, mask, None)
-        if mask.only is None:
+        if mask.only is None or self.attention is attention.tree_attention_c:
             return self.attention(q, keys, values, mask, q_sink)
         only = torch.arange(len(q), device=q.device)[:, None], mask.only
         q_sink = None if q_sink is None else q_sink[only]

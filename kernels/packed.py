@@ -1,12 +1,15 @@
-"""A weight kept only in the form that its product reads fastest.
+"""A weight kept only in the form that its product reads fastest: the panels of linear.c.
 
-It stays the parameter that it was, under the same name. Any use but that product first turns it
-back into a plain one, so code that reads, changes or trains it is right, and only slower.
+It stays the parameter that it was, under the same name. Any use but a product or a lookup first
+turns it back into a plain one, so code that reads, changes or trains it is right, and only slower.
 """
 
+import contextlib
 import copy
+import ctypes
 import math
-from collections.abc import Callable
+import mmap
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -15,43 +18,40 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from nanolook.errors import notice_once
+from nanolook.kernels import build
+from nanolook.kernels.jit import cdiv
+from nanolook.kernels.launch import run_kernel, suits
 
-# Questions that need none of the weight's numbers.
+# Questions that need none of a tensor's numbers.
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cpu", "is_cuda", "requires_grad", "grad")
-_METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
-_METADATA |= {Tensor.dim, Tensor.size, Tensor.numel, Tensor.__len__, Tensor.requires_grad_}
+METADATA = {getattr(Tensor, name).__get__ for name in _PROPERTIES}
+METADATA |= {Tensor.dim, Tensor.size, Tensor.numel, Tensor.__len__, Tensor.requires_grad_}
 
 
 class Packed(nn.Parameter):
     """It changes class in place, as PyTorch's lazy parameters do, so tied weights stay tied."""
 
-    product: Callable[[Tensor], Tensor]
-    restore: Callable[[], Tensor]
-    table: Tensor | None  # the rows as they were, for a weight that is an embedding too
+    unpacked = 0  # how many have been, in this process
+    panels: Tensor
 
     @classmethod
-    def convert(
-        cls,
-        weight: Tensor,
-        product: Callable[[Tensor], Tensor],
-        restore: Callable[[], Tensor],
-        table: Tensor | None = None,
-    ) -> None:
+    def convert(cls, weight: Tensor, panels: Tensor) -> None:
         # One number stands for them all. It is NaN, so that nothing can read it unnoticed.
         weight.data = torch.full((), math.nan, dtype=torch.float32).expand(weight.shape)
         weight.__class__ = cls
-        packed = cast(Packed, weight)
-        packed.product = product
-        packed.restore = restore
-        packed.table = table
+        cast(Packed, weight).panels = panels
 
     def unpack(self) -> nn.Parameter:
         notice_once(
             "note: a packed weight was used outside its product; it is unpacked, and slower"
         )
+        Packed.unpacked += 1
+        outputs, inputs = self.shape
         with torch.inference_mode(False):
-            values = self.restore()
-        del self.product, self.restore, self.table
+            padded = self.panels.transpose(1, 2).flatten(2).flatten(0, 1)
+            values = torch.empty(outputs, inputs, dtype=torch.float32)
+            values.copy_(padded[:outputs, :inputs])
+        del self.panels
         self.__class__ = nn.Parameter  # type: ignore[assignment]
         self.data = values
         return self
@@ -59,11 +59,9 @@ class Packed(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.embedding and not torch.is_grad_enabled() and not kwargs.get("max_norm"):
-            ids, weight = args
-            if weight.table is not None:
-                return F.embedding(ids, weight.table).float()
-        if func not in _METADATA:
+        if func is F.embedding and (rows := embedding_c(*args, **kwargs)) is not NotImplemented:
+            return rows
+        if func not in METADATA:
             for each in tree_leaves((args, kwargs)):
                 if type(each) is cls:
                     each.unpack()
@@ -72,3 +70,44 @@ class Packed(nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return copy.deepcopy(self.unpack(), memo)
+
+
+def embedding_c(ids: Tensor, weight: Tensor, max_norm: float | None = None, **_: Any) -> Any:
+    """F.embedding, or NotImplemented. Its other options only shape the gradient."""
+    if type(weight) is not Packed or max_norm or torch.is_grad_enabled():
+        return NotImplemented
+    if not suits(ids, dtype=torch.int64) or ids.dim() > 2:
+        return NotImplemented
+    tokens, width = weight.shape
+    out = torch.empty(*ids.shape, width, dtype=torch.float32, device="cpu")
+    run_kernel("embedding", [out], [ids, weight.panels], tokens)
+    return out
+
+
+def _panels_shape(weight: Tensor) -> tuple[int, int, int, int]:
+    library: Any = build.library()
+    panel = ctypes.c_long.in_dll(library, "panel_outputs").value
+    chunk = ctypes.c_long.in_dll(library, "chunk_inputs").value
+    together = 2 if weight.dtype == torch.bfloat16 else 1
+    outputs, inputs = weight.shape
+    return cdiv(outputs, panel), cdiv(inputs, chunk) * chunk // together, panel, together
+
+
+def can_pack(weights: Sequence[Tensor]) -> bool:
+    dtypes = torch.float32, torch.bfloat16, torch.float16
+    return all(each.dtype in dtypes and suits(each, dtype=each.dtype) for each in weights)
+
+
+def pack_all(weights: Sequence[Tensor]) -> None:
+    """One at a time, so that each frees its old memory before the next is read."""
+    sizes = [math.prod(_panels_shape(weight)) * weight.itemsize for weight in weights]
+    # One mapping, which starts as zeros and can have huge pages: they are read a fifth faster.
+    memory = mmap.mmap(-1, sum(sizes), mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not every system has them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        parts = torch.frombuffer(memory, dtype=torch.uint8).split(sizes)
+        for weight, part in zip(weights, parts, strict=True):
+            panels = part.view(weight.dtype).view(_panels_shape(weight))
+            run_kernel("pack", [panels], [weight.data.contiguous()])
+            Packed.convert(weight, nn.Parameter(panels, requires_grad=False))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nanolook.kernels.jit import Kernel, as_rows, cdiv, power_of_two, warps_for
+from nanolook.kernels.launch import run_kernel, stands_in_for, suits
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -22,6 +23,21 @@ def rms_norm(
     if delta is not None:
         x = x + delta
     return torch.rms_norm(x, weight.shape, weight, eps), x
+
+
+@stands_in_for(rms_norm)
+def rms_norm_c(x: Tensor, weight: Tensor, eps: float, delta: Tensor | None = None) -> Any:
+    if not (suits(x, weight) and weight.shape == x.shape[-1:] and isinstance(eps, float)):
+        return NotImplemented
+    summed = None
+    if delta is not None:
+        if not (suits(delta) and delta.shape == x.shape):
+            return NotImplemented
+        delta = delta.contiguous()
+        summed = x.new_empty(x.shape)
+    out = x.new_empty(x.shape)
+    run_kernel("rms_norm", [out, summed], [x.contiguous(), weight.contiguous(), delta], eps)
+    return out, x if summed is None else summed
 
 
 @Kernel

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nanolook.config import ModelConfig
 from nanolook.kernels.jit import Kernel, dense_last, power_of_two
+from nanolook.kernels.launch import run_kernel, stands_in_for, suits
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -48,6 +49,18 @@ def rope(x: Tensor, turn: Tensor) -> Tensor:
     """Channel i turns with channel i + D / 2. `turn` is what `rotation` gives."""
     cos, sin = turn.chunk(2, dim=2)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
+
+
+@stands_in_for(rope)
+def rope_c(x: Tensor, turn: Tensor) -> Any:
+    if not (suits(x, turn) and x.dim() == 4):
+        return NotImplemented
+    batch, tokens, _, size = x.shape
+    if turn.shape[1:] != (tokens, 2, size) or len(turn) not in (1, batch) or size % 2:
+        return NotImplemented
+    out = x.new_empty(x.shape)
+    run_kernel("rope", [out], [dense_last(x), dense_last(turn)])
+    return out
 
 
 @Kernel

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from nanolook.kernels.jit import Kernel, dense_last, power_of_two
+from nanolook.kernels.launch import run_kernel, stands_in_for, suits
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -18,6 +19,18 @@ def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> 
     index = slots[:, :, None, None].expand(k.shape)
     keys.transpose(1, 2).scatter_(1, index, k)
     values.transpose(1, 2).scatter_(1, index, v)
+
+
+@stands_in_for(store)
+def store_c(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Any:
+    if not (suits(k, v, keys, values) and suits(slots, dtype=torch.int64)):
+        return NotImplemented
+    batch, tokens, heads, size = k.shape
+    alike = k.shape == v.shape and keys.shape == values.shape and slots.shape == (batch, tokens)
+    fits = keys.shape == (batch, heads, keys.shape[2], size)
+    if not (alike and fits and keys.stride(3) == values.stride(3) == 1):
+        return NotImplemented
+    return run_kernel("store", [keys, values], [dense_last(k), dense_last(v), slots])
 
 
 @Kernel

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanolook.kernels.jit import Kernel, as_rows, cdiv
+from nanolook.kernels.launch import run_kernel, stands_in_for, suits
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -18,6 +19,15 @@ BLOCK = 1024
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
+
+
+@stands_in_for(swiglu)
+def swiglu_c(gate: Tensor, up: Tensor) -> Any:
+    if not (suits(gate, up) and gate.shape == up.shape):
+        return NotImplemented
+    out = gate.new_empty(gate.shape)
+    run_kernel("swiglu", [out], [gate.contiguous(), up.contiguous()])
+    return out
 
 
 @Kernel

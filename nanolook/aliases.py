@@ -44,6 +44,7 @@ ALIASES = {
     "tuning": "decoding.tuning",
     # An old name in one of today's modules, and what it stands for.
     "decoding.approximate:twin": "decoding.approximate:last_seen",
+    "decoding.decode:likeliest": "kernels.top_k:likeliest",
     "decoding.generation:likeliest": "kernels.top_k:likeliest",
     "decoding.tuning:pack_products": "retired:pack_products",
     "decoding.tuning:split": "retired:split",
@@ -61,6 +62,7 @@ ALIASES = {
     "kernels.cross_entropy:outputs": "retired:loss_outputs",
     "kernels.cross_entropy:remember": "retired:loss_remember",
     "kernels.cross_entropy:summed_loss": "retired:summed_loss",
+    "kernels.linear:can_pack_half": "retired:can_pack_half",
     "kernels.linear:pack": "retired:pack_weight",
     "kernels.linear:pack_half": "retired:pack_half",
     "kernels.rmsnorm:lean": "retired:lean",

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from nanolook.kernels import linear, rmsnorm, rope, store
+from nanolook.kernels import build, linear, packed, rmsnorm, rope, store
 from nanolook.kernels.cross_entropy import IGNORE, head_loss, head_loss_chunked
 from nanolook.kernels.store import store_triton
 
@@ -40,13 +40,22 @@ def pack_products(model: Any, pack: object) -> None:
     tune(model, ",".join(model.ops.fast | {"pack"}))
 
 
+def can_pack_half(weights: Sequence[Tensor]) -> bool:
+    return all(each.itemsize == 2 for each in weights) and packed.can_pack(weights)
+
+
 def pack_half(weight: Tensor, bias: Tensor | None) -> linear.Product:
-    product, _ = linear.packed_form(weight)
-    return product if bias is None else lambda x: product(x) + bias
+    weight = nn.Parameter(weight.detach(), requires_grad=False)
+    if build.library():
+        packed.pack_all([weight])
+    else:
+        weight.data = weight.data.float()
+    bias = None if bias is None else bias.float()
+    return torch.no_grad()(partial(linear.linear_c, weight=weight, bias=bias))
 
 
 def pack_weight(weight: Tensor, bias: Tensor | None) -> linear.Product:
-    if linear.can_pack_float([weight]):
+    if weight.is_cpu and weight.dtype == torch.float32:
         return pack_half(weight, bias)
     return partial(F.linear, weight=weight, bias=bias)
 

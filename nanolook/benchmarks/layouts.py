@@ -19,7 +19,7 @@ from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.errors import UserError, require
 from nanolook.hardware import pick_dtype
-from nanolook.kernels.ops import fast_paths
+from nanolook.kernels.ops import C_KERNELS, fast_paths
 from nanolook.kvcache import KVCache
 from nanolook.measuring.scoring import perplexity, stream_losses
 from nanolook.model import Llama
@@ -78,7 +78,7 @@ def training_call(model: Llama, batch: int, block: int, dtype: str, kernels: str
     """One whole optimizer step, as train.py takes it."""
     settings = TrainConfig(dtype=dtype)
     ids = random_ids(model.config, batch, block + 1)
-    model.ops.use(fast_paths(kernels, model.device))
+    model.ops.use(fast_paths(kernels, model.device) - C_KERNELS)
     optimizer = make_optimizer(model, settings)
     ids = ids.to(model.device)
 

@@ -19,7 +19,7 @@ from nanolook.drafters.draft import Drafter, Prediction, Tree
 from nanolook.errors import UserError, require
 from nanolook.kernels.graphs import Graphs, padded_size
 from nanolook.kernels.jit import cdiv, power_of_two
-from nanolook.kernels.top_k import likeliest
+from nanolook.kernels.replay import Replays
 from nanolook.kvcache import KVCache, Step, StepPlan, Streaming, pack
 from nanolook.model import Llama
 from nanolook.text.tokenizer import Tokenizer
@@ -59,6 +59,7 @@ class Runner:
         self.max_rows = padded_size(max_rows) if self.static else max_rows
         self.cache = KVCache.empty(model.config)
         self.graphs = Graphs()
+        self.replays = Replays(model)
         if streaming:
             sink, window = streaming.sink, streaming.window
             require(sink >= 0 and window >= 1, "use a sink of 0 or more and a window of 1 or more")
@@ -81,6 +82,8 @@ class Runner:
             self._replace_cache(batch, length, room, keep and room == self.cache.room)
         if self.model.device.type == "cuda":
             self.graphs.follow(self.model)
+        if "replay" in self.model.ops.fast:
+            self.replays.follow()
 
     def _replace_cache(self, batch: int, length: int, room: int, keep: bool) -> None:
         model = self.model
@@ -96,9 +99,14 @@ class Runner:
         if keep:
             self.cache.copy(0, old, 0)
 
-    def call(self, packed: Tensor, plan: StepPlan) -> Tensor:
+    def call(self, packed: Tensor, plan: StepPlan, recurs: bool = True) -> Tensor:
+        """A shape that `recurs` is worth recording."""
         packed = packed.to(self.model.device, non_blocking=True)
-        return self.model.step(Step(self.cache, self.model.ops, packed, plan))
+        step = Step(self.cache, self.model.ops, packed, plan)
+        if not (recurs and "replay" in self.model.ops.fast):
+            return self.model.step(step)
+        shape = len(packed), plan, self.cache.streaming, *(r.pinned for r in self.cache.storage)
+        return self.replays.run(partial(self.model.step, step), step.tensors(), shape)
 
     def feed(self, sequence: int, tokens: Sequence[int], all_logits: bool) -> Iterator[Tensor]:
         """Commits tokens a chunk at a time, and yields logits [rows, V]: all, or the last row's.
@@ -124,7 +132,7 @@ class Runner:
             )
             chain = Tree.chain(chunk, wanted)
             packed = pack([chain], [self.cache.lengths[sequence]], len(chunk), wanted)
-            logits = self.call(packed, plan)
+            logits = self.call(packed, plan, recurs=size == 1)
             self.cache.commit([range(len(chunk))], sequence)
             if wanted:
                 yield logits[0]
@@ -280,7 +288,7 @@ class Decoder:
         predicted = list[Prediction]()
         for logits in self.runner.feed(sequence, text[kept:], all_logits=bool(top_k)):
             if top_k:
-                tokens, shares = likeliest(logits, top_k)
+                tokens, shares = self.model.ops.likeliest(logits, top_k)
                 predicted += map(Prediction, tokens.tolist(), shares.tolist())
         token = generation.emit(int(generation.sampler.choose(logits[-1:], [[]])), guessed=False)
         generation.guesser.start(text)
@@ -329,7 +337,8 @@ class Decoder:
         """For each sequence: its next token after any candidate row, and what was predicted."""
         top_k = self.drafter.top_k
         if top_k:  # on their way to the host while the tokens are drawn
-            tokens, shares = (t.to("cpu", non_blocking=True) for t in likeliest(logits, top_k))
+            likeliest = self.model.ops.likeliest(logits, top_k)
+            tokens, shares = (each.to("cpu", non_blocking=True) for each in likeliest)
         choices = self._choices(logits, active, trees)
         predictions: list[dict[int, Prediction]] = [{} for _ in trees]
         if top_k:

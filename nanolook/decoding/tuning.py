@@ -2,9 +2,8 @@
 
 from torch import nn
 
-from nanolook.kernels import linear
 from nanolook.kernels.ops import fast_paths
-from nanolook.kernels.packed import Packed
+from nanolook.kernels.packed import Packed, can_pack, pack_all
 from nanolook.model import Linear, Llama
 
 
@@ -18,14 +17,12 @@ def tune(model: Llama, kernels: str = "auto") -> Llama:
 
 def _pack_weights(model: Llama) -> None:
     """Packed products take float32, so the whole model then does, whatever they keep inside."""
-    products = {module.weight for module in model.modules() if isinstance(module, Linear)}
-    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    weights = [w for w in model.parameters() if w in products and not isinstance(w, Packed)]
-    if not (linear.can_pack_float(weights) or linear.can_pack_half(weights)):
+    readers = [module for module in model.modules() if isinstance(module, Linear | nn.Embedding)]
+    matrices = {module.weight for module in readers}
+    weights = [w for w in model.parameters() if w in matrices and not isinstance(w, Packed)]
+    if not (weights and can_pack(weights)):
         return
-    for weight in weights:
-        table = weight.data if weight in tables else None
-        Packed.convert(weight, *linear.packed_form(weight.data), table)
+    pack_all(weights)
     for other in (*model.parameters(), *model.buffers()):
         if other.dtype.is_floating_point and not isinstance(other, Packed):
             other.data = other.data.float()

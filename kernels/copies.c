@@ -1,0 +1,30 @@
+// What model.py does between kernels, so that a whole step can run in C. See copies.py.
+#include "kernel.h"
+
+// out = x + y, or x alone, or zeros.
+void add(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+    const Tensor *out = tensors[0], *x = tensors[1], *y = tensors[2];
+    long width = width_of(out);
+    FOR_TASKS(row, rows_of(out)) {
+        float *restrict to = row_of(out, row);
+        if (y->data) {
+            const float *left = row_of(x, row), *right = row_of(y, row);
+            for (long i = 0; i < width; i++) to[i] = left[i] + right[i];
+        } else if (x->data) {
+            memcpy(to, row_of(x, row), width * sizeof(float));
+        } else {
+            memset(to, 0, width * sizeof(float));
+        }
+    }
+}
+
+// out[b, i] = x[b, rows[b, i]], for x [B, T, C].
+void pick(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+    const Tensor *out = tensors[0], *x = tensors[1], *rows = tensors[2];
+    FOR_TASKS(task, rows_of(out)) {
+        long b = task / width_of(rows);
+        long row = integer_at(rows, b, task % width_of(rows));
+        if (!in_range(worker, row, x->size[2])) continue;
+        memcpy(row_of(out, task), floats_at(x, 0, b, row), width_of(x) * sizeof(float));
+    }
+}

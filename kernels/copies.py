@@ -1,0 +1,54 @@
+"""What model.py does between kernels: it adds, copies, picks rows and makes zeros.
+
+PyTorch does these well enough. They are in C too (copies.c) so that a whole step can be replayed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nanolook.kernels.launch import run_kernel, stands_in_for, suits
+
+
+def pick(x: Tensor, rows: Tensor) -> Tensor:
+    """x [B, T, ...] at rows [B, some]."""
+    return x[torch.arange(len(x), device=x.device)[:, None], rows]
+
+
+@stands_in_for(pick)
+def pick_c(x: Tensor, rows: Tensor) -> Any:
+    if not (suits(x) and x.dim() == 3 and suits(rows, dtype=torch.int64)):
+        return NotImplemented
+    if rows.shape[:-1] != x.shape[:1]:
+        return NotImplemented
+    out = x.new_empty(*rows.shape, x.shape[2])
+    run_kernel("pick", [out], [x.contiguous(), rows])
+    return out
+
+
+def _add(*terms: Any, **options: Any) -> Any:
+    if options or not suits(*terms) or terms[0].shape != terms[-1].shape:
+        return NotImplemented
+    out = terms[0].new_empty(terms[0].shape)
+    run_kernel("add", [out], [*(term.contiguous() for term in terms), None][:2])
+    return out
+
+
+def zeros(like: Tensor, *shape: Any, **options: Any) -> Any:
+    if options or not suits(like):
+        return NotImplemented
+    out = like.new_empty(*shape or [like.shape])
+    run_kernel("add", [out.view(-1)], [None, None])
+    return out
+
+
+# While a step is recorded, these run in place of PyTorch's operators. Each may give NotImplemented.
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    torch.add: _add,
+    Tensor.add: _add,
+    Tensor.clone: _add,
+    torch.zeros_like: zeros,
+    Tensor.new_zeros: zeros,
+}

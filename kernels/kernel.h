@@ -1,0 +1,38 @@
+// What a C kernel works with. Every thread calls it, and takes tasks until none is left. A task
+// makes its outputs whole, so it does not matter which thread takes it.
+#pragma once
+#include "vector.h"
+
+enum { FLOAT32, BFLOAT16, FLOAT16, INT64 };
+
+// Always four axes, with ones in front. An absent tensor has no data.
+typedef struct {
+    void *data;
+    long dtype;
+    long size[4];
+    long stride[4];  // in elements
+} Tensor;
+
+typedef struct Worker Worker;
+typedef void Kernel(Worker *worker, const Tensor *const *tensors, const double *numbers);
+
+static long next_task(Worker *worker, long tasks);  // or -1
+static void *scratch(Worker *worker, long bytes);  // the thread's own, until it asks again; or NULL
+static bool in_range(Worker *worker, long index, long size);  // if not, Python raises IndexError
+
+#define FOR_TASKS(task, tasks) for (long task; (task = next_task(worker, tasks)) >= 0;)
+
+// Of a contiguous tensor, seen as a matrix.
+INLINE long rows_of(const Tensor *x) { return x->size[0] * x->size[1] * x->size[2]; }
+INLINE long width_of(const Tensor *x) { return x->size[3]; }
+INLINE float *row_of(const Tensor *x, long row) { return (float *)x->data + row * width_of(x); }
+
+// x[i, j, k], of floats whose last axis is dense.
+INLINE float *floats_at(const Tensor *x, long i, long j, long k) {
+    return (float *)x->data + i * x->stride[0] + j * x->stride[1] + k * x->stride[2];
+}
+
+// x[i, j], of a matrix of integers.
+INLINE long integer_at(const Tensor *x, long i, long j) {
+    return ((const int64_t *)x->data)[i * x->stride[2] + j * x->stride[3]];
+}

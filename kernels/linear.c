@@ -1,0 +1,204 @@
+// Products with a packed weight, and lookups in one. The twins are F.linear and F.embedding.
+//
+// A weight is cut into panels of PANEL outputs, each stored input by input, so that a product reads
+// memory in order. Bfloat16 keeps two inputs side by side: [panels, inputs / 2, PANEL, 2].
+// Each output has a lane to itself, and adds its terms in the order of the inputs.
+#include "kernel.h"
+
+enum { PANEL = 2 * LANES };
+enum { CHUNK = 32 };  // inputs; a weight is padded to whole chunks and panels
+enum { TILE = REGISTERS * 3 / 8 };  // rows, each with two registers of sums
+enum { BLOCK = 8 * TILE };  // rows that share one trip through the weight
+#ifndef STREAMS
+#define STREAMS 4
+#endif
+#ifndef AHEAD
+#define AHEAD 1024
+#endif
+#ifndef HINT
+#define HINT 3
+#endif
+
+const long panel_outputs = PANEL;
+const long chunk_inputs = CHUNK;
+
+INLINE long bytes_of(long dtype) { return dtype == FLOAT32 ? 4 : 2; }
+INLINE bool in_pairs(long dtype) { return HAS_PAIR_PRODUCTS && dtype == BFLOAT16; }
+INLINE long chunk_floats(long dtype) { return in_pairs(dtype) ? CHUNK / 2 : CHUNK; }
+
+// With few rows, a tile takes several panels. Memory delivers several runs faster than one.
+INLINE int panels_for(long rows) { return rows == 1 ? STREAMS : 2 * rows <= TILE ? 2 : 1; }
+
+// From the weights of two inputs, those of one input for one half of the panel.
+INLINE Floats widen(long dtype, const char *two_inputs, int input, int half) {
+    if (dtype == BFLOAT16) {
+        Words pairs = (Words)load(two_inputs + half * sizeof(Words), LANES);
+        return input ? second_of(pairs) : first_of(pairs);
+    }
+    const char *weights = two_inputs + (input * PANEL + half * LANES) * bytes_of(dtype);
+    return dtype == FLOAT16 ? load_float16(weights) : load(weights, LANES);
+}
+
+// Lays a tile's rows out as [chunks, rows, CHUNK], in the thread's own cache.
+static void gather(float *to, const Tensor *x, long first, long rows, long dtype) {
+    for (long start = 0; start < width_of(x); start += CHUNK) {
+        for (long row = first; row < first + rows; row++) {
+            const float *from = row_of(x, row) + start;
+            long left = width_of(x) - start;
+            UNROLL for (int i = 0; i < CHUNK; i += 2 * LANES) {
+                Floats low = load(from + i, left - i);
+                Floats high = load(from + i + LANES, left - i - LANES);
+                if (in_pairs(dtype)) {
+                    save(to + i / 2, to_pairs(low, high), LANES);
+                } else {
+                    save(to + i, low, LANES);
+                    save(to + i + LANES, high, LANES);
+                }
+            }
+            to += chunk_floats(dtype);
+        }
+    }
+}
+
+typedef struct {
+    const float *x;  // as `gather` left it
+    long chunks;
+    const char *weights[STREAMS];
+    long ahead;  // bytes from the weights being read to those that memory is asked for
+    Floats sums[TILE][2];  // [panel * rows + row, half of the panel]
+} Tile;
+
+INLINE void multiply(Tile *tile, const long dtype, const int rows) {
+    const int panels = panels_for(rows);
+    const long step = 2 * PANEL * bytes_of(dtype);
+    const float *x = tile->x;
+    const long ahead = tile->ahead;
+    long offset = 0;
+    Floats sums[TILE][2];
+    UNROLL for (int i = 0; i < panels * rows; i++) sums[i][0] = sums[i][1] = splat(0);
+    for (long chunk = 0; chunk < tile->chunks; chunk++, x += rows * chunk_floats(dtype)) {
+        _Pragma("GCC unroll 1") for (int pair = 0; pair < CHUNK / 2; pair++, offset += step) {
+            UNROLL for (int p = 0; p < panels; p++) {
+                const char *weights = tile->weights[p] + offset;
+                UNROLL for (int line = 0; line < step; line += 64) {
+                    __builtin_prefetch(weights + ahead + line, 0, HINT);
+                }
+                UNROLL for (int input = 0; input < (in_pairs(dtype) ? 1 : 2); input++) {
+                    Floats low = in_pairs(dtype) ? load(weights, LANES) : widen(dtype, weights, input, 0);
+                    Floats high = in_pairs(dtype) ? load(weights + sizeof low, LANES) : widen(dtype, weights, input, 1);
+                    UNROLL for (int row = 0; row < rows; row++) {
+                        Floats *sum = sums[p * rows + row];
+                        const float *mine = x + row * chunk_floats(dtype);
+                        if (in_pairs(dtype)) {
+                            Floats both = splat(mine[pair]);
+                            sum[0] = multiply_add_pairs(low, both, sum[0]);
+                            sum[1] = multiply_add_pairs(high, both, sum[1]);
+                        } else {
+                            Floats one = splat(mine[2 * pair + input]);
+                            sum[0] = multiply_add(low, one, sum[0]);
+                            sum[1] = multiply_add(high, one, sum[1]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+    UNROLL for (int i = 0; i < panels * rows; i++) {
+        tile->sums[i][0] = sums[i][0];
+        tile->sums[i][1] = sums[i][1];
+    }
+}
+
+// One copy of `multiply` for each dtype and number of rows.
+static void multiply_any(Tile *tile, long dtype, long rows) {
+#define ROWS(n)                                          \
+    if (rows == n && n <= TILE) {                        \
+        if (dtype == FLOAT32) multiply(tile, FLOAT32, n); \
+        if (dtype == BFLOAT16) multiply(tile, BFLOAT16, n); \
+        if (dtype == FLOAT16) multiply(tile, FLOAT16, n); \
+    }
+    ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
+    ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
+}
+
+// out = x @ weight.T + bias. A task is a block of rows times a few panels.
+void linear(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+    const Tensor *out = tensors[0], *x = tensors[1], *weight = tensors[2], *bias = tensors[3];
+    long dtype = weight->dtype;
+    long panel_bytes = weight->stride[0] * bytes_of(dtype);
+    long rows = rows_of(x);
+    long panels = panels_for(rows);
+    long groups = cdiv(weight->size[0], panels);
+    long blocks = cdiv(rows, BLOCK);
+    Tile tile = {.chunks = cdiv(width_of(x), CHUNK)};
+    long row_floats = tile.chunks * chunk_floats(dtype);
+    float *gathered = scratch(worker, min(rows, BLOCK) * row_floats * sizeof(float));
+    if (!gathered) return;
+
+    long gathered_block = -1;
+    FOR_TASKS(task, blocks * groups) {
+        long block = task / groups;
+        long group = task % groups;
+        long start = rows * block / blocks;
+        long count = rows * (block + 1) / blocks - start;
+        long tiles = cdiv(count, TILE);
+        for (long p = 0; p < panels; p++) {  // the last group may repeat a panel, for nothing
+            long panel = min(group + p * groups, weight->size[0] - 1);
+            tile.weights[p] = (const char *)weight->data + panel * panel_bytes;
+        }
+        for (long t = 0; t < tiles; t++) {
+            long first = count * t / tiles;
+            long height = count * (t + 1) / tiles - first;
+            float *mine = gathered + first * row_floats;
+            if (block != gathered_block) gather(mine, x, start + first, height, dtype);
+            tile.x = mine;
+            tile.ahead = t ? panel_bytes : AHEAD;  // later tiles have this panel: they get the next
+            multiply_any(&tile, dtype, height);
+            for (long p = 0; p < panels; p++) {
+                for (long half = 0; half < 2; half++) {
+                    long column = (group + p * groups) * PANEL + half * LANES;
+                    long left = width_of(out) - column;
+                    for (long row = 0; row < height && left > 0; row++) {
+                        Floats sum = tile.sums[p * height + row][half];
+                        if (bias->data) sum += load(row_of(bias, 0) + column, left);
+                        save(row_of(out, start + first + row) + column, sum, left);
+                    }
+                }
+            }
+        }
+        gathered_block = block;
+    }
+}
+
+// out[b, t] = weight[ids[b, t]]. numbers: the weight's rows, less its padding.
+void embedding(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+    const Tensor *out = tensors[0], *ids = tensors[1], *weight = tensors[2];
+    long bytes = bytes_of(weight->dtype);
+    FOR_TASKS(row, rows_of(out)) {
+        long id = integer_at(ids, row / width_of(ids), row % width_of(ids));
+        if (!in_range(worker, id, numbers[0])) continue;
+        const char *panel = (const char *)weight->data + id / PANEL * weight->stride[0] * bytes;
+        for (long input = 0; input < width_of(out); input++) {
+            const char *two_inputs = panel + input / 2 * 2 * PANEL * bytes;
+            Floats weights = widen(weight->dtype, two_inputs, input % 2, id % PANEL / LANES);
+            row_of(out, row)[input] = weights[id % LANES];
+        }
+    }
+}
+
+// Fills panels, which start as zeros, from a weight [outputs, inputs].
+void pack(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+    const Tensor *panels = tensors[0], *weight = tensors[1];
+    long bytes = bytes_of(weight->dtype);
+    long unit = panels->size[3] * bytes;  // one output's inputs that stay side by side
+    long row_bytes = width_of(weight) * bytes;
+    FOR_TASKS(panel, panels->size[0]) {
+        for (long lane = 0; lane < min(PANEL, rows_of(weight) - panel * PANEL); lane++) {
+            const char *from = (const char *)weight->data + (panel * PANEL + lane) * row_bytes;
+            char *to = (char *)panels->data + panel * panels->stride[0] * bytes + lane * unit;
+            long i = 0;
+            for (; unit == 4 && i + 4 <= row_bytes; i += 4) memcpy(to + i * PANEL, from + i, 4);
+            for (; i < row_bytes; i += 2) memcpy(to + i * PANEL, from + i, 2);
+        }
+    }
+}

@@ -1,0 +1,250 @@
+"""The kernel calls that model.py makes for a step, recorded once a shape and replayed in C.
+
+model.py stays the definition. If it does anything that a replay would drop, such as an operator
+with no C kernel, a hook or a count, then it runs at every step, and calls its kernels one by one.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from nanolook.errors import notice_once
+from nanolook.kernels import launch, watch
+from nanolook.kernels.copies import STAND_INS
+from nanolook.kernels.jit import cdiv
+from nanolook.kernels.packed import METADATA, embedding_c
+
+CACHE_LINE = 64
+# They compute nothing, when they give back the memory that they were given.
+_VIEW_NAMES = "view view_as reshape flatten unflatten squeeze unsqueeze transpose permute expand"
+_VIEW_NAMES += " split chunk narrow __getitem__ contiguous detach float to type_as"
+VIEWS = {F.dropout, *(getattr(Tensor, name) for name in _VIEW_NAMES.split())}
+
+
+@dataclass(eq=False)
+class _Buffer:
+    """The memory of one activation."""
+
+    nbytes: int
+    last_stage: int = 0
+    offset: int = 0  # in the arena
+
+
+@dataclass
+class _Stage:
+    """Calls that need not wait for each other."""
+
+    calls: list[bytes] = field(default_factory=list)
+    made: list[_Buffer] = field(default_factory=list)
+    read: set[object] = field(default_factory=set)
+    written: set[object] = field(default_factory=set)
+
+
+@dataclass
+class _Recording:
+    calls: bytes
+    table: bytes  # of every tensor but the step's inputs and logits, which come before them
+    logits_shape: torch.Size
+    memory: list[object]  # all that the table points into
+
+    def replay(self, inputs: Sequence[Tensor]) -> Tensor:
+        logits = torch.empty(self.logits_shape, dtype=torch.float32, device="cpu")
+        launch.run(self.calls, b"".join([*map(launch.describe, [logits, *inputs]), self.table]))
+        return logits
+
+
+class _Recorder(TorchFunctionMode):
+    """Hears of each launch, and sees each PyTorch call that the model makes outside its kernels."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.obstacle: str | None = None
+        self.inputs = {id(tensor): place for place, tensor in enumerate(inputs, 1)}
+        self.first_place = 1 + len(inputs)
+        self.entries: list[tuple[bytes, _Buffer | None]] = []  # a buffer's address is added later
+        self.buffers: WeakKeyDictionary[Any, _Buffer] = WeakKeyDictionary()  # of living storages
+        self.weights: list[object] = []
+        self.stages = [_Stage()]
+
+    def refuse(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in METADATA or func is torch._C._set_grad_enabled:
+            return func(*args, **kwargs)
+        stand_in = embedding_c if func is F.embedding else STAND_INS.get(func)
+        result = stand_in(*args, **kwargs) if stand_in else NotImplemented
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+            if not (func in VIEWS and self._is_view(result, args, kwargs)):
+                name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+                self.refuse(f"calls {name}, which has no C kernel")
+        return result
+
+    def _is_view(self, result: Any, args: Any, kwargs: Any) -> bool:
+        indices = args[1] if len(args) > 1 and isinstance(args[1], tuple) else args[1:]
+        if kwargs.get("inplace") or any(isinstance(each, Tensor) for each in indices):
+            return False
+        view = result if isinstance(result, Tensor) else result[0]
+        return view.untyped_storage() is args[0].untyped_storage()
+
+    def hear(
+        self, kernel: str, written: launch.Operands, read: launch.Operands, numbers: Any
+    ) -> None:
+        if self.obstacle:
+            return
+        made = []
+        for tensor in written:
+            if tensor is not None and id(tensor) not in self.inputs:
+                storage = tensor.untyped_storage()
+                if storage not in self.buffers:
+                    self.buffers[storage] = _Buffer(cdiv(storage.nbytes(), CACHE_LINE) * CACHE_LINE)
+                    made.append(self.buffers[storage])
+        places, memories = zip(*map(self._enter, [*written, *read]), strict=True)
+        writes = set(memories[: len(written)]) - {None}
+        reads = set(memories[len(written) :]) - {None}
+
+        stage = self.stages[-1]
+        waits = bool(stage.written & (reads | writes) or stage.read & writes)
+        if waits:
+            stage = _Stage()
+            self.stages.append(stage)
+        stage.calls.append(launch.encode(kernel, places, numbers, waits))
+        stage.made += made
+        stage.read |= reads
+        stage.written |= writes
+        for memory in memories:
+            if isinstance(memory, _Buffer):
+                memory.last_stage = len(self.stages) - 1
+
+    def _enter(self, tensor: Tensor | None) -> tuple[int, object]:
+        """Its place in the table, and its memory if a call might write that."""
+        buffer = None
+        if tensor is None:
+            entry = launch.ABSENT
+        elif id(tensor) in self.inputs:
+            return self.inputs[id(tensor)], "inputs"
+        elif buffer := self.buffers.get(tensor.untyped_storage()):
+            entry = launch.describe(tensor, int(tensor.storage_offset()) * tensor.itemsize)
+        else:
+            if not isinstance(tensor, nn.Parameter):
+                self.refuse("hands a kernel a tensor that no kernel made")
+            self.weights.append(tensor.untyped_storage())
+            entry = launch.describe(tensor)
+        self.entries.append((entry, buffer))
+        return self.first_place + len(self.entries) - 1, buffer
+
+    def record(self, call: Callable[[], Tensor]) -> Tensor:
+        """Makes the call. The last thing recorded copies its result to place 0 of the table."""
+        listening = launch.listener.set(self.hear)
+        try:
+            with self:
+                result = call()
+            if not (launch.suits(result) and result.is_contiguous()):
+                self.refuse("gives logits that no kernel made")
+                return result
+            logits = torch.empty_like(result)
+            self.inputs[id(logits)] = 0
+            launch.run_kernel("add", [logits], [result, None])
+        finally:
+            launch.listener.reset(listening)
+        del result
+        if self.buffers:
+            self.refuse("keeps a tensor from a step")
+        return logits
+
+    def place_buffers(self) -> int:
+        """Returns the bytes needed. Memory is reused soon, so that it stays in the chip's cache."""
+        end = 0
+        free = defaultdict[int, list[int]](list)  # offsets, by size
+        dying = defaultdict[int, list[_Buffer]](list)
+        for number, stage in enumerate(self.stages):
+            for buffer in stage.made:
+                if not free[buffer.nbytes]:
+                    free[buffer.nbytes].append(end)
+                    end += buffer.nbytes
+                buffer.offset = free[buffer.nbytes].pop()
+                dying[buffer.last_stage].append(buffer)
+            for buffer in dying[number]:
+                free[buffer.nbytes].append(buffer.offset)
+        return end
+
+    def finish(self, arena: Tensor, logits: Tensor) -> _Recording:
+        table = []
+        start = arena.data_ptr()
+        for entry, buffer in self.entries:
+            if buffer:
+                address, *rest = launch.TENSOR.unpack(entry)
+                entry = launch.TENSOR.pack(start + buffer.offset + address, *rest)
+            table.append(entry)
+        calls = b"".join(call for stage in self.stages for call in stage.calls)
+        return _Recording(calls, b"".join(table), logits.shape, [arena, *self.weights])
+
+
+class Replays:
+    """One decoder's recordings. The cache is among a step's inputs, so they outlive it."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.recordings: dict[Hashable, _Recording] = {}
+        self.arena = torch.empty(0, dtype=torch.uint8)  # shared, since one step runs at a time
+        self.obstacle: str | None = None
+        self.state: watch.State | None = None
+        self.marks: tuple[object, ...] = ()
+
+    def follow(self) -> None:
+        """Before a run: forgets all that it knew, if anything about the model has changed."""
+        self.marks = watch.change_marks(self.model)
+        state = watch.State(self.model)
+        if not state.same_as(self.state):
+            self.recordings.clear()
+            self.obstacle = None
+        self.state = state
+        if name := state.side_effect():
+            self.obstacle = f"uses {name}"
+        if watch.has_hooks(self.model.modules()):
+            self.obstacle = "has hooks"
+
+    def run(self, call: Callable[[], Tensor], inputs: Sequence[Tensor], shape: Hashable) -> Tensor:
+        """What `call()` gives. Calls of one `shape` may differ in nothing but their `inputs`."""
+        if self.marks != watch.change_marks(self.model):
+            self.follow()
+        if self.obstacle:
+            notice_once(
+                f"note: the model {self.obstacle}, so its steps run call by call, and slower"
+            )
+            return call()
+        places = {id(tensor): place for place, tensor in enumerate(inputs)}
+        key = (
+            shape,
+            *map(places.get, map(id, inputs)),
+        )  # inputs that are one tensor here may be two elsewhere
+        if key in self.recordings:
+            return self.recordings[key].replay(inputs)
+        return self._record(call, inputs, key)
+
+    def _record(
+        self, call: Callable[[], Tensor], inputs: Sequence[Tensor], key: Hashable
+    ) -> Tensor:
+        before = None if self.recordings else watch.State(self.model)
+        recorder = _Recorder(inputs)
+        logits = recorder.record(call)
+        if before and not before.same_as(watch.State(self.model)):
+            recorder.refuse("changes a Python value as it runs")
+        self.obstacle = recorder.obstacle
+        if not self.obstacle:
+            nbytes = recorder.place_buffers()
+            if nbytes > len(
+                self.arena
+            ):  # twice that, so that it seldom grows; unused pages are free
+                self.arena = torch.empty(2 * nbytes, dtype=torch.uint8, device="cpu")
+            self.recordings[key] = recorder.finish(self.arena, logits)
+        return logits

@@ -1,0 +1,59 @@
+"""The threads that C kernels run on: PyTorch's own, less any that another process is crowding.
+
+Threads wait for each other hundreds of times a step, so one that shares its core holds up all.
+The number of threads never changes a result.
+"""
+
+import ctypes
+import math
+import time
+from functools import cache
+
+import torch
+
+WINDOW = 0.1  # seconds of running, to judge by
+MIN_STALL = 5e-4  # seconds; a call that lost less has only waited for its threads to wake
+CROWDED = 0.25  # cores lost
+FIRST_PAUSE = 0.25  # seconds with fewer threads; it doubles while the crowding lasts
+LONGEST_PAUSE = 4.0
+
+
+@cache
+def openmp() -> ctypes.Array[ctypes.c_void_p] | None:
+    """`OpenMP` in run.c. LLVM's and Intel's runtimes answer to GNU's name too."""
+    loaded = ctypes.CDLL(torch._C.__file__)  # a lookup searches all that PyTorch is linked to
+    names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+    if not all(hasattr(loaded, name) for name in names):
+        return None
+    return (ctypes.c_void_p * 3)(*(ctypes.cast(loaded[name], ctypes.c_void_p) for name in names))
+
+
+class Threads:
+    def __init__(self) -> None:
+        self.limit = 1
+        self.limited_until = 0.0
+        self.pause = FIRST_PAUSE
+        self.seconds = 0.0
+        self.lost = 0.0  # core seconds
+
+    def count(self) -> int:
+        allowed = torch.get_num_threads() if openmp() else 1
+        return min(allowed, self.limit) if time.monotonic() < self.limited_until else allowed
+
+    def record(self, threads: int, seconds: float, core_seconds: float) -> None:
+        """One call: how long it took, and how much time on a core its threads got."""
+        if threads == 1:
+            return
+        lost = threads * seconds - core_seconds
+        self.lost += lost if lost > MIN_STALL else 0.0
+        self.seconds += seconds
+        if self.seconds < WINDOW:
+            return
+        cores = self.lost / self.seconds
+        self.seconds = self.lost = 0.0
+        if cores > CROWDED:
+            self.limit = max(threads - math.ceil(cores - CROWDED), 1)
+            self.limited_until = time.monotonic() + self.pause
+            self.pause = min(2 * self.pause, LONGEST_PAUSE)
+        elif threads > self.limit:
+            self.pause = FIRST_PAUSE

@@ -1,0 +1,43 @@
+// Each row's likeliest tokens, and their shares among themselves. The twin is in top_k.py.
+#include "kernel.h"
+
+enum { SCAN = 8 * LANES };  // logits that one test can pass over
+
+// As in PyTorch, NaN beats every number. Among equals, the lowest token wins.
+INLINE bool beats(float a, float b) { return a > b || (isnan(a) && !isnan(b)); }
+
+INLINE bool any_above(const float *logits, float bar) {
+    Ints above = {0};
+    UNROLL for (int i = 0; i < SCAN; i += LANES) above |= ~(load(logits + i, LANES) <= bar);
+    return any(above);
+}
+
+void top_k(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+    const Tensor *all_tokens = tensors[0], *shares = tensors[1], *all_logits = tensors[2];
+    long k = width_of(shares);
+    long vocabulary = width_of(all_logits);
+    FOR_TASKS(row, rows_of(shares)) {
+        const float *logits = row_of(all_logits, row);
+        int64_t *tokens = (int64_t *)all_tokens->data + row * k;
+        float *best = row_of(shares, row);  // their logits, for now
+        for (long start = 0; start < vocabulary; start += SCAN) {
+            long stop = min(start + SCAN, vocabulary);
+            if (start >= k && stop - start == SCAN && !any_above(logits + start, best[k - 1])) continue;
+            for (long token = start; token < stop; token++) {
+                if (token >= k && !beats(logits[token], best[k - 1])) continue;
+                long place = min(token, k - 1);
+                for (; place > 0 && beats(logits[token], best[place - 1]); place--) {
+                    best[place] = best[place - 1];
+                    tokens[place] = tokens[place - 1];
+                }
+                best[place] = logits[token];
+                tokens[place] = token;
+            }
+        }
+        float peak = best[0];
+        float total = 0;
+        for (long i = 0; i < k; i++) best[i] = expf(best[i] - peak);
+        for (long i = 0; i < k; i++) total += best[i];
+        for (long i = 0; i < k; i++) best[i] /= total;
+    }
+}

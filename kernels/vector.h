@@ -1,0 +1,137 @@
+// Vectors of floats, as wide as the processor's. Only this file names an instruction set.
+//
+// The build forbids the compiler to fuse or reorder arithmetic, so a sum is made exactly as it is
+// written. That is what makes a row's result the same in every tile, batch and thread.
+#pragma once
+#include <float.h>
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#if defined(__AVX512F__)
+enum { LANES = 16, REGISTERS = 32 };
+#elif defined(__AVX2__)
+enum { LANES = 8, REGISTERS = 16 };
+#elif defined(__aarch64__)
+enum { LANES = 4, REGISTERS = 32 };
+#else
+enum { LANES = 4, REGISTERS = 16 };
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));  // comparisons give 0 or -1
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+// Together with constant arguments, these keep a tile's sums in registers.
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+INLINE long min(long a, long b) { return a < b ? a : b; }
+INLINE long max(long a, long b) { return a > b ? a : b; }
+INLINE long cdiv(long a, long b) { return (a + b - 1) / b; }
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+
+// `count` floats, then zeros. A row's last few go through the same arithmetic as the others.
+INLINE Floats load(const void *from, long count) {
+    Floats x;
+    if (count >= LANES) {
+        memcpy(&x, from, sizeof x);
+        return x;
+    }
+    float some[LANES] = {0};
+    memcpy(some, from, max(count, 0) * sizeof(float));
+    memcpy(&x, some, sizeof x);
+    return x;
+}
+
+INLINE void save(void *to, Floats x, long count) {
+    if (count >= LANES) {
+        memcpy(to, &x, sizeof x);
+        return;
+    }
+    float some[LANES];
+    memcpy(some, &x, sizeof x);
+    memcpy(to, some, max(count, 0) * sizeof(float));
+}
+
+INLINE Floats where(Ints mask, Floats yes, Floats no) {
+    return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+INLINE bool any(Ints mask) {
+    int32_t found = 0;
+    for (int lane = 0; lane < LANES; lane++) found |= mask[lane];
+    return found;
+}
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__)
+    return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__aarch64__)
+    return vfmaq_f32(sum, a, b);
+#else
+    return a * b + sum;
+#endif
+}
+
+// A pair of bfloat16s shares a lane. Each is the upper half of the float that it stands for.
+INLINE Floats first_of(Words pairs) { return (Floats)(pairs << 16); }
+INLINE Floats second_of(Words pairs) { return (Floats)(pairs & 0xffff0000); }
+
+#if defined(__AVX512BF16__)
+enum { HAS_PAIR_PRODUCTS = true };
+
+// 2 * LANES floats, rounded to bfloat16.
+INLINE Floats to_pairs(Floats low, Floats high) { return (Floats)_mm512_cvtne2ps_pbh(high, low); }
+
+INLINE Floats multiply_add_pairs(Floats a, Floats b, Floats sum) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#else
+enum { HAS_PAIR_PRODUCTS = false };
+#define to_pairs(low, high) (__builtin_trap(), low)
+#define multiply_add_pairs(a, b, sum) (__builtin_trap(), sum)
+#endif
+
+INLINE Floats load_float16(const void *from) {
+    Halves halves;
+    memcpy(&halves, from, sizeof halves);
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps((__m256i)halves);
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps((__m128i)halves);
+#else
+    Words bits = __builtin_convertvector(halves, Words);
+    Floats size = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;  // moves the exponent's bias
+    Words not_finite = (Words)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (Floats)((Words)size | not_finite | (bits & 0x8000) << 16);
+#endif
+}
+
+// e^x for x <= 0, as 2^n e^rest, to float32's precision. It gives 0 long before the result would
+// be denormal, which is slow, and it lets NaN through.
+INLINE Floats exp_negative(Floats x) {
+    const float ROUNDER = 0x1.8p23f;  // adding it leaves a whole number in the lowest bits
+    const float LN2_HEAD = 0x1.62e4p-1f;  // so short that n times it is exact
+    const float LN2_TAIL = M_LN2 - 0x1.62e4p-1;
+    const float TAYLOR[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    const float NEGLIGIBLE = -60;
+    Floats shifted = multiply_add(x, splat(M_LOG2E), splat(ROUNDER));
+    Floats n = shifted - ROUNDER;
+    Floats rest = multiply_add(n, splat(-LN2_HEAD), x);
+    rest = multiply_add(n, splat(-LN2_TAIL), rest);
+    Floats series = splat(1 / 5040.f);
+    UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, rest, splat(TAYLOR[i]));
+    Floats power = (Floats)(((Words)shifted + 127) << 23);
+    return where(x < NEGLIGIBLE, splat(0), series * power);
+}
