@@ -18,6 +18,7 @@ from torch import Tensor
 from nanolook.config import ModelConfig
 from nanolook.hardware import require_memory
 from nanolook.kernels.mask import Ring, Rule, TreeMask
+from nanolook.kernels.memory import big_zeros
 from nanolook.kernels.ops import Ops
 from nanolook.layout import Role
 
@@ -94,7 +95,7 @@ class KVCache:
             producers = [i for i in self.rings if self.rings[i] == ring]
             shape = (len(producers), 2, batch, config.kv_heads, ring.size, config.head_size)
             # Zeros, not empty: a NaN in a masked slot would still poison attention.
-            self.storage[ring] = torch.zeros(shape, dtype=dtype, device=device)
+            self.storage[ring] = big_zeros(shape, dtype, device)
             for i, pair in zip(producers, self.storage[ring], strict=True):
                 self.kv[i] = pair[0], pair[1]
 

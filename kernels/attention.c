@@ -1,182 +1,242 @@
 // Masked lookahead attention. The twin is in attention.py, and mask.py explains the mask.
 //
-// A task is LANES (query, head) pairs of one K/V head, a pair to a lane. A lane adds its keys one
-// by one, oldest first, and a hidden key adds exactly zero. So a row gets the same sums wherever
-// its ancestors are: in the prefix, or anywhere in the tree.
+// A task is a few (query, head) pairs of one K/V head, which share the reading of it. Each pair
+// adds its keys one by one, oldest first, and a hidden key adds exactly zero. So a row gets the
+// same sums wherever its ancestors are: in the prefix, or anywhere in the tree.
 #include "kernel.h"
 
-enum { SUMS = 8 };  // made at once: scores of this many keys, or this many features of the output
-enum { KEYS_AT_HAND = 32 };  // their values stay in the nearest cache while the features go round
+enum { PAIRS = 2 * LANES };  // in a task, at most
+enum { SUMS = 8 };  // vectors that are added to in turn, which keeps the multipliers busy
 enum { KEYS_AHEAD = 16 };  // memory is asked for keys this far ahead
+enum { VALUES_AT_HAND = 32 };  // so many stay in the nearest cache while all pairs use them
+enum { LINE_FLOATS = CACHE_LINE / sizeof(float) };
+
+typedef Floats ByPair[PAIRS / LANES];  // one number for each pair
 
 typedef struct {
     const Tensor *lengths, *positions, *enter, *leave, *query_positions, *query_enter, *only;
-    long nodiag, reach, sink, pinned, ring_size;
+    int32_t nodiag, reach, sink, pinned, ring_size;
 } Mask;
 
 typedef struct {
-    long offset;  // of its key and of its value, in floats
+    long offset;  // of the key and of its value, in floats
     int32_t position, enter, leave;
+    bool seen_by_all;
 } Key;
 
 typedef struct {
-    int count;
-    long query[LANES], head[LANES];
-    Ints position, enter;
-} Lanes;
+    long sequence;
+    long size;  // of a head
+    int pairs;
+    int vectors;  // that the pairs fill
+    long query[PAIRS], head[PAIRS];
+    Ints position[PAIRS / LANES], enter[PAIRS / LANES];
+    const float *keys, *values;
+    Key *list;  // it runs on past `count` with some valid key, so that loops need no ragged end
+    long count;
+} Task;
 
-INLINE Ints sees(const Mask *mask, const Lanes *lanes, Key key) {
-    Ints visible = (key.enter <= lanes->enter) & (lanes->enter < key.leave);
-    if (mask->nodiag) visible &= key.position < lanes->position;
-    if (key.position >= mask->sink) visible &= lanes->position - key.position <= (int32_t)mask->reach;
+INLINE Ints sees(const Mask *mask, const Task *task, int vector, Key key) {
+    Ints here = task->position[vector];
+    Ints visible = (key.enter <= task->enter[vector]) & (task->enter[vector] < key.leave);
+    if (mask->nodiag) visible &= key.position < here;
+    if (key.position >= mask->sink) visible &= here - key.position <= mask->reach;
     return visible;
 }
 
-// The sinks, the prefix within reach, and the staged rows that a lane sees. Returns how many.
-static long list_keys(Key *list, const Mask *mask, const Lanes *lanes, long b, long stride) {
-    long length = integer_at(mask->lengths, b, 0);
+INLINE long slot_of(const Mask *mask, long index) {
+    if (index < mask->ring_size) return index;
+    long wrapping = mask->ring_size - mask->pinned;
+    return wrapping > 0 ? mask->pinned + (index - mask->pinned) % wrapping : 0;
+}
+
+// The sinks, the prefix within reach, and the staged rows that any pair sees.
+static void list_keys(Task *task, const Mask *mask, long length, long stride) {
+    long staged = width_of(mask->enter);
     long oldest = max(length - mask->reach, 0);
-    long count = 0;
-    for (long index = 0; index < length + width_of(mask->enter); index++) {
-        if (index >= mask->sink && index < oldest) index = oldest;
-        Key key = {.position = index, .leave = INT32_MAX};
-        if (index >= length) {
-            key.position = integer_at(mask->positions, b, index - length);
-            key.enter = integer_at(mask->enter, b, index - length);
-            key.leave = integer_at(mask->leave, b, index - length);
-            if (!any(sees(mask, lanes, key))) continue;
-        }
-        long slot = index;
-        if (slot >= mask->ring_size) {
-            slot = mask->pinned + (index - mask->pinned) % max(mask->ring_size - mask->pinned, 1);
-        }
-        key.offset = min(slot, mask->ring_size - 1) * stride;
-        list[count++] = key;
+    Key *next = task->list;
+    for (long index = 0; index < length; index++) {
+        if (index == mask->sink) index = max(index, oldest);
+        if (index == length) break;
+        bool seen_by_all = index >= length + staged - mask->reach;
+        *next++ = (Key){slot_of(mask, index) * stride, index, 0, INT32_MAX, seen_by_all};
     }
-    return count;
+    for (long row = 0; row < staged; row++) {
+        Key key = {
+            .offset = slot_of(mask, length + row) * stride,
+            .position = integer_at(mask->positions, task->sequence, row),
+            .enter = integer_at(mask->enter, task->sequence, row),
+            .leave = integer_at(mask->leave, task->sequence, row),
+        };
+        if (any(sees(mask, task, 0, key) | sees(mask, task, 1, key))) *next++ = key;
+    }
+    task->count = next - task->list;
+    memset(next, 0, (SUMS + KEYS_AHEAD) * sizeof *next);
 }
 
-// to[d][lane] = scale * that lane's q[d].
-static void transpose(Floats *to, const Tensor *q, long b, const Lanes *lanes) {
-    float scale = 1 / sqrt(width_of(q));
-    memset(to, 0, width_of(q) * sizeof *to);
-    for (int lane = 0; lane < lanes->count; lane++) {
-        const float *from = floats_at(q, b, lanes->query[lane], lanes->head[lane]);
-        for (long d = 0; d < width_of(q); d++) to[d][lane] = scale * from[d];
+// to[d][pair] = that pair's q[d], scaled.
+static void transpose(ByPair *to, const Task *task, const Tensor *q) {
+    float scale = 1 / sqrt(task->size);
+    memset(to, 0, task->size * sizeof *to);
+    for (int pair = 0; pair < task->pairs; pair++) {
+        const float *from = floats_at(q, task->sequence, task->query[pair], task->head[pair]);
+        for (long d = 0; d < task->size; d++) ((float *)to[d])[pair] = scale * from[d];
     }
 }
 
-// Writes whole groups of SUMS scores. The list goes on past its end, with any valid keys.
-static void score(Floats *scores, const Floats *q, const float *keys, const float *values,
-                  const Key *list, long count, long size) {
-    for (long j = 0; j < count; j += SUMS) {
-        Floats sums[SUMS];
-        const float *key[SUMS];
-        UNROLL for (int i = 0; i < SUMS; i++) {
-            sums[i] = splat(0);
-            key[i] = keys + list[j + i].offset;
-            for (long d = 0; d < size; d += 16) {
-                __builtin_prefetch(keys + list[j + i + KEYS_AHEAD].offset + d);
-                __builtin_prefetch(values + list[j + i].offset + d, 0, 2);
+// Scores the first SUMS / vectors keys of `list`, and asks memory for what comes next.
+INLINE void score(ByPair *scores, const Task *task, const ByPair *q, const Key *list, int vectors) {
+    const int count = SUMS / vectors;
+    const float *keys[SUMS];
+    Floats sums[SUMS];
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = splat(0);
+    UNROLL for (int j = 0; j < count; j++) keys[j] = task->keys + list[j].offset;
+    for (long line = 0; line < task->size; line += LINE_FLOATS) {
+        UNROLL for (int j = 0; j < count; j++) {
+            __builtin_prefetch(task->keys + list[j + KEYS_AHEAD].offset + line);
+            __builtin_prefetch(task->values + list[j].offset + line, 0, 2);
+        }
+        long stop = min(line + LINE_FLOATS, task->size);
+        for (long d = line; d < stop; d++) {
+            Floats features[] = {q[d][0], q[d][vectors - 1]};
+            UNROLL for (int i = 0; i < SUMS; i++) {
+                sums[i] = multiply_add(features[i % vectors], splat(keys[i / vectors][d]), sums[i]);
             }
         }
-        for (long d = 0; d < size; d++) {
-            UNROLL for (int i = 0; i < SUMS; i++) sums[i] = multiply_add(q[d], splat(key[i][d]), sums[i]);
-        }
-        UNROLL for (int i = 0; i < SUMS; i++) scores[j + i] = sums[i];
+    }
+    UNROLL for (int i = 0; i < SUMS; i++) scores[i / vectors][i % vectors] = sums[i];
+}
+
+static void score_all(ByPair *scores, const Task *task, const ByPair *q, const Key *list, long count) {
+    if (task->vectors == 1) {
+        for (long j = 0; j < count; j += SUMS) score(scores + j, task, q, list + j, 1);
+    } else {
+        for (long j = 0; j < count; j += SUMS / 2) score(scores + j, task, q, list + j, 2);
     }
 }
 
-// Turns scores into weights, and returns their totals.
-static Floats softmax(Floats *scores, const Mask *mask, const Lanes *lanes, const Key *list, long count) {
+// Turns one vector of pairs' scores into weights, and returns their totals.
+static Floats softmax(ByPair *scores, const Task *task, const Mask *mask, int vector) {
     Floats peak = splat(-FLT_MAX);  // finite, so that a row which sees nothing makes no NaN
-    for (long j = 0; j < count; j++) {
-        scores[j] = where(sees(mask, lanes, list[j]), scores[j], splat(-INFINITY));
-        peak = where(scores[j] > peak, scores[j], peak);
+    for (long j = 0; j < task->count; j++) {
+        Floats *score = &scores[j][vector];
+        if (!task->list[j].seen_by_all) {
+            *score = where(sees(mask, task, vector, task->list[j]), *score, splat(-INFINITY));
+        }
+        peak = where(*score > peak, *score, peak);
     }
     Floats total = splat(0);
-    for (long j = 0; j < count; j++) {
-        scores[j] = exp_negative(scores[j] - peak);
-        total += scores[j];
+    for (long j = 0; j < task->count; j++) {
+        scores[j][vector] = exp_negative(scores[j][vector] - peak);
+        total += scores[j][vector];
     }
     return where(total == 0, splat(1), total);
 }
 
-INLINE void add_values(Floats *out, const Floats *weights, const float *values, const Key *list,
-                       long count, const int features) {
+// Adds some keys' weighted values, for SUMS / 2 pairs and `width` features from `feature` on.
+INLINE void add_values(Floats *mixed, const Task *task, const float *weights, const Key *list,
+                       long count, long feature, long width) {
     Floats sums[SUMS];
-    UNROLL for (int d = 0; d < features; d++) sums[d] = out[d];
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = mixed[i];
+    const float *values = task->values + feature;
     for (long j = 0; j < count; j++) {
-        const float *value = values + list[j].offset;
-        UNROLL for (int d = 0; d < features; d++) sums[d] = multiply_add(weights[j], splat(value[d]), sums[d]);
-    }
-    UNROLL for (int d = 0; d < features; d++) out[d] = sums[d];
-}
-
-static void mix(Floats *out, const Floats *weights, const float *values, const Key *list, long count, long size) {
-    memset(out, 0, size * sizeof *out);
-    for (long j = 0; j < count; j += KEYS_AT_HAND) {
-        long some = min(count - j, KEYS_AT_HAND);
-        long d = 0;
-        for (; d + SUMS <= size; d += SUMS) add_values(out + d, weights + j, values + d, list + j, some, SUMS);
-        for (; d < size; d++) add_values(out + d, weights + j, values + d, list + j, some, 1);
-    }
-}
-
-// q, out [B, Q, H, D]; keys, values [B, KV heads, slots, D]. numbers: nodiag, reach, sink, pinned.
-void tree_attention(Worker *worker, const Tensor *const *tensors, const double *numbers) {
-    const Tensor *out = tensors[0], *q = tensors[1], *q_sink = tensors[2];
-    const Tensor *all_keys = tensors[3], *all_values = tensors[4];
-    Mask mask = {tensors[5], tensors[6], tensors[7], tensors[8], tensors[9], tensors[10], tensors[11],
-                 numbers[0], numbers[1], numbers[2], numbers[3], all_keys->size[2]};
-    long size = width_of(q);
-    long kv_heads = all_keys->size[1];
-    long group = q->size[2] / kv_heads;
-    long pairs = group * (mask.only->data ? width_of(mask.only) : q->size[1]);
-    long tiles = cdiv(pairs, LANES);
-
-    FOR_TASKS(task, q->size[0] * kv_heads * tiles) {
-        long b = task / tiles / kv_heads;
-        long kv_head = task / tiles % kv_heads;
-        long first = task % tiles * LANES;
-        Lanes lanes = {.count = min(pairs - first, LANES)};
-        for (int lane = 0; lane < lanes.count; lane++) {
-            long query = (first + lane) / group;
-            if (mask.only->data) query = integer_at(mask.only, b, query);
-            lanes.query[lane] = in_range(worker, query, q->size[1]) ? query : 0;
-            lanes.head[lane] = kv_head * group + (first + lane) % group;
-            lanes.position[lane] = integer_at(mask.query_positions, b, lanes.query[lane]);
-            lanes.enter[lane] = integer_at(mask.query_enter, b, lanes.query[lane]);
+        Floats low = load(values + list[j].offset, width);
+        Floats high = width > LANES ? load(values + list[j].offset + LANES, width - LANES) : low;
+        UNROLL for (int i = 0; i < SUMS; i += 2) {
+            Floats weight = splat(weights[j * PAIRS + i / 2]);
+            sums[i] = multiply_add(low, weight, sums[i]);
+            sums[i + 1] = multiply_add(high, weight, sums[i + 1]);
         }
+    }
+    UNROLL for (int i = 0; i < SUMS; i++) mixed[i] = sums[i];
+}
 
-        long prefix = min(max(integer_at(mask.lengths, b, 0), 0), mask.sink + mask.reach);
-        long room = prefix + width_of(mask.enter) + SUMS + KEYS_AHEAD;
-        Floats *features = scratch(worker, (size + room) * sizeof(Floats) + room * sizeof(Key));
-        if (!features) return;
-        Floats *scores = features + size;
-        Key *list = (Key *)(scores + room);
-        long count = list_keys(list, &mask, &lanes, b, all_keys->stride[2]);
-        memset(list + count, 0, (SUMS + KEYS_AHEAD) * sizeof *list);
-        const float *keys = floats_at(all_keys, b, kv_head, 0);
-        const float *values = floats_at(all_values, b, kv_head, 0);
-
-        transpose(features, q, b, &lanes);
-        score(scores, features, keys, values, list, count, size);
-        if (q_sink->data) {
-            transpose(features, q_sink, b, &lanes);
-            for (long j = 0; j < count; j++) {
-                if (list[j].position >= mask.sink) continue;
-                Floats from_near[SUMS];
-                score(from_near, features, keys, values, list + j, 1, size);
-                scores[j] = from_near[0];
+// mixed is [strips of 2 * LANES features, PAIRS, 2].
+static void mix(Floats *mixed, const Task *task, const ByPair *weights) {
+    memset(mixed, 0, cdiv(task->size, 2 * LANES) * PAIRS * 2 * sizeof *mixed);
+    for (long j = 0; j < task->count; j += VALUES_AT_HAND) {
+        const Key *list = task->list + j;
+        long count = min(task->count - j, VALUES_AT_HAND);
+        for (long d = 0; d < task->size; d += 2 * LANES) {
+            for (int pair = 0; pair < task->pairs; pair += SUMS / 2) {
+                Floats *sums = mixed + d / LANES * PAIRS + 2 * pair;
+                const float *theirs = (const float *)weights[j] + pair;
+                long left = task->size - d;
+                if (left >= 2 * LANES) {
+                    add_values(sums, task, theirs, list, count, d, 2 * LANES);
+                } else {
+                    add_values(sums, task, theirs, list, count, d, left);
+                }
             }
         }
-        Floats total = softmax(scores, &mask, &lanes, list, count);
-        mix(features, scores, values, list, count, size);
-        for (long d = 0; d < size; d++) features[d] /= total;
-        for (int lane = 0; lane < lanes.count; lane++) {
-            float *to = floats_at(out, b, lanes.query[lane], lanes.head[lane]);
-            for (long d = 0; d < size; d++) to[d] = features[d][lane];
+    }
+}
+
+static void attend(Worker *worker, Task *task, const Mask *mask, const Tensor *const *tensors) {
+    const Tensor *out = tensors[0], *q = tensors[1], *q_sink = tensors[2], *keys = tensors[3];
+    long length = max(integer_at(mask->lengths, task->sequence, 0), 0);
+    long prefix = min(length, (long)mask->sink + mask->reach);
+    long room = prefix + width_of(mask->enter) + SUMS + KEYS_AHEAD;  // in keys
+    long padded_size = cdiv(task->size, 2 * LANES) * 2 * LANES;
+    ByPair *features = scratch(worker, (padded_size + room) * sizeof(ByPair) + room * sizeof(Key));
+    if (!features) return;
+    ByPair *scores = features + padded_size;
+    task->list = (Key *)(scores + room);
+    list_keys(task, mask, length, keys->stride[2]);
+
+    transpose(features, task, q);
+    score_all(scores, task, features, task->list, task->count);
+    if (q_sink->data) transpose(features, task, q_sink);
+    for (long j = 0; q_sink->data && j < task->count; j++) {
+        if (task->list[j].position >= mask->sink) continue;
+        ByPair from_near[SUMS];
+        score_all(from_near, task, features, task->list + j, 1);
+        memcpy(scores[j], from_near[0], task->vectors * sizeof(Floats));
+    }
+
+    ByPair totals;
+    for (int i = 0; i < task->vectors; i++) totals[i] = softmax(scores, task, mask, i);
+    Floats *mixed = *features;  // the queries are done with
+    mix(mixed, task, scores);
+    for (int pair = 0; pair < task->pairs; pair++) {
+        float *to = floats_at(out, task->sequence, task->query[pair], task->head[pair]);
+        for (long i = 0; i * LANES < task->size; i++) {
+            Floats sum = mixed[(i / 2 * PAIRS + pair) * 2 + i % 2];
+            save(to + i * LANES, sum / ((float *)totals)[pair], task->size - i * LANES);
         }
+    }
+}
+
+// tensors: out, q, q_sink [B, Q, H, D]; keys, values [B, KV heads, slots, D]; the mask's.
+// numbers: nodiag, reach, sink, pinned.
+void tree_attention(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+    const Tensor *q = tensors[1], *keys = tensors[3], *values = tensors[4];
+    Mask mask = {
+        tensors[5], tensors[6], tensors[7], tensors[8], tensors[9], tensors[10], tensors[11],
+        numbers[0], numbers[1], numbers[2], numbers[3], keys->size[2],
+    };
+    long kv_heads = keys->size[1];
+    long group = q->size[2] / kv_heads;
+    long pairs = group * (mask.only->data ? width_of(mask.only) : q->size[1]);
+    long tiles = cdiv(pairs, PAIRS);
+
+    FOR_TASKS(number, q->size[0] * kv_heads * tiles) {
+        long b = number / tiles / kv_heads;
+        long kv_head = number / tiles % kv_heads;
+        long first = number % tiles * PAIRS;
+        Task task = {.sequence = b, .size = width_of(q), .pairs = min(pairs - first, PAIRS)};
+        task.vectors = cdiv(task.pairs, LANES);
+        task.keys = floats_at(keys, b, kv_head, 0);
+        task.values = floats_at(values, b, kv_head, 0);
+        for (int pair = 0; pair < task.pairs; pair++) {
+            long query = (first + pair) / group;
+            if (mask.only->data) query = integer_at(mask.only, b, query);
+            if (!in_range(worker, query, q->size[1])) return;
+            task.query[pair] = query;
+            task.head[pair] = kv_head * group + (first + pair) % group;
+            task.position[pair / LANES][pair % LANES] = integer_at(mask.query_positions, b, query);
+            task.enter[pair / LANES][pair % LANES] = integer_at(mask.query_enter, b, query);
+        }
+        attend(worker, &task, &mask, tensors);
     }
 }

@@ -4,6 +4,7 @@
 #include "vector.h"
 
 enum { FLOAT32, BFLOAT16, FLOAT16, INT64 };
+enum { CACHE_LINE = 64 };  // bytes
 
 // Always four axes, with ones in front. An absent tensor has no data.
 typedef struct {

@@ -68,38 +68,45 @@ typedef struct {
     Floats sums[TILE][2];  // [panel * rows + row, half of the panel]
 } Tile;
 
+// Adds what two inputs give one panel, for each of the rows.
+INLINE void add_pair(Floats (*sums)[2], const char *weights, const float *x, long dtype, int rows) {
+    if (in_pairs(dtype)) {
+        Floats low = load(weights, LANES);
+        Floats high = load(weights + sizeof low, LANES);
+        UNROLL for (int row = 0; row < rows; row++) {
+            sums[row][0] = multiply_add_pairs(low, x + row * CHUNK / 2, sums[row][0]);
+            sums[row][1] = multiply_add_pairs(high, x + row * CHUNK / 2, sums[row][1]);
+        }
+        return;
+    }
+    UNROLL for (int input = 0; input < 2; input++) {
+        Floats low = widen(dtype, weights, input, 0);
+        Floats high = widen(dtype, weights, input, 1);
+        UNROLL for (int row = 0; row < rows; row++) {
+            Floats one = splat(x[row * CHUNK + input]);
+            sums[row][0] = multiply_add(low, one, sums[row][0]);
+            sums[row][1] = multiply_add(high, one, sums[row][1]);
+        }
+        __asm__ volatile("" : "+r"(weights), "+r"(x));  // there is no register to keep them in
+    }
+}
+
 INLINE void multiply(Tile *tile, const long dtype, const int rows) {
     const int panels = panels_for(rows);
-    const long step = 2 * PANEL * bytes_of(dtype);
-    const float *x = tile->x;
+    const long pair_bytes = 2 * PANEL * bytes_of(dtype);
+    const long pair_floats = in_pairs(dtype) ? 1 : 2;
     const long ahead = tile->ahead;
-    long offset = 0;
     Floats sums[TILE][2];
     UNROLL for (int i = 0; i < panels * rows; i++) sums[i][0] = sums[i][1] = splat(0);
-    for (long chunk = 0; chunk < tile->chunks; chunk++, x += rows * chunk_floats(dtype)) {
-        _Pragma("GCC unroll 1") for (int pair = 0; pair < CHUNK / 2; pair++, offset += step) {
+    for (long chunk = 0; chunk < tile->chunks; chunk++) {
+        const float *x = tile->x + chunk * rows * chunk_floats(dtype);
+        _Pragma("GCC unroll 1") for (long pair = 0; pair < CHUNK / 2; pair++) {
             UNROLL for (int p = 0; p < panels; p++) {
-                const char *weights = tile->weights[p] + offset;
-                UNROLL for (int line = 0; line < step; line += 64) {
-                    __builtin_prefetch(weights + ahead + line, 0, HINT);
+                const char *weights = tile->weights[p] + (chunk * CHUNK / 2 + pair) * pair_bytes;
+                UNROLL for (int i = 0; i < pair_bytes; i += CACHE_LINE) {
+                    __builtin_prefetch(weights + ahead + i, 0, HINT);
                 }
-                UNROLL for (int input = 0; input < (in_pairs(dtype) ? 1 : 2); input++) {
-                    Floats low = in_pairs(dtype) ? load(weights, LANES) : widen(dtype, weights, input, 0);
-                    Floats high = in_pairs(dtype) ? load(weights + sizeof low, LANES) : widen(dtype, weights, input, 1);
-                    UNROLL for (int row = 0; row < rows; row++) {
-                        Floats *sum = sums[p * rows + row];
-                        const float *mine = x + row * chunk_floats(dtype);
-                        if (in_pairs(dtype)) {
-                            Floats both = splat(mine[pair]);
-                            sum[0] = multiply_add_pairs(low, both, sum[0]);
-                            sum[1] = multiply_add_pairs(high, both, sum[1]);
-                        } else {
-                            Floats one = splat(mine[2 * pair + input]);
-                            sum[0] = multiply_add(low, one, sum[0]);
-                            sum[1] = multiply_add(high, one, sum[1]);
-                        }
-                    }
-                }
+                add_pair(sums + p * rows, weights, x + pair * pair_floats, dtype, rows);
             }
         }
     }
@@ -152,6 +159,10 @@ void linear(Worker *worker, const Tensor *const *tensors, const double *numbers)
             float *mine = gathered + first * row_floats;
             if (block != gathered_block) gather(mine, x, start + first, height, dtype);
             tile.x = mine;
+#ifdef PW
+            for (long p = 0; p < panels; p++) for (long row = 0; row < height; row++)
+                __builtin_prefetch(row_of(out, start + first + row) + (group + p * groups) * PANEL, 1);
+#endif
             tile.ahead = t ? panel_bytes : AHEAD;  // later tiles have this panel: they get the next
             multiply_any(&tile, dtype, height);
             for (long p = 0; p < panels; p++) {

@@ -4,11 +4,9 @@ It stays the parameter that it was, under the same name. Any use but a product o
 turns it back into a plain one, so code that reads, changes or trains it is right, and only slower.
 """
 
-import contextlib
 import copy
 import ctypes
 import math
-import mmap
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -21,6 +19,7 @@ from nanolook.errors import notice_once
 from nanolook.kernels import build
 from nanolook.kernels.jit import cdiv
 from nanolook.kernels.launch import run_kernel, suits
+from nanolook.kernels.memory import big_zeros
 
 # Questions that need none of a tensor's numbers.
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cpu", "is_cuda", "requires_grad", "grad")
@@ -101,12 +100,8 @@ def can_pack(weights: Sequence[Tensor]) -> bool:
 def pack_all(weights: Sequence[Tensor]) -> None:
     """One at a time, so that each frees its old memory before the next is read."""
     sizes = [math.prod(_panels_shape(weight)) * weight.itemsize for weight in weights]
-    # One mapping, which starts as zeros and can have huge pages: they are read a fifth faster.
-    memory = mmap.mmap(-1, sum(sizes), mmap.MAP_PRIVATE)
-    with contextlib.suppress(AttributeError, OSError):  # not every system has them
-        memory.madvise(mmap.MADV_HUGEPAGE)
     with torch.inference_mode(False):
-        parts = torch.frombuffer(memory, dtype=torch.uint8).split(sizes)
+        parts = big_zeros([sum(sizes)], torch.uint8, "cpu").split(sizes)
         for weight, part in zip(weights, parts, strict=True):
             panels = part.view(weight.dtype).view(_panels_shape(weight))
             run_kernel("pack", [panels], [weight.data.contiguous()])

@@ -19,6 +19,7 @@ from nanolook.errors import notice_once
 from nanolook.kernels import launch, watch
 from nanolook.kernels.copies import STAND_INS
 from nanolook.kernels.jit import cdiv
+from nanolook.kernels.memory import big_zeros
 from nanolook.kernels.packed import METADATA, embedding_c
 
 CACHE_LINE = 64
@@ -245,6 +246,6 @@ class Replays:
             if nbytes > len(
                 self.arena
             ):  # twice that, so that it seldom grows; unused pages are free
-                self.arena = torch.empty(2 * nbytes, dtype=torch.uint8, device="cpu")
+                self.arena = big_zeros([2 * nbytes], torch.uint8, "cpu")
             self.recordings[key] = recorder.finish(self.arena, logits)
         return logits

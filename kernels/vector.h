@@ -31,7 +31,11 @@ typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 // Together with constant arguments, these keep a tile's sums in registers.
 #define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 INLINE long min(long a, long b) { return a < b ? a : b; }
 INLINE long max(long a, long b) { return a > b ? a : b; }
@@ -76,7 +80,9 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #if defined(__AVX512F__)
     return _mm512_fmadd_ps(a, b, sum);
 #elif defined(__AVX2__)
-    return _mm256_fmadd_ps(a, b, sum);
+    // Given the intrinsic, GCC reorders a tile's sums, and so runs out of registers.
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
 #elif defined(__aarch64__)
     return vfmaq_f32(sum, a, b);
 #else
@@ -86,7 +92,16 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 
 // A pair of bfloat16s shares a lane. Each is the upper half of the float that it stands for.
 INLINE Floats first_of(Words pairs) { return (Floats)(pairs << 16); }
-INLINE Floats second_of(Words pairs) { return (Floats)(pairs & 0xffff0000); }
+INLINE Floats second_of(Words pairs) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(OLD)
+    // The mask is read from memory each time, to spare a register.
+    static const uint32_t UPPER[LANES] = {[0 ... LANES - 1] = 0xffff0000};
+    __asm__ volatile("vpand %1, %0, %0" : "+x"(pairs) : "m"(UPPER));
+    return (Floats)pairs;
+#else
+    return (Floats)(pairs & 0xffff0000);
+#endif
+}
 
 #if defined(__AVX512BF16__)
 enum { HAS_PAIR_PRODUCTS = true };
@@ -94,13 +109,15 @@ enum { HAS_PAIR_PRODUCTS = true };
 // 2 * LANES floats, rounded to bfloat16.
 INLINE Floats to_pairs(Floats low, Floats high) { return (Floats)_mm512_cvtne2ps_pbh(high, low); }
 
-INLINE Floats multiply_add_pairs(Floats a, Floats b, Floats sum) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+INLINE Floats multiply_add_pairs(Floats pairs, const float *one_pair, Floats sum) {
+    uint32_t bits;
+    memcpy(&bits, one_pair, sizeof bits);
+    return _mm512_dpbf16_ps(sum, (__m512bh)pairs, (__m512bh)((Words){0} + bits));
 }
 #else
 enum { HAS_PAIR_PRODUCTS = false };
-#define to_pairs(low, high) (__builtin_trap(), low)
-#define multiply_add_pairs(a, b, sum) (__builtin_trap(), sum)
+INLINE Floats to_pairs(Floats low, Floats high) { __builtin_trap(); }
+INLINE Floats multiply_add_pairs(Floats pairs, const float *one_pair, Floats sum) { __builtin_trap(); }
 #endif
 
 INLINE Floats load_float16(const void *from) {
