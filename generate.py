@@ -102,7 +102,7 @@ def main(argv: list[str] | None = None) -> None:
         args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.repetition_penalty,
         args.seed, args.stop,
     )  # fmt: skip
-    model, tokenizer, eos = options.load(args)
+    model, tokenizer, eos = options.load(args, decoding=True)
     settings = replace(settings, eos=() if args.ignore_eos else eos)
     batch_size = 1 if args.interactive else args.batch_size
     prefill = options.prefill_of(args)

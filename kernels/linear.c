@@ -27,7 +27,7 @@ INLINE bool in_pairs(long dtype) { return HAS_PAIR_PRODUCTS && dtype == BFLOAT16
 INLINE long chunk_floats(long dtype) { return in_pairs(dtype) ? CHUNK / 2 : CHUNK; }
 
 // With few rows, a tile takes several panels. Memory delivers several runs faster than one.
-INLINE int panels_for(long rows) { return rows == 1 ? STREAMS : 2 * rows <= TILE ? 2 : 1; }
+INLINE int panels_for(long rows) { return rows == 1 ? STREAMS : 2 * rows < TILE ? 2 : 1; }
 
 // From the weights of two inputs, those of one input for one half of the panel.
 INLINE Floats widen(long dtype, const char *two_inputs, int input, int half) {

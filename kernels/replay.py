@@ -4,6 +4,7 @@ model.py stays the definition. If it does anything that a replay would drop, suc
 with no C kernel, a hook or a count, then it runs at every step, and calls its kernels one by one.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -200,6 +201,7 @@ class Replays:
         self.obstacle: str | None = None
         self.state: watch.State | None = None
         self.marks: tuple[object, ...] = ()
+        self.recording_s = 0.0  # what the first step of each shape has cost beyond its kernels
 
     def follow(self) -> None:
         """Before a run: forgets all that it knew, if anything about the model has changed."""
@@ -224,13 +226,14 @@ class Replays:
             )
             return call()
         places = {id(tensor): place for place, tensor in enumerate(inputs)}
-        key = (
-            shape,
-            *map(places.get, map(id, inputs)),
-        )  # inputs that are one tensor here may be two elsewhere
+        # Two inputs that are one tensor in this step may be two in another.
+        key = shape, *map(places.get, map(id, inputs))
         if key in self.recordings:
             return self.recordings[key].replay(inputs)
-        return self._record(call, inputs, key)
+        started = time.perf_counter() - launch.threads.total_s
+        logits = self._record(call, inputs, key)
+        self.recording_s += time.perf_counter() - launch.threads.total_s - started
+        return logits
 
     def _record(
         self, call: Callable[[], Tensor], inputs: Sequence[Tensor], key: Hashable
@@ -243,9 +246,7 @@ class Replays:
         self.obstacle = recorder.obstacle
         if not self.obstacle:
             nbytes = recorder.place_buffers()
-            if nbytes > len(
-                self.arena
-            ):  # twice that, so that it seldom grows; unused pages are free
+            if nbytes > len(self.arena):  # twice that, so that it seldom grows
                 self.arena = big_zeros([2 * nbytes], torch.uint8, "cpu")
             self.recordings[key] = recorder.finish(self.arena, logits)
         return logits

@@ -33,8 +33,10 @@ class Threads:
         self.limit = 1
         self.limited_until = 0.0
         self.pause = FIRST_PAUSE
+        self.used = 1
         self.seconds = 0.0
         self.lost = 0.0  # core seconds
+        self.total_s = 0.0  # in kernels
 
     def count(self) -> int:
         allowed = torch.get_num_threads() if openmp() else 1
@@ -42,6 +44,10 @@ class Threads:
 
     def record(self, threads: int, seconds: float, core_seconds: float) -> None:
         """One call: how long it took, and how much time on a core its threads got."""
+        self.total_s += seconds
+        if threads != self.used:  # a window judges one number of threads
+            self.used = threads
+            self.seconds = self.lost = 0.0
         if threads == 1:
             return
         lost = threads * seconds - core_seconds

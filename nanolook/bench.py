@@ -42,6 +42,8 @@ def make_parser() -> Parser:
     add = decoding("decode", "our three modes beside transformers and llama.cpp", 3)
     add("--only", nargs="+", metavar="SYSTEM", help="time only these rows beside plain decoding")
     add("--gguf", type=Path, help="the same model for llama.cpp, at the same precision")
+    add("--quantized-gguf", type=Path, help="and a smaller one, such as Q8_0")
+    add("--no-llama-prefill", action="store_true", help="save the time that timing it takes")
     add("--llama-bench", default="llama-bench", metavar="PATH", help="a native build")
     add = decoding("sweep", "lookahead over W, N and G, and auto over fixed tree sizes", 1)
     for name, default in {"W": [1, 5, 15], "N": [3, 5], "G": [1, 5], "rows": []}.items():

@@ -115,12 +115,27 @@ def build_model(
 
 
 def load_model(
-    path: str | Path, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+    path: str | Path, dtype: torch.dtype | None = torch.float32, device: torch.device | str = "cpu"
 ) -> Llama:
-    """A trainable model in eval mode, from a folder, a run's out_dir or a hub id."""
+    """A trainable model in eval mode, from a folder, a run's out_dir or a hub id.
+
+    A dtype of None keeps 16-bit weights as they are stored.
+    """
     device = pick_device(device)
     folder = find_folder(path)
-    return build_model(read_config(folder), read_weights(folder), dtype, device)
+    config = read_config(folder)
+    weights = read_weights(folder)
+    dtype = dtype or _stored_dtype(weights)
+    for name in weights:  # one at a time, so that memory never holds the model twice
+        if weights[name].is_floating_point():
+            weights[name] = weights[name].to(device, dtype)
+    return build_model(config, weights, dtype, device)
+
+
+def _stored_dtype(weights: dict[str, Tensor]) -> torch.dtype:
+    """Float32, unless every weight is in one 16-bit dtype: no other cast loses nothing."""
+    dtypes = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
+    return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else torch.float32
 
 
 def rewire(

@@ -9,7 +9,12 @@ from helpers import SMOL, train_args
 
 from nanolook import train
 from nanolook.errors import UserError
+from nanolook.kernels import build
 from nanolook.storage.hub import find_folder
+
+# That variant rounds activations, so it cannot match float32 closely. test_c_kernels.py covers it.
+if build.chosen_variant() == "avx512_bf16":
+    os.environ["NANOLOOK_VARIANT"] = "avx512"
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -112,9 +112,7 @@ def probe(job):
         check_training(layout, job)
         check_decoding(make(layout, job), plain)
         check_decoding(make(layout, job, "auto"), plain)
-    half = make("standard", job, "auto", torch.bfloat16)
-    if half.dtype == torch.float32:  # its products are packed
-        check_decoding(half, make("standard", job))
+    check_decoding(make("standard", job, "auto", torch.bfloat16), make("standard", job))
     if job["triton"]:
         with torch.no_grad():
             close(make("standard", job, "triton")(IDS[:1, :2]), result["standard"][:1, :2])

@@ -1,7 +1,6 @@
 """Every benchmark at a small size. No test asserts a speed."""
 
 import json
-import sys
 
 import pytest
 from forks import SERVER, exit_code, start
@@ -24,11 +23,15 @@ def tables(capsys, tmp_path):
 
 def test_decode_beside_its_peers(tables, trained, tmp_path):
     program = tmp_path / "llama-bench"  # a stand-in, which takes a second whatever it is asked
-    program.write_text(f"#!{sys.executable}\nprint('[{{\"avg_ns\": 1e9}}]')\n")
+    program.write_text("#!/bin/sh\necho '[{\"avg_ns\": 1e9}]'\n")
     program.chmod(0o755)
     flags = "--max-new-tokens", 6, "--gguf", program, "--llama-bench", program
-    found = tables("decode", "--ckpt", trained, *flags)
-    *writers, llama = found["all prompts"]
+    found = tables("decode", "--ckpt", trained, *flags, "--quantized-gguf", program)
+    *writers, llama, quantized = found["all prompts"]
+    assert writers[0]["x llama.cpp"] == pytest.approx(writers[0]["tokens/s"] / 5)
+    ours, *_, theirs = found["prefill"]
+    assert ours["x llama.cpp"] == pytest.approx(ours["tokens/s"] / theirs["tokens/s"])
+    assert (theirs["system"], quantized["tokens/s"]) == ("llama.cpp", 5)
     assert [row["same text"] for row in writers] == ["12/12"] * 6
     assert all(row["peak MiB"] > 50 for row in writers)
     assert (llama["tokens/s"], writers[0]["tokens/step"]) == (5, 1)

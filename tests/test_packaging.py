@@ -1,11 +1,12 @@
 """Installed outside the checkout, with no network: the dependencies come from this environment."""
 
+import json
 import os
 import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, copy_source, json_lines, train_args
+from helpers import ROOT, copy_source, train_args
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -41,7 +42,9 @@ def test_the_installed_commands(origin, repository, corpus, tmp_path):
     how = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(target)}}
     call(target / "bin/nanolook-train", *train_args(corpus, "out/run"), **how)
     flags = "--W 5 --N 4 --G 5 --max-new-tokens 9 --ignore-eos --json".split()
-    (answer,) = json_lines(call(target / "bin/nanolook-generate", *flags, **how))
+    printed = call(target / "bin/nanolook-generate", *flags, **how, stderr=subprocess.STDOUT)
+    assert "note:" not in printed  # so the C kernels' sources came along
+    (answer,) = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
     assert len(answer["ids"]) == 9
     assert (target / "nanolook/benchmarks/prompts.jsonl").exists()
     if origin == "wheel":

@@ -17,7 +17,7 @@ from nanolook.checkpoint import load_model
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
-from nanolook.kernels import cross_entropy, linear
+from nanolook.kernels import cross_entropy
 from nanolook.kernels.graphs import Graphs
 from nanolook.kernels.packed import Packed
 from nanolook.measuring.scoring import block_scores
@@ -34,9 +34,6 @@ def packed(model):
 def pair(request):
     """A tuned model, and the same one in plain float32."""
     model = tiny_model(tie_word_embeddings=True, mlp_bias=True).to(request.param)
-    weights = list(model.parameters())
-    if not (linear.can_pack_float(weights) or linear.can_pack_half(weights)):
-        pytest.skip("this processor has no packed products")
     return tune(copy.deepcopy(model)), model.float()
 
 

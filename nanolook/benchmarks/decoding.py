@@ -13,11 +13,12 @@ import torch
 from nanolook.benchmarks import peers
 from nanolook.benchmarks.race import Peer, Rounds, race, rates, shared, standings, without_loops
 from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.timing import alone, bandwidth
+from nanolook.benchmarks.timing import alone, bandwidth, ratio
 from nanolook.cli import options
 from nanolook.cli.summary import count_parameters
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Sampling
+from nanolook.decoding.tuning import weight_dtype
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
 from nanolook.errors import require
@@ -34,6 +35,8 @@ MODES: Drafters = {
     "auto, empty tables": partial(Adaptive, keep=False),
 }
 LOOKUPS = {"transformers": None, "transformers, prompt lookup": 10}
+LLAMA = "llama.cpp"
+QUANTIZED = "llama.cpp, quantized"
 PLOTTED = ["tokens/s", "tokens/step"]
 
 
@@ -41,7 +44,8 @@ class Contest:
     def __init__(self, args: Namespace) -> None:
         self.args = args
         lines = options.read_prompts(args.prompts)
-        self.model, self.tokenizer, eos = options.load(args)
+        self.model, self.tokenizer, eos = options.load(args, decoding=True)
+        args.dtype = str(weight_dtype(self.model)).removeprefix("torch.")  # for the peers too
         self.settings = Sampling(args.max_new_tokens, args.temperature, eos=eos)
         template = ChatTemplate(self.tokenizer) if args.chat and self.tokenizer else None
         encode = self.decoder(Drafter).encode
@@ -71,14 +75,22 @@ class Contest:
     def llama_cpp(self, prompt: list[int], plain: Completion) -> Completion:
         args = self.args
         gpu = self.model.device.type == "cuda"
-        return peers.llama_bench(args.llama_bench, args.gguf, len(prompt), len(plain.ids), gpu)
+        done = peers.llama_bench(args.llama_bench, args.gguf, len(prompt), len(plain.ids), gpu)
+        if not getattr(args, "no_llama_prefill", False):
+            done.prefill_s = peers.llama_prefill(args.llama_bench, args.gguf, len(prompt), gpu)
+        return done
+
+    def _quantized(self, prompt: list[int], plain: Completion) -> Completion:
+        gguf = self.args.quantized_gguf
+        gpu = self.model.device.type == "cuda"
+        return peers.llama_bench(self.args.llama_bench, gguf, len(prompt), len(plain.ids), gpu)
 
     @torch.inference_mode()
     def flips(self, results: dict[str, Rounds]) -> list[Row]:
         """Where greedy texts part from plain decoding's, and how near a tie that was."""
         rows = []
         runner = self.decoder(Drafter).runner
-        for name in results.keys() - {"llama.cpp"}:
+        for name in results.keys() - {LLAMA, QUANTIZED}:
             pairs = zip(self.prompts, results["plain"][0], results[name][0], strict=True)
             gaps = []
             compared = 0
@@ -110,11 +122,12 @@ def run_once(
 
 
 def decode(args: Namespace, device: torch.device) -> Result:
-    if args.gguf:
-        require(args.gguf.exists(), f"{args.gguf}: no such file; check the path")
+    quantized = getattr(args, "quantized_gguf", None)
+    for gguf in filter(None, [args.gguf, quantized]):
+        require(gguf.exists(), f"{gguf}: no such file; check the path")
         require(shutil.which(args.llama_bench), "llama-bench is not found; give --llama-bench")
         require(args.batch_size == 1, "llama.cpp is timed at batch 1; drop --gguf or --batch-size")
-    names = [*MODES, *LOOKUPS, "llama.cpp"]
+    names = [*MODES, *LOOKUPS, LLAMA, QUANTIZED]
     chosen = args.only or names
     for name in chosen:
         require(name in names, f"no system is called {name}; use {' or '.join(map(repr, names))}")
@@ -124,7 +137,9 @@ def decode(args: Namespace, device: torch.device) -> Result:
     if args.batch_size == 1 and config.layout.standard:
         rivals |= {name: partial(contest.transformers, n) for name, n in LOOKUPS.items()}
     if args.gguf:
-        rivals["llama.cpp"] = contest.llama_cpp
+        rivals[LLAMA] = contest.llama_cpp
+    if quantized:
+        rivals[QUANTIZED] = contest._quantized
     results = contest.run(
         {name: mode for name, mode in MODES.items() if name in chosen},
         {name: rival for name, rival in rivals.items() if name in chosen},
@@ -135,14 +150,16 @@ def decode(args: Namespace, device: torch.device) -> Result:
     longest = sorted(contest.prompts, key=len)[-args.batch_size :]
     for row in rows:
         steps_a_second = row["tokens/s"] / row["tokens/step"] / args.batch_size
-        row["% of bandwidth"] = 100 * steps_a_second / limit
-        if row["system"] != "llama.cpp":
+        if row["system"] != QUANTIZED:
+            row["% of bandwidth"] = 100 * steps_a_second / limit
+        if row["system"] not in (LLAMA, QUANTIZED):
             row["peak MiB"] = alone(
                 run_once, row["system"], args, device, longest, contest.settings
             )[1]
     tables = {"all prompts": rows}
     if args.batch_size == 1:
         tables["without looping outputs"] = without_loops(results)
+        tables["prefill"] = _prefill_speeds(results, sum(map(len, contest.prompts)))
         tables["tokens/s by group"] = [
             {"group": group} | {name: median(rates(results[name], members)) for name in results}
             for group in dict.fromkeys(contest.groups)
@@ -151,6 +168,18 @@ def decode(args: Namespace, device: torch.device) -> Result:
     if not args.temperature:
         tables["near ties"] = contest.flips(results)
     return tables, PLOTTED
+
+
+def _prefill_speeds(results: dict[str, Rounds], tokens: int) -> list[Row]:
+    speeds = {
+        name: [tokens / sum(each.prefill_s for each in done) for done in rounds]
+        for name, rounds in results.items()
+        if rounds[0][0].prefill_s
+    }
+    rows: list[Row] = [{"system": name, "tokens/s": median(own)} for name, own in speeds.items()]
+    for row in rows if LLAMA in speeds else []:
+        row[f"x {LLAMA}"] = ratio(speeds[row["system"]], speeds[LLAMA])
+    return rows
 
 
 def sweep(args: Namespace, device: torch.device) -> Result:

@@ -62,10 +62,20 @@ def generate(model: Any, prompt: list[int], settings: Sampling, lookup: int | No
 def llama_bench(program: str, gguf: Path, prompt: int, new: int, gpu: bool) -> Completion:
     """llama.cpp's own timing at these lengths. It feeds random tokens and samples nothing."""
     steps = max(new - 1, 1)
-    flags = {"m": gguf, "p": 0, "n": steps, "d": prompt, "r": 1, "o": "json"}
-    flags |= {"t": torch.get_num_threads(), "ngl": 999 * gpu}
+    seconds = _llama_seconds(program, gguf, gpu, p=0, n=steps, d=prompt)
+    return Completion(0, [-1] * (steps + 1), steps=steps, decode_s=seconds)
+
+
+def llama_prefill(program: str, gguf: Path, prompt: int, gpu: bool) -> float:
+    """Seconds, after a warm-up of the same length."""
+    return _llama_seconds(program, gguf, gpu, p=prompt, n=0)
+
+
+def _llama_seconds(program: str, gguf: Path, gpu: bool, **lengths: int) -> float:
+    flags = {"m": gguf, "r": 1, "o": "json", "t": torch.get_num_threads(), "ngl": 999 * gpu}
+    flags |= lengths
     line = [program, *(part for flag, value in flags.items() for part in (f"-{flag}", str(value)))]
     done = subprocess.run(line, capture_output=True, text=True)
     require(done.returncode == 0, f"{program} could not run {gguf}; try it alone to see why")
     (result,) = json.loads(done.stdout)
-    return Completion(0, [-1] * (steps + 1), steps=steps, decode_s=result["avg_ns"] / 1e9)
+    return result["avg_ns"] / 1e9

@@ -92,6 +92,7 @@ def standings(results: dict[str, Rounds], chosen: Sequence[int] | None = None) -
     plain = results["plain"]
     rows = []
     chosen = range(len(plain[0])) if chosen is None else chosen
+    textless = [name for name, rounds in results.items() if rounds[0][0].ids[0] < 0]  # llama-bench
     for name, rounds in results.items():
         done = [each[i] for each in rounds for i in chosen]
         speeds = rates(rounds, chosen)
@@ -104,7 +105,9 @@ def standings(results: dict[str, Rounds], chosen: Sequence[int] | None = None) -
             "fastest": max(speeds),
             "x plain": ratio(speeds, rates(plain, chosen)),
         }
-        if done[0].ids[0] >= 0:  # llama-bench makes no text
+        for peer in textless:
+            row[f"x {peer}"] = ratio(speeds, rates(results[peer], chosen))
+        if name not in textless:
             same = sum(rounds[0][i].ids == plain[0][i].ids for i in chosen)
             row["first token ms"] = 1000 * median(c.prefill_s for c in done)
             row["same text"] = f"{same}/{len(chosen)}"

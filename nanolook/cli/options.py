@@ -21,7 +21,8 @@ SINK = 4  # tokens, as StreamingLLM advises
 
 def add_device_flags(parser: ArgumentParser, dtype: str = "auto") -> None:
     add = parser.add_argument_group("hardware").add_argument
-    add("--dtype", choices=("auto", *DTYPES), default=dtype, help="auto: bfloat16 on CUDA")
+    add("--dtype", choices=("auto", *DTYPES), default=dtype,
+        help="auto: bfloat16 on CUDA; on a CPU, as stored to decode, else float32")  # fmt: skip
     add("--device", default="auto", help="cpu, cuda or cuda:N")
     add("--kernels", default="auto", help="auto, triton, torch, or a list such as rmsnorm,pack")
 
@@ -53,19 +54,23 @@ def prefill_of(args: Namespace) -> Prefill:
     return Prefill(sequential=args.sequential, tolerance=args.tolerance)
 
 
-def load(args: Namespace) -> tuple[Llama, Tokenizer | None, tuple[int, ...]]:
+def load(
+    args: Namespace, decoding: bool = False
+) -> tuple[Llama, Tokenizer | None, tuple[int, ...]]:
     """The tuned model, its tokenizer, and the ids that end a text."""
     from nanolook.checkpoint import load_model, stop_tokens
     from nanolook.decoding.tuning import tune
     from nanolook.hardware import pick_device, pick_dtype
-    from nanolook.kernels.ops import fast_paths
+    from nanolook.kernels.ops import fast_paths, usable
     from nanolook.storage.hub import find_folder
     from nanolook.text.tokenizer import load_tokenizer
 
     device = pick_device(args.device)
-    fast_paths(args.kernels, device)  # a mistake fails before any download
+    fast = fast_paths(args.kernels, device)  # a mistake fails before any download
     folder = find_folder(args.ckpt)
-    model = load_model(folder, pick_dtype(args.dtype, device), device)
+    # Only packed weights: PyTorch's own 16-bit products are slow on most CPUs, and round more.
+    as_stored = decoding and args.dtype == "auto" and "pack" in usable(fast)
+    model = load_model(folder, None if as_stored else pick_dtype(args.dtype, device), device)
     tokenizer = load_tokenizer(folder)
     if tokenizer:
         tokenizer.require_fits(model.config.vocab_size)

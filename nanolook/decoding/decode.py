@@ -298,6 +298,8 @@ class Decoder:
 
     def step(self, active: list[Generation]) -> list[Token]:
         started = time.perf_counter()
+        replays = self.runner.replays
+        recorded = replays.recording_s
         trees = self.drafter.propose_batch(
             [each.guesser for each in active],
             [each.text for each in active],
@@ -321,7 +323,8 @@ class Decoder:
             generation.guesser.observe(generation.text, tree, predicted)
 
         seconds = time.perf_counter() - started
-        self.drafter.timed(seconds, len(emitted))
+        once = replays.recording_s - recorded  # it says nothing of what this shape will cost
+        self.drafter.timed(max(seconds - once, 0.0), len(emitted))
         self.decode_s += seconds
         for generation, tree in zip(active, trees, strict=True):
             generation.result.steps += 1

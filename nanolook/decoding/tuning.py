@@ -1,5 +1,6 @@
 """Readies a model for decoding. It picks kernels and packs weights, and changes no module."""
 
+import torch
 from torch import nn
 
 from nanolook.kernels.ops import fast_paths
@@ -13,6 +14,12 @@ def tune(model: Llama, kernels: str = "auto") -> Llama:
     if "pack" in model.ops.fast:
         _pack_weights(model)
     return model.eval()
+
+
+def weight_dtype(model: Llama) -> torch.dtype:
+    """What its matrices are kept in. Packed ones show float32, which is what they compute in."""
+    weight = next(model.parameters())
+    return (weight.panels if isinstance(weight, Packed) else weight).dtype
 
 
 def _pack_weights(model: Llama) -> None:

@@ -1,0 +1,95 @@
+"""Building the C kernels, doing without them, and the threads that they run on."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from forks import exit_code, start
+from helpers import json_lines
+
+from nanolook import generate
+from nanolook.errors import UserError, notice_once
+from nanolook.kernels import build, threads
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    """Makes a shell script the compiler, with an empty cache."""
+
+    def use(script):
+        path = tmp_path / "my cc"
+        path.write_text(f"#!/bin/sh\n{script}\n")
+        path.chmod(0o755)
+        monkeypatch.setenv("CC", f"'{path}'")
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        build.library.cache_clear()
+        notice_once.cache_clear()
+        return path
+
+    yield use
+    build.library.cache_clear()
+
+
+def writes(text):
+    return f'while [ "$1" != -o ]; do shift; done; echo {text} >> "$2"'
+
+
+@pytest.mark.parametrize("fault", ["absent", "fails", "writes rubbish", "has no cache"])
+def test_with_no_build_one_line_says_so_and_pytorch_runs(fault, compiler, trained, capsys):
+    flags = ["--ckpt", str(trained), *"--prompt def --max-new-tokens 9 --json".split()]
+    generate.main(flags)
+    wanted = json_lines(capsys.readouterr().out)[0]["ids"]
+    path = compiler("echo 'x.c: error: no' >&2; exit 1" if fault == "fails" else writes("rubbish"))
+    if fault == "absent":
+        path.unlink()
+    if fault == "has no cache":
+        path.with_name("cache").touch()
+    generate.main(flags)
+    out, err = capsys.readouterr()
+    (note,) = [line for line in err.splitlines() if line.startswith("note")]
+    assert "PyTorch runs" in note and json_lines(out)[0]["ids"] == wanted
+
+
+def test_two_processes_build_once(compiler, tmp_path):
+    compiler(f"echo ran >> '{tmp_path}/log'; {writes('half')}; sleep 1; {writes('whole')}")
+    script = tmp_path / "script.py"
+    script.write_text(
+        "from nanolook.kernels.build import build\n"
+        "assert build('portable').read_text().split() == ['half', 'whole']"
+    )
+    env = {name: os.environ[name] for name in ("CC", "XDG_CACHE_HOME")}
+    assert [*map(exit_code, [start(script, env=env) for _ in range(2)])] == [0, 0]
+    assert (tmp_path / "log").read_text() == "ran\n"
+
+
+def test_the_cache_knows_source_flags_and_chip(compiler, tmp_path, monkeypatch):
+    compiler(writes("library"))
+    monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "kernels"))
+    paths = [build.build("portable"), build.build("portable", ["-g"]), build.build("avx2")]
+    assert build.build("portable") == paths[0]
+    (build.SOURCES / "vector.h").write_text("")
+    paths.append(build.build("portable"))
+    chip = {**torch.cpu.get_capabilities(), "cpu_name": "another"}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: chip)
+    assert len({*paths, build.build("portable")}) == 5
+
+
+def test_a_variant_that_the_chip_lacks_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    monkeypatch.setenv("NANOLOOK_VARIANT", "avx2")
+    with pytest.raises(UserError, match="this chip runs portable"):
+        build.chosen_variant()
+
+
+@pytest.mark.parametrize("cores", [4.0, 3.5, 2.0])
+def test_threads_follow_pytorch_less_those_that_are_crowded(cores, monkeypatch):
+    """A clock of our own, and a machine that gives us so many cores for its first 20 s."""
+    clock, policy, used = [0.0], threads.Threads(), []
+    monkeypatch.setattr(threads.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    for step in range(3000):
+        used.append(policy.count())
+        clock[0] += 0.01
+        policy.record(used[-1], 0.01, 0.01 * min(used[-1], cores if step < 2000 else 4))
+    assert used[:2000].count(int(cores)) > 1800 and set(used[2500:]) == {4}

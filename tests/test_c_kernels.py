@@ -1,0 +1,245 @@
+"""Each C kernel against its twin on odd shapes, in every variant that this machine can run.
+
+As a script, it runs the same checks on builds with the address sanitizer.
+"""
+
+import ctypes
+import itertools
+import math
+import os
+import random
+import subprocess
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import LAYOUTS, ROOT, Oracle, run, tiny_model
+from torch import nn
+
+from nanolook.config import ModelConfig
+from nanolook.decoding.decode import Decoder, Prefill
+from nanolook.decoding.generation import Sampler, Sampling
+from nanolook.decoding.tuning import tune
+from nanolook.drafters.adaptive import Adaptive
+from nanolook.drafters.draft import Drafter, Tree
+from nanolook.kernels import (
+    attention,
+    build,
+    copies,
+    launch,
+    linear,
+    packed,
+    rmsnorm,
+    rope,
+    store,
+    swiglu,
+    top_k,
+)
+from nanolook.kernels.mask import Ring, Rule, TreeMask
+from nanolook.kvcache import Streaming, pack
+from nanolook.lookahead import Lookahead
+
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+SANITIZED = "-O0", "-fsanitize=address"
+close = partial(torch.testing.assert_close, atol=2e-5, rtol=2e-5, check_dtype=False)
+
+
+@pytest.fixture(params=build.runnable_variants())
+def variant(request, monkeypatch):
+    library = ctypes.CDLL(build.build(request.param))
+    monkeypatch.setattr(build, "library", lambda: library)
+    return request.param
+
+
+def in_c(function, *args):
+    """With no twin to fall back on."""
+    result = function.__wrapped__(*args)
+    assert result is not NotImplemented
+    return result
+
+
+def gapped(*shape):
+    return torch.randn(*(size + 1 for size in shape))[tuple(map(slice, shape))]
+
+
+def packed_copy(values):
+    weight = nn.Parameter(values.clone())
+    packed.pack_all([weight])
+    return weight
+
+
+def check_products(variant):
+    shapes = (1, 1), (33, 31), (64, 64), (167, 101)
+    for dtype, (outputs, inputs) in itertools.product(DTYPES, shapes):
+        values = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+        weight, bias, x = packed_copy(values), torch.randn(outputs), gapped(397, inputs)
+        rounds = variant == "avx512_bf16" and dtype == torch.bfloat16
+        wanted = F.linear((x.bfloat16() if rounds else x).double(), values.double())
+        whole = in_c(linear.linear_c, x, weight)
+        close(whole, wanted)
+        close(in_c(linear.linear_c, x[None, :5], weight, bias)[0], wanted[:5] + bias)
+        for rows in (*range(15), 25, 31, 49, 97):
+            assert in_c(linear.linear_c, x[3 : 3 + rows], weight).equal(whole[3 : 3 + rows])
+        ids = torch.arange(outputs).repeat(2, 1)
+        assert packed.embedding_c(ids, weight).equal(values[ids].float())
+        assert weight.unpack().equal(values.float())
+
+
+def check_every_float16(_):
+    values = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16).view(256, 256)
+    found = packed.embedding_c(torch.arange(256), packed_copy(values))
+    close(found, values, atol=0, rtol=0, equal_nan=True)
+
+
+def check_norms_and_gates(_):
+    for shape in (1, 1), (2, 3, 15), (1, 7, 97), (2, 3, 2, 1100):
+        x, other, weight = gapped(*shape), gapped(*shape), torch.randn(shape[-1])
+        for delta in (None, other):
+            args = x, weight, 1e-5, delta
+            close(in_c(rmsnorm.rms_norm_c, *args), rmsnorm.rms_norm(*args))
+        for gate in (x, 200 * x):
+            close(in_c(swiglu.swiglu_c, gate, other), swiglu.swiglu(gate, other))
+    odd = torch.tensor([math.nan, math.inf, 0.0, -1e30])
+    close(in_c(swiglu.swiglu_c, odd, odd), swiglu.swiglu(odd, odd), equal_nan=True)
+
+
+def check_rope_and_the_cache_write(_):
+    slots = torch.tensor([[6, 0, 1], [2, 3, 4]])
+    for size, sequences in (2, 1), (10, 2), (70, 1), (128, 2):
+        k, v = gapped(2, 3, 5, size), gapped(2, 3, 5, size)
+        turn = rope.rotation(slots[:sequences] + 900, ModelConfig(head_dim=size))
+        close(in_c(rope.rope_c, k, turn), rope.rope(k, turn))
+        found, wanted = torch.zeros(2, 2, 2, 5, 7, size)
+        in_c(store.store_c, k, v, *found, slots)
+        store.store(k, v, *wanted, slots)
+        assert found.equal(wanted)
+
+
+def check_attention(_):
+    draw = random.Random(0)
+    rules = Rule(), Rule(True), Rule(reach=6), Rule(True, 0), Rule(False, 5, 3), Rule(True, 40, 19)
+    shapes = (1, 1, 1, 2), (5, 3, 1, 64), (21, 6, 2, 34), (9, 4, 4, 80), (70, 5, 1, 16)
+    for rule, (rows, heads, kv_heads, size) in itertools.product(rules, shapes):
+        lengths = [0, draw.randrange(1, 9), draw.randrange(60, 150)]
+        trees = [Tree(0) for _ in lengths]
+        for tree, row in itertools.product(trees, range(1, rows)):
+            tree.scratch(draw.randrange(max(row - 3, 0), row), 0)
+        _, depth, enter, leave, _, length = pack(trees, lengths, rows, 1).split(
+            [rows] * 4 + [1, 1], 1
+        )
+        ring = Ring(rule.sink, rule.sink + (150 if rule.reach is None else rule.reach) + rows)
+        asked = sorted(draw.sample(range(rows), draw.randint(1, rows)))
+        at = length + depth
+        mask = TreeMask(rule, ring, length, at, enter, leave, at[:, asked], enter[:, asked])
+        q, q_sink = (gapped(3, len(asked), heads, size) for _ in range(2))
+        q_sink = q_sink if rule.sink else None
+        keys, values = (torch.randn(3, kv_heads, ring.size, size) for _ in range(2))
+        found = in_c(attention.tree_attention_c, q, keys, values, mask, q_sink)
+        close(found, attention.tree_attention(q, keys, values, mask, q_sink))
+
+        last_only = replace(mask, only=torch.full((3, 1), len(asked) - 1))
+        found[:, :-1] = 0
+        assert in_c(attention.tree_attention_c, q, keys, values, last_only, q_sink).equal(found)
+
+
+def check_top_k(_):
+    for vocabulary, k in (1, 1), (5, 8), (129, 1), (1000, 8), (4097, 200):
+        logits = torch.stack([torch.randperm(vocabulary) / 99 for _ in range(6)]).view(2, 3, -1)
+        close(in_c(top_k.likeliest_c, logits, k), top_k.likeliest(logits, k))
+    ties = torch.zeros(3, 700)
+    ties[0, [300, 650]], ties[1, 400], ties[2] = 1, math.nan, -math.inf
+    assert in_c(top_k.likeliest_c, ties, 1)[0][:, 0].equal(ties.max(1).indices)
+
+
+def check_copies(_):
+    x, y, rows = gapped(2, 5, 19), gapped(2, 5, 19), torch.tensor([[4, 0, 4], [1, 2, 3]])
+    assert in_c(copies.pick_c, x, rows).equal(copies.pick(x, rows))
+    cases = (torch.add, x, y), (torch.Tensor.clone, x), (torch.Tensor.new_zeros, x, (3, 1))
+    for function, *args in (*cases, (torch.zeros_like, x)):
+        assert copies.STAND_INS[function](*args).equal(function(*args))
+
+
+def check_indices_out_of_range(_):
+    x, cache = torch.ones(1, 1, 1, 4), torch.ones(1, 1, 3, 4)
+    for index in (torch.tensor([[3]]), torch.tensor([[-1]])):
+        with pytest.raises(IndexError):
+            packed.embedding_c(index, packed_copy(torch.ones(3, 4)))
+        with pytest.raises(IndexError):
+            store.store_c(x, x, cache, cache, index)
+        with pytest.raises(IndexError):
+            copies.pick_c(cache[0], index)
+
+
+CHECKS = [function for name, function in list(globals().items()) if name.startswith("check_")]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@torch.no_grad()
+def test_a_kernel_against_its_twin(variant, check, monkeypatch):
+    monkeypatch.setattr(launch.threads, "count", lambda: 2)
+    torch.manual_seed(0)
+    check(variant)
+
+
+def test_under_the_address_sanitizer():
+    asked = subprocess.run(["cc", "-print-file-name=libasan.so"], capture_output=True, text=True)
+    runtime = Path(asked.stdout.strip())
+    if not runtime.exists():
+        pytest.skip("this needs GCC's address sanitizer")
+    env = {"LD_PRELOAD": str(runtime), "ASAN_OPTIONS": "detect_leaks=0", "CC": "cc"}
+    env["PYTHONPATH"] = str(ROOT)
+    assert run(__file__, env=env).stdout.split() == build.runnable_variants()
+
+
+@pytest.mark.parametrize(
+    "layout, streaming, dtype",
+    [
+        ("standard", None, torch.bfloat16),
+        ("cla", Streaming(2, 9), torch.float32),
+        ("yoco", None, torch.float16),
+        ("sliding", None, torch.bfloat16),
+        ("lckv", None, torch.bfloat16),
+    ],
+)
+def test_logits_are_the_same_bit_for_bit(variant, layout, streaming, dtype, monkeypatch):
+    model = tune(tiny_model(vocab_size=70, hidden_size=72, **LAYOUTS[layout]).to(dtype))
+    prompts = [[1, 2, 3] * 9, [5], [7, 8, 7, 8, 9]]
+    choose, seen = Sampler.choose, {}
+
+    def watched(self, logits, paths):
+        seen[(*self.text, *paths[0])] = logits.tolist()
+        return choose(self, logits, paths)
+
+    def drawn_from(drafter, batch=1, threads=1, chunk=256):
+        seen.clear()
+        monkeypatch.setattr(launch.threads, "count", lambda: threads)
+        chunk = 256 if model.config.layout.spans else chunk  # there it changes the passes
+        Decoder(model, None, drafter, batch, streaming, Prefill(chunk)).generate(
+            prompts, Sampling(14)
+        )
+        return dict(seen)
+
+    monkeypatch.setattr(Sampler, "choose", watched)
+    plain = drawn_from(Drafter())
+    text = max(plain, key=len)
+    assert len(plain) == 3 * 14
+    assert drawn_from(Drafter(), batch=3, chunk=5) == plain
+    assert drawn_from(Lookahead(5, 4, 5), batch=2) == plain
+    assert drawn_from(Adaptive(9)) == plain
+    assert drawn_from(Oracle(text), threads=3 if os.cpu_count() > 3 else 2) == plain
+
+
+if __name__ == "__main__":
+    # The sanitizer guards the heap, and not the pages that big_zeros maps.
+    packed.big_zeros = lambda shape, dtype, _: torch.zeros(shape, dtype=dtype)
+    launch.threads.count = lambda: 2
+    torch.set_grad_enabled(False)
+    for name in build.runnable_variants():
+        library = ctypes.CDLL(build.build(name, SANITIZED))
+        build.library = lambda library=library: library
+        for check in CHECKS:
+            check(name)
+        print(name)

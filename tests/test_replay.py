@@ -1,0 +1,187 @@
+"""A replayed step is the step that model.py would run now, or else model.py runs."""
+
+import copy
+
+import pytest
+import torch
+from helpers import LAYOUTS, Oracle, tiny_model
+from torch import nn
+
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.tuning import tune
+from nanolook.drafters.draft import Drafter, Tree
+from nanolook.errors import notice_once
+from nanolook.kernels import launch
+from nanolook.kvcache import Streaming
+from nanolook.lookahead import Lookahead
+from nanolook.model import MLP
+
+FORWARD = MLP.forward
+KEPT = []
+
+
+@pytest.fixture(autouse=True)
+def fresh_notices():
+    notice_once.cache_clear()
+
+
+@torch.inference_mode()
+def logits(decoder, between=lambda: None):
+    """Of four steps of one shape. `between` runs after the second."""
+    runner = decoder.runner
+    runner.reserve(1, 20, 3)
+    runner.cache.rewind(0, 0)
+    runner.prefill(0, [1, 2, 3])
+    found = []
+    for token in range(4):
+        if token == 2:
+            between()
+        found.append(runner.step([Tree(token)])[0])
+        runner.cache.commit([[0]])
+    return torch.cat(found)
+
+
+def decoders():
+    """One that replays, and one that walks model.py."""
+    return [Decoder(tune(tiny_model(), kernels)) for kernels in ("auto", "pack,c")]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("streaming", [None, Streaming(2, 5)])
+def test_a_step_is_one_call_with_the_same_result(layout, streaming, monkeypatch, capsys):
+    run, results = launch.run, []
+    monkeypatch.setattr(launch, "run", lambda *args: (results.append(None), run(*args)))
+    steps = []
+    for kernels in ("auto", "pack,c"):
+        model = tune(tiny_model(**LAYOUTS[layout]), kernels)
+        runner = Decoder(model, None, Lookahead(), 2, streaming).runner
+        for length in (20, 100):  # the second cache is a new one
+            runner.reserve(2, length, 3)
+            with torch.inference_mode():
+                for start in range(5):
+                    trees = [Tree(start), Tree(2)]
+                    trees[0].guess([start + 1, 4])
+                    trees[1].scratch(0, start)
+                    results.clear()
+                    steps.append((runner.step(trees, trim=3)[0], len(results)))
+                    runner.cache.commit([[0, 1, 2], [0]])
+    found, calls = zip(*steps, strict=True)
+    assert torch.stack(found[:10]).equal(torch.stack(found[10:]))
+    assert set(calls[1:10]) == {1} and min(calls[10:]) > 40
+    assert not capsys.readouterr().err
+
+
+def scaled(self, x):
+    return 2 * FORWARD(self, x)
+
+
+def counted(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return FORWARD(self, x) if self.calls < 14 else x
+
+
+def hoarding(self, x):
+    KEPT.append(x)
+    return FORWARD(self, x)
+
+
+def printing(self, x):
+    print(end="")
+    return FORWARD(self, x)
+
+
+def branching(self, x):
+    return FORWARD(self, x) if x[0, 0, 0].item() > 0 else x
+
+
+def in_place(self, x):
+    out = FORWARD(self, x)
+    out += x
+    return out
+
+
+@pytest.mark.parametrize(
+    "forward, cause",
+    [
+        (scaled, "calls mul"),
+        (counted, "changes a Python value"),
+        (hoarding, "keeps a tensor"),
+        (printing, "uses print"),
+        (branching, "calls item"),
+        (in_place, "calls add_"),
+    ],
+)
+def test_what_a_replay_would_drop_still_runs(forward, cause, monkeypatch, capsys):
+    monkeypatch.setattr(MLP, "forward", forward)
+    for decoder, walker in [decoders()]:
+        for _ in range(4):
+            assert logits(decoder).equal(logits(walker))
+    KEPT.clear()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line and "call by call" in line
+
+
+def test_an_edit_made_of_kernels_is_replayed(monkeypatch, capsys):
+    before = logits(decoders()[0])
+    monkeypatch.setattr(MLP, "forward", lambda self, x: FORWARD(self, x) + x)
+    found, wanted = map(logits, decoders())
+    assert found.equal(wanted) and not found.equal(before) and not capsys.readouterr().err
+
+
+def new_norm_weight(model):
+    model.model.norm.weight = nn.Parameter(torch.arange(32.0))
+
+
+AT_ONCE = {
+    "a hook": lambda m: m.lm_head.register_forward_hook(lambda _, x, out: -out),
+    "a module": lambda m: setattr(m.model.layers[0], "mlp", m.model.layers[1].mlp),
+    "a weight": new_norm_weight,
+    "an operation": lambda m: setattr(m.ops, "swiglu", torch.mul),
+    "a packed weight, in place": lambda m: m.lm_head.weight.data.mul_(2),
+    "a norm's weight, in place": lambda m: m.model.norm.weight.data.mul_(2),
+}
+BY_THE_NEXT_RUN = {
+    "a number": lambda m: setattr(m.model.norm, "eps", 9.0),
+    "a method": lambda m: setattr(m.model.layers[0].mlp, "forward", lambda x: x),
+    "a weight's data": lambda m: setattr(m.model.norm.weight, "data", torch.arange(32.0)),
+}
+
+
+@pytest.mark.parametrize("name", [*AT_ONCE, *BY_THE_NEXT_RUN])
+def test_a_change_after_recording(name):
+    results = []
+    for decoder in decoders():
+        before = logits(decoder)
+        if name in AT_ONCE:
+            results.append(logits(decoder, lambda d=decoder: AT_ONCE[name](d.model)))
+        else:
+            BY_THE_NEXT_RUN[name](decoder.model)
+            results.append(logits(decoder))
+    assert results[0].equal(results[1]) and not results[0].equal(before)
+
+
+def test_replays_return_once_a_hook_is_gone(monkeypatch):
+    decoder = decoders()[0]
+    with decoder.model.lm_head.register_forward_hook(lambda *_: None):
+        logits(decoder)
+        assert not decoder.runner.replays.recordings
+    logits(decoder)
+    assert decoder.runner.replays.recordings
+
+
+def test_a_drafter_is_not_charged_for_a_recording(monkeypatch):
+    clock, charged = [0.0], []
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    model = tune(tiny_model())
+    walk = model.step
+
+    def slow(step):
+        clock[0] += 1
+        return walk(step)
+
+    monkeypatch.setattr(type(model), "step", lambda _, step: slow(step))
+    monkeypatch.setattr(Drafter, "timed", lambda _, seconds, emitted: charged.append(seconds))
+    decoder = Decoder(copy.copy(model), None, Oracle([]))
+    decoder.generate([[1]], Sampling(9))
+    assert decoder.decode_s > 0 and charged and not any(charged)
