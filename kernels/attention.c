@@ -98,16 +98,19 @@ INLINE void score(ByPair *scores, const Task *task, const ByPair *q, const Key *
         }
         long stop = min(line + LINE_FLOATS, task->size);
         for (long d = line; d < stop; d++) {
-            Floats features[] = {q[d][0], q[d][vectors - 1]};
-            UNROLL for (int i = 0; i < SUMS; i++) {
-                sums[i] = multiply_add(features[i % vectors], splat(keys[i / vectors][d]), sums[i]);
+            Floats low = q[d][0];
+            Floats high = q[d][vectors - 1];
+            UNROLL for (int j = 0; j < count; j++) {
+                if (vectors == 1) sums[j] = scale_add(low, keys[j] + d, sums[j]);
+                if (vectors == 2) scale_add_both(sums + 2 * j, low, high, keys[j] + d, 1);
             }
         }
     }
     UNROLL for (int i = 0; i < SUMS; i++) scores[i / vectors][i % vectors] = sums[i];
 }
 
-static void score_all(ByPair *scores, const Task *task, const ByPair *q, const Key *list, long count) {
+static void score_all(ByPair *scores, const Task *task, const ByPair *q, const Key *list,
+                      long count) {
     if (task->vectors == 1) {
         for (long j = 0; j < count; j += SUMS) score(scores + j, task, q, list + j, 1);
     } else {
@@ -142,10 +145,8 @@ INLINE void add_values(Floats *mixed, const Task *task, const float *weights, co
     for (long j = 0; j < count; j++) {
         Floats low = load(values + list[j].offset, width);
         Floats high = width > LANES ? load(values + list[j].offset + LANES, width - LANES) : low;
-        UNROLL for (int i = 0; i < SUMS; i += 2) {
-            Floats weight = splat(weights[j * PAIRS + i / 2]);
-            sums[i] = multiply_add(low, weight, sums[i]);
-            sums[i + 1] = multiply_add(high, weight, sums[i + 1]);
+        UNROLL for (int pair = 0; pair < SUMS / 2; pair++) {
+            scale_add_both(sums + 2 * pair, low, high, weights + j * PAIRS + pair, pair);
         }
     }
     UNROLL for (int i = 0; i < SUMS; i++) mixed[i] = sums[i];

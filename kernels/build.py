@@ -16,7 +16,7 @@ from nanolook.storage.files import locked, replacing
 
 SOURCES = Path(__file__).parent
 # No fused or reordered arithmetic but what the source spells out: see vector.h.
-FLAGS = ("-O3", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC")
+FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC")
 # Best first. Each has the features that it needs, as PyTorch names them, and their flags.
 AVX2 = {"avx2": "-mavx2", "fma3": "-mfma", "f16c": "-mf16c"}
 AVX512 = AVX2 | {f"avx512_{part}": f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")}

@@ -24,8 +24,8 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3}
 OUT_OF_RANGE = 1
 
 Operands = Sequence[Tensor | None]
-# Told of each launch, while a step is being recorded.
-listener: ContextVar[Callable[..., None] | None] = ContextVar("listener", default=None)
+# Told of each launch while a step is recorded. It returns True if it will run that one later.
+listener: ContextVar[Callable[..., bool] | None] = ContextVar("listener", default=None)
 threads = Threads()
 
 
@@ -67,11 +67,11 @@ def run(calls: bytes, table: bytes) -> None:
 
 
 def run_kernel(kernel: str, written: Operands, read: Operands, *numbers: float) -> None:
+    if (listen := listener.get()) and listen(kernel, written, read, numbers):
+        return
     tensors = [*written, *read]
     call = encode(kernel, range(len(tensors)), numbers, waits=False)
     run(call, b"".join(map(describe, tensors)))
-    if listen := listener.get():
-        listen(kernel, written, read, numbers)
 
 
 def suits(*tensors: Any, dtype: torch.dtype = torch.float32) -> bool:

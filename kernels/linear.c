@@ -9,15 +9,8 @@ enum { PANEL = 2 * LANES };
 enum { CHUNK = 32 };  // inputs; a weight is padded to whole chunks and panels
 enum { TILE = REGISTERS * 3 / 8 };  // rows, each with two registers of sums
 enum { BLOCK = 8 * TILE };  // rows that share one trip through the weight
-#ifndef STREAMS
-#define STREAMS 4
-#endif
-#ifndef AHEAD
-#define AHEAD 1024
-#endif
-#ifndef HINT
-#define HINT 3
-#endif
+enum { STREAMS = 4 };  // panels that a single row takes at once
+enum { AHEAD = 3072 };  // bytes; memory is asked for weights this far ahead, over all the streams
 
 const long panel_outputs = PANEL;
 const long chunk_inputs = CHUNK;
@@ -27,6 +20,7 @@ INLINE bool in_pairs(long dtype) { return HAS_PAIR_PRODUCTS && dtype == BFLOAT16
 INLINE long chunk_floats(long dtype) { return in_pairs(dtype) ? CHUNK / 2 : CHUNK; }
 
 // With few rows, a tile takes several panels. Memory delivers several runs faster than one.
+// Where rows make several tiles, each has at least TILE / 2, and so takes one panel as they do.
 INLINE int panels_for(long rows) { return rows == 1 ? STREAMS : 2 * rows < TILE ? 2 : 1; }
 
 // From the weights of two inputs, those of one input for one half of the panel.
@@ -83,9 +77,7 @@ INLINE void add_pair(Floats (*sums)[2], const char *weights, const float *x, lon
         Floats low = widen(dtype, weights, input, 0);
         Floats high = widen(dtype, weights, input, 1);
         UNROLL for (int row = 0; row < rows; row++) {
-            Floats one = splat(x[row * CHUNK + input]);
-            sums[row][0] = multiply_add(low, one, sums[row][0]);
-            sums[row][1] = multiply_add(high, one, sums[row][1]);
+            scale_add_both(sums[row], low, high, x + row * CHUNK + input, row);
         }
         __asm__ volatile("" : "+r"(weights), "+r"(x));  // there is no register to keep them in
     }
@@ -104,7 +96,7 @@ INLINE void multiply(Tile *tile, const long dtype, const int rows) {
             UNROLL for (int p = 0; p < panels; p++) {
                 const char *weights = tile->weights[p] + (chunk * CHUNK / 2 + pair) * pair_bytes;
                 UNROLL for (int i = 0; i < pair_bytes; i += CACHE_LINE) {
-                    __builtin_prefetch(weights + ahead + i, 0, HINT);
+                    __builtin_prefetch(weights + ahead + i);
                 }
                 add_pair(sums + p * rows, weights, x + pair * pair_floats, dtype, rows);
             }
@@ -118,11 +110,11 @@ INLINE void multiply(Tile *tile, const long dtype, const int rows) {
 
 // One copy of `multiply` for each dtype and number of rows.
 static void multiply_any(Tile *tile, long dtype, long rows) {
-#define ROWS(n)                                          \
-    if (rows == n && n <= TILE) {                        \
-        if (dtype == FLOAT32) multiply(tile, FLOAT32, n); \
+#define ROWS(n)                                             \
+    if (rows == n && n <= TILE) {                           \
+        if (dtype == FLOAT32) multiply(tile, FLOAT32, n);   \
         if (dtype == BFLOAT16) multiply(tile, BFLOAT16, n); \
-        if (dtype == FLOAT16) multiply(tile, FLOAT16, n); \
+        if (dtype == FLOAT16) multiply(tile, FLOAT16, n);   \
     }
     ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
     ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
@@ -159,11 +151,8 @@ void linear(Worker *worker, const Tensor *const *tensors, const double *numbers)
             float *mine = gathered + first * row_floats;
             if (block != gathered_block) gather(mine, x, start + first, height, dtype);
             tile.x = mine;
-#ifdef PW
-            for (long p = 0; p < panels; p++) for (long row = 0; row < height; row++)
-                __builtin_prefetch(row_of(out, start + first + row) + (group + p * groups) * PANEL, 1);
-#endif
-            tile.ahead = t ? panel_bytes : AHEAD;  // later tiles have this panel: they get the next
+            // Later tiles find this panel in the cache, so they ask for the next one.
+            tile.ahead = t ? panel_bytes : AHEAD / panels;
             multiply_any(&tile, dtype, height);
             for (long p = 0; p < panels; p++) {
                 for (long half = 0; half < 2; half++) {

@@ -53,23 +53,39 @@ class _Stage:
 class _Recording:
     calls: bytes
     table: bytes  # of every tensor but the step's inputs and logits, which come before them
-    logits_shape: torch.Size
+    logits_shape: Sequence[int]
     memory: list[object]  # all that the table points into
 
-    def replay(self, inputs: Sequence[Tensor]) -> Tensor:
-        logits = torch.empty(self.logits_shape, dtype=torch.float32, device="cpu")
+    def run(self, logits: Tensor | None, inputs: Sequence[Tensor]) -> None:
         launch.run(self.calls, b"".join([*map(launch.describe, [logits, *inputs]), self.table]))
-        return logits
+
+
+class _Arena:
+    """The activations' memory. Recordings share it, since one step runs at a time."""
+
+    def __init__(self) -> None:
+        self.memory = torch.empty(0, dtype=torch.uint8)
+
+    def at_least(self, nbytes: int) -> Tensor:
+        if nbytes > len(self.memory):  # twice that, so that it seldom grows
+            self.memory = big_zeros([2 * nbytes], torch.uint8, "cpu")
+        return self.memory
 
 
 class _Recorder(TorchFunctionMode):
-    """Hears of each launch, and sees each PyTorch call that the model makes outside its kernels."""
+    """Hears of each launch, and sees each PyTorch call that the model makes outside its kernels.
 
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    If it `defers`, kernels run together at the end, or as soon as anything needs their numbers.
+    That halves a recording's cost, since no kernel sweeps Python out of the chip's cache.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], arena: _Arena, defers: bool) -> None:
         super().__init__()
         self.obstacle: str | None = None
-        self.inputs = {id(tensor): place for place, tensor in enumerate(inputs, 1)}
-        self.first_place = 1 + len(inputs)
+        self.inputs = inputs
+        self.arena = arena
+        self.defers = defers
+        self.places = {id(tensor): place for place, tensor in enumerate(inputs, 1)}
         self.entries: list[tuple[bytes, _Buffer | None]] = []  # a buffer's address is added later
         self.buffers: WeakKeyDictionary[Any, _Buffer] = WeakKeyDictionary()  # of living storages
         self.weights: list[object] = []
@@ -77,35 +93,32 @@ class _Recorder(TorchFunctionMode):
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
+        if self.defers:
+            self.defers = False
+            with torch._C.DisableTorchFunction():
+                self.finish().run(None, self.inputs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in METADATA or func is torch._C._set_grad_enabled:
+        if self.obstacle or func in METADATA or func is torch._C._set_grad_enabled:
             return func(*args, **kwargs)
         stand_in = embedding_c if func is F.embedding else STAND_INS.get(func)
-        result = stand_in(*args, **kwargs) if stand_in else NotImplemented
-        if result is NotImplemented:
-            result = func(*args, **kwargs)
-            if not (func in VIEWS and self._is_view(result, args, kwargs)):
-                name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-                self.refuse(f"calls {name}, which has no C kernel")
-        return result
-
-    def _is_view(self, result: Any, args: Any, kwargs: Any) -> bool:
-        indices = args[1] if len(args) > 1 and isinstance(args[1], tuple) else args[1:]
-        if kwargs.get("inplace") or any(isinstance(each, Tensor) for each in indices):
-            return False
-        view = result if isinstance(result, Tensor) else result[0]
-        return view.untyped_storage() is args[0].untyped_storage()
+        if stand_in and (result := stand_in(*args, **kwargs)) is not NotImplemented:
+            return result
+        if func in VIEWS and (view := _view(func, args, kwargs)) is not None:
+            return view
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        self.refuse(f"calls {name}, which has no C kernel")
+        return func(*args, **kwargs)
 
     def hear(
         self, kernel: str, written: launch.Operands, read: launch.Operands, numbers: Any
-    ) -> None:
+    ) -> bool:
         if self.obstacle:
-            return
+            return False
         made = []
         for tensor in written:
-            if tensor is not None and id(tensor) not in self.inputs:
+            if tensor is not None and id(tensor) not in self.places:
                 storage = tensor.untyped_storage()
                 if storage not in self.buffers:
                     self.buffers[storage] = _Buffer(cdiv(storage.nbytes(), CACHE_LINE) * CACHE_LINE)
@@ -126,14 +139,15 @@ class _Recorder(TorchFunctionMode):
         for memory in memories:
             if isinstance(memory, _Buffer):
                 memory.last_stage = len(self.stages) - 1
+        return self.defers
 
     def _enter(self, tensor: Tensor | None) -> tuple[int, object]:
         """Its place in the table, and its memory if a call might write that."""
         buffer = None
         if tensor is None:
             entry = launch.ABSENT
-        elif id(tensor) in self.inputs:
-            return self.inputs[id(tensor)], "inputs"
+        elif id(tensor) in self.places:
+            return self.places[id(tensor)], "inputs"
         elif buffer := self.buffers.get(tensor.untyped_storage()):
             entry = launch.describe(tensor, int(tensor.storage_offset()) * tensor.itemsize)
         else:
@@ -142,9 +156,9 @@ class _Recorder(TorchFunctionMode):
             self.weights.append(tensor.untyped_storage())
             entry = launch.describe(tensor)
         self.entries.append((entry, buffer))
-        return self.first_place + len(self.entries) - 1, buffer
+        return len(self.inputs) + len(self.entries), buffer
 
-    def record(self, call: Callable[[], Tensor]) -> Tensor:
+    def record(self, call: Callable[[], Tensor]) -> tuple[Tensor, _Recording | None]:
         """Makes the call. The last thing recorded copies its result to place 0 of the table."""
         listening = launch.listener.set(self.hear)
         try:
@@ -152,16 +166,20 @@ class _Recorder(TorchFunctionMode):
                 result = call()
             if not (launch.suits(result) and result.is_contiguous()):
                 self.refuse("gives logits that no kernel made")
-                return result
+            if self.obstacle:
+                return result, None
             logits = torch.empty_like(result)
-            self.inputs[id(logits)] = 0
+            self.places[id(logits)] = 0
             launch.run_kernel("add", [logits], [result, None])
         finally:
             launch.listener.reset(listening)
         del result
+        recording = self.finish(logits.shape)
+        if self.defers:
+            recording.run(logits, self.inputs)
         if self.buffers:
-            self.refuse("keeps a tensor from a step")
-        return logits
+            self.obstacle = "keeps a tensor from a step"
+        return logits, recording
 
     def place_buffers(self) -> int:
         """Returns the bytes needed. Memory is reused soon, so that it stays in the chip's cache."""
@@ -179,16 +197,30 @@ class _Recorder(TorchFunctionMode):
                 free[buffer.nbytes].append(buffer.offset)
         return end
 
-    def finish(self, arena: Tensor, logits: Tensor) -> _Recording:
-        table = []
+    def finish(self, logits_shape: Sequence[int] = ()) -> _Recording:
+        """Tensors that still live keep their own memory, and the others get the arena's."""
+        arena = self.arena.at_least(self.place_buffers())
         start = arena.data_ptr()
+        living = {buffer: storage.data_ptr() for storage, buffer in self.buffers.items()}
+        table = []
         for entry, buffer in self.entries:
             if buffer:
-                address, *rest = launch.TENSOR.unpack(entry)
-                entry = launch.TENSOR.pack(start + buffer.offset + address, *rest)
+                offset, *rest = launch.TENSOR.unpack(entry)
+                address = living.get(buffer, start + buffer.offset) + offset
+                entry = launch.TENSOR.pack(address, *rest)
             table.append(entry)
         calls = b"".join(call for stage in self.stages for call in stage.calls)
-        return _Recording(calls, b"".join(table), logits.shape, [arena, *self.weights])
+        return _Recording(calls, b"".join(table), logits_shape, [arena, *self.weights])
+
+
+def _view(func: Any, args: Any, kwargs: Any) -> Any:
+    """What one of VIEWS gives, or None if it had to read numbers."""
+    indices = args[1] if len(args) > 1 and isinstance(args[1], tuple) else args[1:]
+    if not args or kwargs.get("inplace") or any(isinstance(each, Tensor) for each in indices):
+        return None
+    result = func(*args, **kwargs)
+    first = result if isinstance(result, Tensor) else result[0]
+    return result if first.untyped_storage() is args[0].untyped_storage() else None
 
 
 class Replays:
@@ -197,7 +229,7 @@ class Replays:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.recordings: dict[Hashable, _Recording] = {}
-        self.arena = torch.empty(0, dtype=torch.uint8)  # shared, since one step runs at a time
+        self.arena = _Arena()
         self.obstacle: str | None = None
         self.state: watch.State | None = None
         self.marks: tuple[object, ...] = ()
@@ -228,8 +260,10 @@ class Replays:
         places = {id(tensor): place for place, tensor in enumerate(inputs)}
         # Two inputs that are one tensor in this step may be two in another.
         key = shape, *map(places.get, map(id, inputs))
-        if key in self.recordings:
-            return self.recordings[key].replay(inputs)
+        if recording := self.recordings.get(key):
+            logits = torch.empty(recording.logits_shape, dtype=torch.float32, device="cpu")
+            recording.run(logits, inputs)
+            return logits
         started = time.perf_counter() - launch.threads.total_s
         logits = self._record(call, inputs, key)
         self.recording_s += time.perf_counter() - launch.threads.total_s - started
@@ -238,15 +272,13 @@ class Replays:
     def _record(
         self, call: Callable[[], Tensor], inputs: Sequence[Tensor], key: Hashable
     ) -> Tensor:
+        # The first is watched closely, and defers nothing: a C++ extension would read unseen.
         before = None if self.recordings else watch.State(self.model)
-        recorder = _Recorder(inputs)
-        logits = recorder.record(call)
-        if before and not before.same_as(watch.State(self.model)):
-            recorder.refuse("changes a Python value as it runs")
+        recorder = _Recorder(inputs, self.arena, defers=before is None)
+        logits, recording = recorder.record(call)
         self.obstacle = recorder.obstacle
-        if not self.obstacle:
-            nbytes = recorder.place_buffers()
-            if nbytes > len(self.arena):  # twice that, so that it seldom grows
-                self.arena = big_zeros([2 * nbytes], torch.uint8, "cpu")
-            self.recordings[key] = recorder.finish(self.arena, logits)
+        if before and not before.same_as(watch.State(self.model)):
+            self.obstacle = self.obstacle or "changes a Python value as it runs"
+        if recording and not self.obstacle:
+            self.recordings[key] = recording
         return logits

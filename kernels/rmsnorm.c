@@ -9,7 +9,7 @@ void rms_norm(Worker *worker, const Tensor *const *tensors, const double *number
         const float *from = row_of(x, row);
         if (delta->data) {
             const float *added = row_of(delta, row);
-            float *sum = row_of(summed, row);
+            float *restrict sum = row_of(summed, row);
             for (long i = 0; i < width; i++) sum[i] = from[i] + added[i];
             from = sum;
         }
@@ -22,7 +22,7 @@ void rms_norm(Worker *worker, const Tensor *const *tensors, const double *number
         for (int lane = 0; lane < LANES; lane++) total += squares[lane];
         float scale = 1 / sqrtf(total / width + (float)numbers[0]);
         const float *gain = row_of(weight, 0);
-        float *to = row_of(out, row);
+        float *restrict to = row_of(out, row);
         for (long i = 0; i < width; i++) to[i] = from[i] * scale * gain[i];
     }
 }

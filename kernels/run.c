@@ -38,7 +38,7 @@ typedef struct {
     const Call *calls;
     long count;
     const Tensor *table;
-    atomic_ullong *taken;  // [threads, calls]: tasks gone from each share's front, and from its back
+    atomic_ullong *taken;  // [threads, calls]: tasks gone from a share's front, and from its back
     atomic_int status;
     atomic_long core_ns;  // the time that the threads really had a core
     _Alignas(CACHE_LINE) atomic_long arrivals;
@@ -128,7 +128,7 @@ static void work(void *shared) {
 int run(const Call *calls, int count, const Tensor *table, const OpenMP *openmp, int threads,
         double *core_seconds) {
     Job job = {.calls = calls, .count = count, .table = table};
-    job.taken = calloc((size_t)threads * count, sizeof *job.taken);
+    job.taken = calloc((size_t)threads * count + 1, sizeof *job.taken);
     if (!job.taken) return OUT_OF_MEMORY;
     if (threads > 1) {
         job.openmp = openmp;

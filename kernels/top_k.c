@@ -22,7 +22,8 @@ void top_k(Worker *worker, const Tensor *const *tensors, const double *numbers) 
         float *best = row_of(shares, row);  // their logits, for now
         for (long start = 0; start < vocabulary; start += SCAN) {
             long stop = min(start + SCAN, vocabulary);
-            if (start >= k && stop - start == SCAN && !any_above(logits + start, best[k - 1])) continue;
+            bool has_bar = start >= k && stop - start == SCAN;
+            if (has_bar && !any_above(logits + start, best[k - 1])) continue;
             for (long token = start; token < stop; token++) {
                 if (token >= k && !beats(logits[token], best[k - 1])) continue;
                 long place = min(token, k - 1);

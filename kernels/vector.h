@@ -77,11 +77,9 @@ INLINE bool any(Ints mask) {
 }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-#if defined(__AVX512F__)
-    return _mm512_fmadd_ps(a, b, sum);
-#elif defined(__AVX2__)
+#if defined(__AVX2__)
     // Given the intrinsic, GCC reorders a tile's sums, and so runs out of registers.
-    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 #elif defined(__aarch64__)
     return vfmaq_f32(sum, a, b);
@@ -90,18 +88,32 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 #endif
 }
 
-// A pair of bfloat16s shares a lane. Each is the upper half of the float that it stands for.
-INLINE Floats first_of(Words pairs) { return (Floats)(pairs << 16); }
-INLINE Floats second_of(Words pairs) {
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(OLD)
-    // The mask is read from memory each time, to spare a register.
-    static const uint32_t UPPER[LANES] = {[0 ... LANES - 1] = 0xffff0000};
-    __asm__ volatile("vpand %1, %0, %0" : "+x"(pairs) : "m"(UPPER));
-    return (Floats)pairs;
+// The same with one number for b. AVX-512 then needs no instruction to load it.
+INLINE Floats scale_add(Floats a, const float *b, Floats sum) {
+#if defined(__AVX512F__)
+    __asm__ volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(*b));
+    return sum;
 #else
-    return (Floats)(pairs & 0xffff0000);
+    return multiply_add(a, splat(*b), sum);
 #endif
 }
+
+// sums += (low, high) * b. One load of b takes three instructions, and two loads take two. Loads
+// and instructions are both scarce, so callers take turns.
+INLINE void scale_add_both(Floats *sums, Floats low, Floats high, const float *b, int turn) {
+    if (LANES == 16 && turn % 2 == 0) {
+        sums[0] = scale_add(low, b, sums[0]);
+        sums[1] = scale_add(high, b, sums[1]);
+    } else {
+        Floats loaded = splat(*b);
+        sums[0] = multiply_add(low, loaded, sums[0]);
+        sums[1] = multiply_add(high, loaded, sums[1]);
+    }
+}
+
+// A pair of bfloat16s shares a lane. Each is the upper half of the float that it stands for.
+INLINE Floats first_of(Words pairs) { return (Floats)(pairs << 16); }
+INLINE Floats second_of(Words pairs) { return (Floats)(pairs & 0xffff0000); }
 
 #if defined(__AVX512BF16__)
 enum { HAS_PAIR_PRODUCTS = true };
@@ -117,7 +129,7 @@ INLINE Floats multiply_add_pairs(Floats pairs, const float *one_pair, Floats sum
 #else
 enum { HAS_PAIR_PRODUCTS = false };
 INLINE Floats to_pairs(Floats low, Floats high) { __builtin_trap(); }
-INLINE Floats multiply_add_pairs(Floats pairs, const float *one_pair, Floats sum) { __builtin_trap(); }
+INLINE Floats multiply_add_pairs(Floats pairs, const float *one, Floats sum) { __builtin_trap(); }
 #endif
 
 INLINE Floats load_float16(const void *from) {
