@@ -188,17 +188,27 @@ void embedding(Worker *worker, const Tensor *const *tensors, const double *numbe
 
 // Fills panels, which start as zeros, from a weight [outputs, inputs].
 void pack(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+    enum { PIECE = 2 * CACHE_LINE };  // bytes of each row, so that the writes stay in the cache
     const Tensor *panels = tensors[0], *weight = tensors[1];
     long bytes = bytes_of(weight->dtype);
     long unit = panels->size[3] * bytes;  // one output's inputs that stay side by side
     long row_bytes = width_of(weight) * bytes;
     FOR_TASKS(panel, panels->size[0]) {
-        for (long lane = 0; lane < min(PANEL, rows_of(weight) - panel * PANEL); lane++) {
-            const char *from = (const char *)weight->data + (panel * PANEL + lane) * row_bytes;
-            char *to = (char *)panels->data + panel * panels->stride[0] * bytes + lane * unit;
-            long i = 0;
-            for (; unit == 4 && i + 4 <= row_bytes; i += 4) memcpy(to + i * PANEL, from + i, 4);
-            for (; i < row_bytes; i += 2) memcpy(to + i * PANEL, from + i, 2);
+        const char *rows = (const char *)weight->data + panel * PANEL * row_bytes;
+        char *packed = (char *)panels->data + panel * panels->stride[0] * bytes;
+        for (long start = 0; start < row_bytes; start += PIECE) {
+            long stop = min(start + PIECE, row_bytes);
+            for (long lane = 0; lane < min(PANEL, rows_of(weight) - panel * PANEL); lane++) {
+                for (long i = lane * PIECE; i < (lane + 1) * PIECE; i += CACHE_LINE) {
+                    __builtin_prefetch(rows + (row_bytes + start) * PANEL + i, 0, 2);  // next panel
+                    __builtin_prefetch(packed + stop * PANEL + i);
+                }
+                const char *from = rows + lane * row_bytes;
+                char *to = packed + lane * unit;
+                long i = start;
+                for (; unit == 4 && i + 4 <= stop; i += 4) memcpy(to + i * PANEL, from + i, 4);
+                for (; i < stop; i += 2) memcpy(to + i * PANEL, from + i, 2);
+            }
         }
     }
 }

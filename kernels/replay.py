@@ -57,7 +57,11 @@ class _Recording:
     memory: list[object]  # all that the table points into
 
     def run(self, logits: Tensor | None, inputs: Sequence[Tensor]) -> None:
-        launch.run(self.calls, b"".join([*map(launch.describe, [logits, *inputs]), self.table]))
+        for tensor in inputs:
+            if "_entry" not in vars(tensor):  # most are the cache's, which every step passes
+                vars(tensor)["_entry"] = launch.describe(tensor)
+        entries = [vars(tensor)["_entry"] for tensor in inputs]
+        launch.run(self.calls, b"".join([launch.describe(logits), *entries, self.table]))
 
 
 class _Arena:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from nanolook.config import ModelConfig
 from nanolook.errors import UserError, first_line, require
@@ -19,6 +20,7 @@ from nanolook.model import Llama
 from nanolook.storage.files import read_json, replacing, write_json
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
+from nanolook.storage.mapped import map_tensors
 from nanolook.text.tokenizer import Tokenizer
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -65,7 +67,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     for path in weight_files(folder):
         try:
             if path.suffix == ".safetensors":
-                shard = load_file(path)
+                shard = map_tensors(path)
             else:
                 shard = torch.load(path, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:
@@ -83,12 +85,25 @@ def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
     return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
 
+class _NoDraws(TorchFunctionMode):
+    """Drawing normal numbers for a meta tensor does nothing, after seconds of imports."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.init.normal_ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
+def hollow_model(config: ModelConfig) -> Llama:
+    """Its parameters have shapes alone. Any other tensor that a module makes is made for real."""
+    with nn.modules.module.register_module_parameter_registration_hook(_on_meta), _NoDraws():
+        return Llama(config)
+
+
 def build_model(
     config: ModelConfig, weights: dict[str, Tensor], dtype: torch.dtype, device: torch.device
 ) -> Llama:
-    # Parameters wait for the stored ones. Any other tensor that a module makes is made for real.
-    with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
-        model = Llama(config)
+    model = hollow_model(config)
     if config.tie_word_embeddings and (EMBEDDING in weights or HEAD in weights):
         tied = weights[EMBEDDING if EMBEDDING in weights else HEAD]
         require(

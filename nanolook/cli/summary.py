@@ -2,15 +2,15 @@
 
 import torch
 
+from nanolook.checkpoint import hollow_model
 from nanolook.config import ModelConfig
 from nanolook.hardware import format_bytes
 from nanolook.kvcache import bytes_per_slot
-from nanolook.model import Llama
 
 
 def count_parameters(config: ModelConfig) -> int:
     with torch.device("meta"):
-        return sum(weight.numel() for weight in Llama(config).parameters())
+        return sum(weight.numel() for weight in hollow_model(config).parameters())
 
 
 def cache_bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:

@@ -69,6 +69,8 @@ class Sampler:
             # Gumbel-max: unlike a cumulative sum, rounding can flip only a near tie.
             noise = {depth: self.noise(depth, logits) for depth in set(map(len, paths))}
             logits = logits + torch.stack([noise[len(path)] for path in paths])
+        if logits.is_cpu:  # numpy's is many times faster, and needs no threads
+            return torch.from_numpy(logits.detach().numpy().argmax(1))
         return logits.max(1).indices
 
     def noise(self, depth: int, logits: Tensor) -> Tensor:
