@@ -235,6 +235,7 @@ class Replays:
         self.recordings: dict[Hashable, _Recording] = {}
         self.arena = _Arena()
         self.obstacle: str | None = None
+        self.vetted = False
         self.state: watch.State | None = None
         self.marks: tuple[object, ...] = ()
         self.recording_s = 0.0  # what the first step of each shape has cost beyond its kernels
@@ -246,13 +247,16 @@ class Replays:
         if not state.same_as(self.state):
             self.recordings.clear()
             self.obstacle = None
+            self.vetted = False
         self.state = state
         if name := state.side_effect():
             self.obstacle = f"uses {name}"
         if watch.has_hooks(self.model.modules()):
             self.obstacle = "has hooks"
 
-    def run(self, call: Callable[[], Tensor], inputs: Sequence[Tensor], shape: Hashable) -> Tensor:
+    def run(
+        self, call: Callable[[], Tensor], inputs: Sequence[Tensor], shape: Hashable, keep: bool
+    ) -> Tensor:
         """What `call()` gives. Calls of one `shape` may differ in nothing but their `inputs`."""
         if self.marks != watch.change_marks(self.model):
             self.follow()
@@ -269,20 +273,21 @@ class Replays:
             recording.run(logits, inputs)
             return logits
         started = time.perf_counter() - launch.threads.total_s
-        logits = self._record(call, inputs, key)
+        logits, recording = self._record(call, inputs)
         self.recording_s += time.perf_counter() - launch.threads.total_s - started
+        if recording and keep and not self.obstacle:
+            self.recordings[key] = recording
         return logits
 
     def _record(
-        self, call: Callable[[], Tensor], inputs: Sequence[Tensor], key: Hashable
-    ) -> Tensor:
+        self, call: Callable[[], Tensor], inputs: Sequence[Tensor]
+    ) -> tuple[Tensor, _Recording | None]:
         # The first is watched closely, and defers nothing: a C++ extension would read unseen.
-        before = None if self.recordings else watch.State(self.model)
-        recorder = _Recorder(inputs, self.arena, defers=before is None)
+        before = None if self.vetted else watch.State(self.model)
+        recorder = _Recorder(inputs, self.arena, defers=self.vetted)
         logits, recording = recorder.record(call)
         self.obstacle = recorder.obstacle
         if before and not before.same_as(watch.State(self.model)):
             self.obstacle = self.obstacle or "changes a Python value as it runs"
-        if recording and not self.obstacle:
-            self.recordings[key] = recording
-        return logits
+        self.vetted = self.vetted or bool(logits.numel())  # or the last layers did not run
+        return logits, recording

@@ -7,7 +7,7 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -100,13 +100,14 @@ class Runner:
             self.cache.copy(0, old, 0)
 
     def call(self, packed: Tensor, plan: StepPlan, recurs: bool = True) -> Tensor:
-        """A shape that `recurs` is worth recording."""
+        """The recording of a shape that `recurs` is kept."""
         packed = packed.to(self.model.device, non_blocking=True)
         step = Step(self.cache, self.model.ops, packed, plan)
-        if not (recurs and "replay" in self.model.ops.fast):
+        if "replay" not in self.model.ops.fast or plan.tolerance:  # that one decides as it goes
             return self.model.step(step)
+        plan = replace(plan, first=0) if plan.first else plan
         shape = len(packed), plan, self.cache.streaming, *(r.pinned for r in self.cache.storage)
-        return self.replays.run(partial(self.model.step, step), step.tensors(), shape)
+        return self.replays.run(partial(self.model.step, step), step.tensors(), shape, recurs)
 
     def feed(self, sequence: int, tokens: Sequence[int], all_logits: bool) -> Iterator[Tensor]:
         """Commits tokens a chunk at a time, and yields logits [rows, V]: all, or the last row's.
@@ -132,7 +133,7 @@ class Runner:
             )
             chain = Tree.chain(chunk, wanted)
             packed = pack([chain], [self.cache.lengths[sequence]], len(chunk), wanted)
-            logits = self.call(packed, plan, recurs=size == 1)
+            logits = self.call(packed, plan, recurs=len(chunk) == size)
             self.cache.commit([range(len(chunk))], sequence)
             if wanted:
                 yield logits[0]

@@ -140,6 +140,7 @@ def strong(tokens: Sequence[int], shares: Sequence[float]) -> Shares:
 
 MEMORY = 256  # steps
 YARDSTICK = 40  # one step in so many is plain, to compare the others with
+DRIFT = 0.4  # the share of a surprise in a step's time that is put down to the machine
 PROBING = 0.015  # the share of time that may go to drafting that loses
 # In plain steps. Luck swings a step's gain by about one, so a smaller stake would often be lost.
 FIRST_STAKE, STAKE = 16.0, 4.0
@@ -170,6 +171,7 @@ class Costs:
         self.steps = self.last_plain = 0
         self.plain, self.most_rows = math.inf, 4
         self.weights: list[float] = []
+        self.slowdown = 1.0  # of all steps alike, just now: a longer text, or a busy machine
 
     def seconds(self, shape: Shape) -> float:
         line = sum(weight * term for weight, term in zip(self.weights, shape.terms, strict=True))
@@ -183,7 +185,9 @@ class Costs:
             self.plain = seconds = min(self.plain, seconds)
             self.samples.clear()
         else:  # and so is a step that captures a graph, or meets another process
-            seconds = min(seconds, 2 * self.seconds(shape))
+            expected = self.seconds(shape)
+            seconds = min(seconds / self.slowdown, 2 * expected)
+            self.slowdown *= (seconds / expected) ** DRIFT
         self.samples.append((*shape.terms, seconds))
         if self.steps < 32 or self.steps % 16 == 0 or 2 * shape.rows > self.most_rows:
             self.fit()
