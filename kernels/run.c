@@ -16,7 +16,7 @@
 enum { MAX_TENSORS = 12, MAX_NUMBERS = 4 };  // as in launch.py
 enum { OK, OUT_OF_RANGE, OUT_OF_MEMORY };  // as in launch.py
 enum { NEIGHBOURS = 2 };  // a thread that has done its share helps this many others
-enum { SPINS = 20000 };  // a thread that has waited this long offers its core to others
+enum { SPINS = 2000 };  // a thread that has waited this long offers its core to others
 
 typedef struct {
     Kernel *kernel;
@@ -93,6 +93,7 @@ static void barrier(Worker *worker) {
     long everyone = ++worker->barriers * worker->threads;
     worker->job->arrivals++;
     for (long spins = 0; worker->job->arrivals < everyone; spins++) {
+        relax();
         if (spins > SPINS) sched_yield();
     }
 }

@@ -41,6 +41,15 @@ INLINE long min(long a, long b) { return a < b ? a : b; }
 INLINE long max(long a, long b) { return a > b ? a : b; }
 INLINE long cdiv(long a, long b) { return (a + b - 1) / b; }
 
+// For a thread that waits: it leaves the core to its other hardware thread.
+INLINE void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 
 // `count` floats, then zeros. A row's last few go through the same arithmetic as the others.

@@ -28,7 +28,7 @@ def test_the_root_shows_the_design():
 
 @pytest.mark.parametrize("layout", ["standard", "lckv"])
 def test_a_decode_step_crosses_eight_files_outside_the_kernels(trained, layout):
-    model = tune(tiny_model(vocab_size=400, **LAYOUTS[layout]))
+    model = tune(tiny_model(vocab_size=400, **LAYOUTS[layout]), "pack,c")  # a replay crosses fewer
     decoder = Decoder(model, load_tokenizer(trained), Adaptive(16), streaming=Streaming(2, 9))
     tokens, files = decoder.stream("def", Sampling(8, temperature=1.0)), set()
     next(tokens)

@@ -1,5 +1,6 @@
 """The adaptive drafter on a simulated clock, a user's own drafter, and the approximate mode."""
 
+import itertools
 import random
 
 import pytest
@@ -54,6 +55,17 @@ def test_a_noisy_clock_leaves_it_near_the_best_fixed_size(seed):
 
     best = min(simulate(Adaptive(rows), text, cost)[0] for rows in (2, 4, 8))
     assert simulate(Adaptive(), text, cost)[0] < 1.1 * best < 0.95
+
+
+def test_a_machine_that_slows_down_does_not_stop_it_drafting():
+    draw, steps = random.Random(0), itertools.count()
+    text = [token if draw.random() < 0.35 else draw.randrange(300) for token in phrases(400)]
+
+    def cost(tree):
+        return (0.95 + 0.05 * len(tree)) * (1 if next(steps) < 30 else 1.9)
+
+    sizes = simulate(Adaptive(), text, cost)[1]
+    assert sizes.count(1) < len(sizes) / 4
 
 
 def test_it_rests_where_drafting_loses():

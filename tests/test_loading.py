@@ -1,24 +1,31 @@
 """Other people's checkpoints, against transformers; and those that must be refused."""
 
+import gc
 import json
 import os
+import re
 import shutil
+import sys
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 import torch
 import transformers
 from helpers import tiny_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from nanolook import convert, generate
-from nanolook.checkpoint import load_model, save_checkpoint, stop_tokens
+from nanolook.checkpoint import hollow_model, load_model, save_checkpoint, stop_tokens
+from nanolook.cli import options
+from nanolook.config import ModelConfig
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
-from nanolook.decoding.tuning import tune
+from nanolook.decoding.tuning import tune, weight_dtype
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.errors import UserError
 from nanolook.lookahead import Lookahead
+from nanolook.storage.mapped import map_tensors
 from nanolook.text.chat import ChatTemplate
 from nanolook.text.tokenizer import load_tokenizer
 
@@ -65,6 +72,54 @@ def test_packed_half_weights_are_the_same_weights(tmp_path, dtype):
     found = tune(load_model(tmp_path, dtype))(IDS)
     tolerance = 1e-3 if found.dtype == torch.float32 else 0.05
     torch.testing.assert_close(found.float(), wanted, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "stored, flags, kept",
+    [
+        (torch.bfloat16, "", torch.bfloat16),
+        (torch.float16, "", torch.float16),
+        (torch.float32, "", torch.float32),
+        (torch.bfloat16, "--dtype float32", torch.float32),
+        (torch.bfloat16, "--kernels torch", torch.float32),
+    ],
+)
+def test_decoding_keeps_16_bit_weights_by_default(tmp_path, stored, flags, kept):
+    model = tiny_model().to(stored)
+    save_checkpoint(tmp_path, model.config, model.state_dict())
+    args = generate.parse(["--ckpt", str(tmp_path), "--device", "cpu", *flags.split()])
+    assert weight_dtype(options.load(args, decoding=True)[0]) == kept
+    assert weight_dtype(options.load(args)[0]) == torch.float32
+
+
+def memory(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_loading_holds_one_copy_of_the_weights(tmp_path):
+    shape = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 8}
+    model = hollow_model(ModelConfig(vocab_size=12, num_attention_heads=8, **shape))
+    weights = {k: torch.ones(w.shape, dtype=torch.bfloat16) for k, w in model.state_dict().items()}
+    save_checkpoint(tmp_path, model.config, weights)
+    tune(tiny_model())  # so that the library is loaded
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
+    before = memory("VmHWM")
+    tune(load_model(tmp_path, None))
+    assert 0.9 < (memory("VmHWM") - before) / sum(w.nbytes for w in weights.values()) < 1.25
+
+
+def test_a_mapped_tensor_outlives_its_neighbours_and_leaves_its_file_alone(tmp_path):
+    tensors = {"a": torch.randn(5001), "b": torch.randn(3, 4001).half(), "c": torch.randn(9001)}
+    tensors |= {"count": torch.tensor(7), "empty": torch.ones(0, 3), "odd": torch.ones(3).bool()}
+    save_file(tensors, tmp_path / "file")
+    mapped = map_tensors(tmp_path / "file")
+    torch.testing.assert_close(mapped, tensors, atol=0, rtol=0)
+    view = torch.nn.Parameter(mapped["c"].add_(1)).data[1:]
+    del mapped
+    gc.collect()
+    assert view.equal(tensors["c"][1:] + 1)
+    assert load_file(tmp_path / "file")["c"].equal(tensors["c"])
 
 
 def test_an_older_checkpoint(tmp_path):

@@ -27,17 +27,25 @@ def repository(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "sdist", "git"])
-def test_the_installed_commands(origin, repository, corpus, tmp_path):
-    source, target = f"git+{repository.as_uri()}", tmp_path / "installed"
-    if origin == "sdist":
-        call(sys.executable, "-m", "hatchling", "build", "-t", "sdist", cwd=repository)
-        (repository,) = repository.glob("dist/*.tar.gz")
-    if origin != "git":
-        call(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, repository)
-        (source,) = tmp_path.glob("*.whl")
-    call(*PIP, "install", *OFFLINE, "--target", target, source)
+def install(source, target):
+    """Returns the package's files."""
+    call(*PIP, "install", *OFFLINE, "--no-compile", "--target", target, source)
     assert {path.name.split("-")[0] for path in target.iterdir()} == {"bin", "nanolook"}
+    files = [*target.glob("bin/*"), *target.glob("nanolook/**/*")]
+    return {path.relative_to(target): path.read_bytes() for path in files if path.is_file()}
+
+
+def wheel_of(source, folder):
+    call(*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, source)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_installed_commands(repository, corpus, tmp_path):
+    target = tmp_path / "installed"
+    files = install(wheel_of(repository, tmp_path / "wheel"), target)
+    assert install(f"git+{repository.as_uri()}", tmp_path / "git") == files
+    call(sys.executable, "-m", "hatchling", "build", "-t", "sdist", cwd=repository)
+    assert install(next(repository.glob("dist/*.tar.gz")), tmp_path / "sdist") == files
 
     how = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(target)}}
     call(target / "bin/nanolook-train", *train_args(corpus, "out/run"), **how)
@@ -47,8 +55,7 @@ def test_the_installed_commands(origin, repository, corpus, tmp_path):
     (answer,) = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
     assert len(answer["ids"]) == 9
     assert (target / "nanolook/benchmarks/prompts.jsonl").exists()
-    if origin == "wheel":
-        assert call(sys.executable, "-c", IMPORTS, **how).startswith(str(target))
+    assert call(sys.executable, "-c", IMPORTS, **how).startswith(str(target))
 
 
 def test_the_checkouts_kernels_folder_does_not_break_transformers():

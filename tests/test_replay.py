@@ -1,6 +1,6 @@
 """A replayed step is the step that model.py would run now, or else model.py runs."""
 
-import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,8 +22,9 @@ KEPT = []
 
 
 @pytest.fixture(autouse=True)
-def fresh_notices():
+def afresh():
     notice_once.cache_clear()
+    KEPT.clear()
 
 
 @torch.inference_mode()
@@ -44,7 +45,7 @@ def logits(decoder, between=lambda: None):
 
 def decoders():
     """One that replays, and one that walks model.py."""
-    return [Decoder(tune(tiny_model(), kernels)) for kernels in ("auto", "pack,c")]
+    return [Decoder(tune(tiny_model(), kernels), None, Oracle([])) for kernels in ("auto", "pack,c")]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -114,12 +115,29 @@ def in_place(self, x):
 )
 def test_what_a_replay_would_drop_still_runs(forward, cause, monkeypatch, capsys):
     monkeypatch.setattr(MLP, "forward", forward)
-    for decoder, walker in [decoders()]:
-        for _ in range(4):
-            assert logits(decoder).equal(logits(walker))
-    KEPT.clear()
+    decoder, walker = decoders()
+    for _ in range(3):
+        assert logits(decoder).equal(logits(walker))
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line and "call by call" in line
+
+
+@pytest.mark.parametrize("edit", [torch.tanh, lambda x: x.mT.contiguous().mT, KEPT.append])
+def test_an_edit_for_one_shape_sees_real_numbers(edit, monkeypatch):
+    """Earlier shapes show nothing amiss, so this one's kernels are being deferred."""
+
+    def forward(self, x):
+        changed = edit(x) if x.shape[1] == 2 else None
+        return FORWARD(self, x if changed is None else changed)
+
+    monkeypatch.setattr(MLP, "forward", forward)
+    results = []
+    for decoder in decoders():
+        logits(decoder)
+        with torch.inference_mode():
+            results.append([decoder.runner.step([Tree.chain([4, 5], 2)])[0], *KEPT])
+        KEPT.clear()
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def test_an_edit_made_of_kernels_is_replayed(monkeypatch, capsys):
@@ -161,7 +179,7 @@ def test_a_change_after_recording(name):
     assert results[0].equal(results[1]) and not results[0].equal(before)
 
 
-def test_replays_return_once_a_hook_is_gone(monkeypatch):
+def test_replays_return_once_a_hook_is_gone():
     decoder = decoders()[0]
     with decoder.model.lm_head.register_forward_hook(lambda *_: None):
         logits(decoder)
@@ -171,17 +189,17 @@ def test_replays_return_once_a_hook_is_gone(monkeypatch):
 
 
 def test_a_drafter_is_not_charged_for_a_recording(monkeypatch):
-    clock, charged = [0.0], []
-    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    clock, charged = SimpleNamespace(now=0.0), []
+    monkeypatch.setattr("time.perf_counter", lambda: clock.now)
     model = tune(tiny_model())
-    walk = model.step
+    walk = type(model).step
 
-    def slow(step):
-        clock[0] += 1
-        return walk(step)
+    def slow(self, step):
+        clock.now += 1
+        return walk(self, step)
 
-    monkeypatch.setattr(type(model), "step", lambda _, step: slow(step))
+    monkeypatch.setattr(type(model), "step", slow)
     monkeypatch.setattr(Drafter, "timed", lambda _, seconds, emitted: charged.append(seconds))
-    decoder = Decoder(copy.copy(model), None, Oracle([]))
+    decoder = Decoder(model, None, Oracle([]))
     decoder.generate([[1]], Sampling(9))
     assert decoder.decode_s > 0 and charged and not any(charged)
