@@ -24,6 +24,7 @@ from nanolook.kernels.memory import big_zeros
 from nanolook.kernels.packed import METADATA, embedding_c
 
 CACHE_LINE = 64
+MAX_RECORDINGS = 256  # the oldest makes way; each takes about 6 KB a layer
 # They compute nothing, when they give back the memory that they were given.
 _VIEW_NAMES = "view view_as reshape flatten unflatten squeeze unsqueeze transpose permute expand"
 _VIEW_NAMES += " split chunk narrow __getitem__ contiguous detach float to type_as"
@@ -57,11 +58,17 @@ class _Recording:
     memory: list[object]  # all that the table points into
 
     def run(self, logits: Tensor | None, inputs: Sequence[Tensor]) -> None:
-        for tensor in inputs:
-            if "_entry" not in vars(tensor):  # most are the cache's, which every step passes
-                vars(tensor)["_entry"] = launch.describe(tensor)
-        entries = [vars(tensor)["_entry"] for tensor in inputs]
-        launch.run(self.calls, b"".join([launch.describe(logits), *entries, self.table]))
+        entries = [launch.describe(logits), *map(_describe_input, inputs), self.table]
+        launch.run(self.calls, b"".join(entries))
+
+
+def _describe_input(tensor: Tensor) -> bytes:
+    """Most are the cache's, which every step passes. A copy of one has another address."""
+    address, entry = vars(tensor).get("_entry", (None, b""))
+    if address != tensor.data_ptr():
+        entry = launch.describe(tensor)
+        vars(tensor)["_entry"] = tensor.data_ptr(), entry
+    return entry
 
 
 class _Arena:
@@ -97,6 +104,9 @@ class _Recorder(TorchFunctionMode):
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
+        self.catch_up()
+
+    def catch_up(self) -> None:
         if self.defers:
             self.defers = False
             with torch._C.DisableTorchFunction():
@@ -110,6 +120,9 @@ class _Recorder(TorchFunctionMode):
         if stand_in and (result := stand_in(*args, **kwargs)) is not NotImplemented:
             return result
         if func in VIEWS and (view := _view(func, args, kwargs)) is not None:
+            parts = [view] if isinstance(view, Tensor) else view
+            if not all(part.is_contiguous() for part in parts):
+                self.catch_up()  # a kernel's caller may copy it, unseen
             return view
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         self.refuse(f"calls {name}, which has no C kernel")
@@ -273,17 +286,21 @@ class Replays:
             recording.run(logits, inputs)
             return logits
         started = time.perf_counter() - launch.threads.total_s
-        logits, recording = self._record(call, inputs)
+        logits, recording = self._record(call, inputs, keep)
         self.recording_s += time.perf_counter() - launch.threads.total_s - started
         if recording and keep and not self.obstacle:
+            if len(self.recordings) == MAX_RECORDINGS:
+                del self.recordings[next(iter(self.recordings))]
             self.recordings[key] = recording
         return logits
 
     def _record(
-        self, call: Callable[[], Tensor], inputs: Sequence[Tensor]
+        self, call: Callable[[], Tensor], inputs: Sequence[Tensor], keep: bool
     ) -> tuple[Tensor, _Recording | None]:
-        # The first is watched closely, and defers nothing: a C++ extension would read unseen.
-        before = None if self.vetted else watch.State(self.model)
+        # Looking for changed values is slow, so it ends with the first kept step that has logits.
+        looked = any(all(each.logits_shape) for each in self.recordings.values())
+        before = watch.State(self.model) if keep and not looked else None
+        # The first defers nothing, since a C++ extension would read its tensors unseen.
         recorder = _Recorder(inputs, self.arena, defers=self.vetted)
         logits, recording = recorder.record(call)
         self.obstacle = recorder.obstacle

@@ -101,7 +101,7 @@ def hollow_model(config: ModelConfig) -> Llama:
 
 
 def build_model(
-    config: ModelConfig, weights: dict[str, Tensor], dtype: torch.dtype, device: torch.device
+    config: ModelConfig, weights: dict[str, Tensor], dtype: torch.dtype | None, device: torch.device
 ) -> Llama:
     model = hollow_model(config)
     if config.tie_word_embeddings and (EMBEDDING in weights or HEAD in weights):
@@ -134,23 +134,19 @@ def load_model(
 ) -> Llama:
     """A trainable model in eval mode, from a folder, a run's out_dir or a hub id.
 
-    A dtype of None keeps 16-bit weights as they are stored.
+    A dtype of None casts nothing if all the weights are stored in one 16-bit dtype.
     """
     device = pick_device(device)
     folder = find_folder(path)
     config = read_config(folder)
     weights = read_weights(folder)
-    dtype = dtype or _stored_dtype(weights)
+    stored = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
+    if dtype is None and stored not in ({torch.bfloat16}, {torch.float16}):
+        dtype = torch.float32
     for name in weights:  # one at a time, so that memory never holds the model twice
         if weights[name].is_floating_point():
             weights[name] = weights[name].to(device, dtype)
     return build_model(config, weights, dtype, device)
-
-
-def _stored_dtype(weights: dict[str, Tensor]) -> torch.dtype:
-    """Float32, unless every weight is in one 16-bit dtype: no other cast loses nothing."""
-    dtypes = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
-    return dtypes.pop() if dtypes in ({torch.bfloat16}, {torch.float16}) else torch.float32
 
 
 def rewire(

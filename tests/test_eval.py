@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -77,10 +78,12 @@ def test_token_by_token_over_blocks_of_unequal_length():
         torch.testing.assert_close(losses, wanted, atol=1e-4, rtol=0)
 
 
-def test_task_scores_equal_the_harnesss_own_back_end(smol, tmp_path, capsys):
+def test_task_scores_equal_the_harnesss_own_back_end(smol, tmp_path, capsys, monkeypatch):
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
+    # Its own thousands of tasks are slow to list, and none is used.
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", partial(TaskManager, include_defaults=False))
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     data = {
         "data_files": {"test": str(tmp_path / "rows.jsonl")},

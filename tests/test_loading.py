@@ -25,6 +25,7 @@ from nanolook.decoding.tuning import tune, weight_dtype
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.errors import UserError
 from nanolook.lookahead import Lookahead
+from nanolook.model import MLP
 from nanolook.storage.mapped import map_tensors
 from nanolook.text.chat import ChatTemplate
 from nanolook.text.tokenizer import load_tokenizer
@@ -90,6 +91,18 @@ def test_decoding_keeps_16_bit_weights_by_default(tmp_path, stored, flags, kept)
     args = generate.parse(["--ckpt", str(tmp_path), "--device", "cpu", *flags.split()])
     assert weight_dtype(options.load(args, decoding=True)[0]) == kept
     assert weight_dtype(options.load(args)[0]) == torch.float32
+
+
+def test_keeping_16_bit_weights_does_not_round_a_users_buffer(tmp_path, monkeypatch):
+    model, build = tiny_model().bfloat16(), MLP.__init__
+    save_checkpoint(tmp_path, model.config, model.state_dict())
+
+    def with_slope(self, *args):
+        build(self, *args)
+        self.register_buffer("slope", torch.tensor(0.7071), persistent=False)
+
+    monkeypatch.setattr(MLP, "__init__", with_slope)
+    assert tune(load_model(tmp_path, None)).model.layers[0].mlp.slope == torch.tensor(0.7071)
 
 
 def memory(field):

@@ -1,6 +1,8 @@
 """A replayed step is the step that model.py would run now, or else model.py runs."""
 
-from types import SimpleNamespace
+import copy
+from functools import partial
+from types import MethodType, SimpleNamespace
 
 import pytest
 import torch
@@ -12,13 +14,14 @@ from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.draft import Drafter, Tree
 from nanolook.errors import notice_once
-from nanolook.kernels import launch
+from nanolook.kernels import launch, replay
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
-from nanolook.model import MLP
+from nanolook.model import MLP, Linear
 
 FORWARD = MLP.forward
 KEPT = []
+SWITCHES = {}
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +48,9 @@ def logits(decoder, between=lambda: None):
 
 def decoders():
     """One that replays, and one that walks model.py."""
-    return [Decoder(tune(tiny_model(), kernels), None, Oracle([])) for kernels in ("auto", "pack,c")]
+    return [
+        Decoder(tune(tiny_model(), kernels), None, Oracle([])) for kernels in ("auto", "pack,c")
+    ]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -78,8 +83,9 @@ def scaled(self, x):
 
 
 def counted(self, x):
-    self.calls = getattr(self, "calls", 0) + 1
-    return FORWARD(self, x) if self.calls < 14 else x
+    if x.shape[1] == 1:
+        self.calls = getattr(self, "calls", 0) + 1
+    return FORWARD(self, x) if getattr(self, "calls", 0) < 7 else x
 
 
 def hoarding(self, x):
@@ -87,8 +93,12 @@ def hoarding(self, x):
     return FORWARD(self, x)
 
 
-def printing(self, x):
+def show():
     print(end="")
+
+
+def printing(self, x):
+    show()
     return FORWARD(self, x)
 
 
@@ -138,6 +148,76 @@ def test_an_edit_for_one_shape_sees_real_numbers(edit, monkeypatch):
             results.append([decoder.runner.step([Tree.chain([4, 5], 2)])[0], *KEPT])
         KEPT.clear()
     torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_a_view_with_gaps_in_one_shape(monkeypatch):
+    def fused(self, x):
+        gate, up = self.up_proj(x).chunk(2, -1)  # for one row, each half is contiguous
+        return FORWARD(self, x) + self.narrow(self.ops.swiglu(gate, up))
+
+    monkeypatch.setattr(MLP, "forward", fused)
+    texts = []
+    for kernels in ("auto", "pack,c"):
+        model = tiny_model()
+        for layer in model.model.layers:
+            layer.mlp.narrow = Linear(24, 32, False, model.ops)
+        done = Decoder(tune(model, kernels)).generate([[1], [1, 2, 3, 4, 5]], Sampling(9))
+        texts.append([each.ids for each in done])
+    assert texts[0] == texts[1]
+
+
+@torch.inference_mode()
+def test_a_copy_of_the_cache_is_not_taken_for_it():
+    decoder = decoders()[0]
+    wanted = logits(decoder)
+    old = decoder.runner.cache
+    decoder.runner.cache = copy.deepcopy(old)
+    for stored in old.storage.values():
+        stored.zero_()
+    assert logits(decoder).equal(wanted) and not any(s.any() for s in old.storage.values())
+
+
+def switched(self, x):
+    return x if id(self) in SWITCHES else FORWARD(self, x)
+
+
+class Switched:
+    def __init__(self, mlp):
+        self.mlp = mlp
+
+    def __call__(self, x):
+        return switched(self.mlp, x)
+
+
+@pytest.mark.parametrize(
+    "wrap", [partial(MethodType, switched), partial(partial, switched), Switched]
+)
+def test_an_ablation_sweep_through_a_global(wrap):
+    results = []
+    for decoder in decoders():
+        mlps = [layer.mlp for layer in decoder.model.model.layers]
+        for mlp in mlps:
+            mlp.forward = wrap(mlp)
+        for mlp in mlps:
+            SWITCHES[id(mlp)] = True
+            results.append(logits(decoder))
+            SWITCHES.clear()
+    assert torch.cat(results[:4]).equal(torch.cat(results[4:]))
+
+
+def test_a_closure_whose_variable_has_no_value_yet():
+    decoder, walker = decoders()
+    swiglu = decoder.model.ops.swiglu
+    decoder.model.ops.swiglu = lambda gate, up: found if gate is None else swiglu(gate, up)
+    found = logits(decoder)
+    assert found.equal(logits(walker))
+
+
+def test_recordings_are_bounded(monkeypatch):
+    monkeypatch.setattr(replay, "MAX_RECORDINGS", 2)
+    decoder = Decoder(tune(tiny_model()), None, Lookahead())
+    decoder.generate([[1, 2, 3]], Sampling(30))
+    assert len(decoder.runner.replays.recordings) == 2
 
 
 def test_an_edit_made_of_kernels_is_replayed(monkeypatch, capsys):
