@@ -62,7 +62,7 @@ def test_a_machine_that_slows_down_does_not_stop_it_drafting():
     text = [token if draw.random() < 0.35 else draw.randrange(300) for token in phrases(400)]
 
     def cost(tree):
-        return (0.95 + 0.05 * len(tree)) * (1 if next(steps) < 30 else 1.9)
+        return (0.95 + 0.05 * len(tree)) * (1 if next(steps) < 30 else 3)
 
     sizes = simulate(Adaptive(), text, cost)[1]
     assert sizes.count(1) < len(sizes) / 4
