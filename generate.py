@@ -6,12 +6,13 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nanolook.cli import options
-from nanolook.errors import Parser, UserError, command, notice, require
+from nanolook.config import at_least
+from nanolook.errors import Parser, UserError, command, naming, notice, require
 from nanolook.storage.files import require_text
+from nanolook.storage.paths import user_path
 
 if TYPE_CHECKING:  # the real imports come after parsing, so that --help answers at once
     from nanolook.decoding.decode import Decoder
@@ -28,7 +29,7 @@ def parse(argv: list[str] | None) -> Namespace:
     group = parser.add_argument_group("input and output")
     add = group.add_mutually_exclusive_group().add_argument
     add("--prompt", default="", help="default: start from BOS")
-    add("--prompts", type=Path, metavar="FILE.jsonl", help='"prompt" or "ids" on each line')
+    add("--prompts", type=user_path, metavar="FILE.jsonl", help='"prompt" or "ids" on each line')
     add("--interactive", action="store_true", help="chat; Ctrl-C stops an answer, Ctrl-D ends")
     add = group.add_argument
     add("--chat", action="store_true", help="wrap each prompt as a user's turn")
@@ -71,6 +72,18 @@ def parse(argv: list[str] | None) -> Namespace:
     require(args.decode == "auto" or args.rows is None, "--rows belongs to --decode auto")
     for text in (args.prompt, args.system or "", *args.stop):
         require_text(text, "the command line")
+    require(
+        sys.stdin or not args.interactive, "--interactive needs standard input, which is closed"
+    )
+    at_least(1, args, "show_step")
+    # The text is still the one that was asked for, so these are no errors.
+    for unused, flags, why in (
+        (not args.temperature, parser.given(args, "--top-k --top-p"), "at --temperature 0"),
+        (args.decode == "plain", args.lookahead and "lookahead's flags", "with --decode plain"),
+        (args.interactive, parser.given(args, "--batch-size"), "with --interactive"),
+    ):
+        if unused and flags:
+            notice(f"note: {flags}: no effect {why}")
     return args
 
 
@@ -98,14 +111,15 @@ def main(argv: list[str] | None = None) -> None:
 
     drafter = make_drafter(args)
     streaming = options.streaming_of(args)
+    prefill = options.prefill_of(args)
     settings = Sampling(
         args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.repetition_penalty,
         args.seed, args.stop,
     )  # fmt: skip
     model, tokenizer, eos = options.load(args, decoding=True)
+    options.require_effect(prefill, model.config)
     settings = replace(settings, eos=() if args.ignore_eos else eos)
     batch_size = 1 if args.interactive else args.batch_size
-    prefill = options.prefill_of(args)
     decoder = Decoder(
         model,
         tokenizer,
@@ -132,11 +146,9 @@ def main(argv: list[str] | None = None) -> None:
         template = ChatTemplate(tokenizer, args.system)
     encoded = []
     for where, prompt, _ in [] if args.interactive else prompts:
-        try:
+        with naming(where):
             wrapped = template.ask(prompt) if template and isinstance(prompt, str) else prompt
             encoded.append(decoder.encode(wrapped))
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from None
     if encoded:
         decoder.reserve(encoded, settings)  # a cache that cannot fit fails here
 

@@ -1,17 +1,17 @@
 """Pretrain or fine-tune a Llama of any layout. The same command resumes; torchrun scales it out."""
 
 import math
-import shutil
 import signal
 import sys
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 from nanolook.config import Config
-from nanolook.errors import KILLED_BY, Parser, UserError, command, notice, require
+from nanolook.errors import KILLED_BY, Parser, command, notice, require
 from nanolook.storage.config_file import load_config
-from nanolook.storage.files import locked
+from nanolook.storage.paths import user_path
+
+RESUME = "the last save is untouched, so lower train.lr and resume"
 
 
 @command
@@ -33,14 +33,21 @@ def train(config: Config, cleanup: ExitStack) -> None:
     from nanolook.cli.summary import describe
     from nanolook.kernels.ops import C_KERNELS, fast_paths
     from nanolook.training.data import load_splits
-    from nanolook.training.metrics import Metrics
-    from nanolook.training.optimize import accumulate, learning_rate, make_optimizer, validate
+    from nanolook.training.optimize import (
+        accumulate,
+        exact_loss,
+        has_diverged,
+        learning_rate,
+        make_optimizer,
+        validate,
+    )
+    from nanolook.training.out_dir import claimed
     from nanolook.training.parallel import join_world, prepare
     from nanolook.training.run_folder import Run
     from nanolook.training.run_state import load_state
 
     settings = config.train
-    out_dir = Path(str(config.train.out_dir))
+    out_dir = user_path(str(settings.out_dir))
     world = cleanup.enter_context(join_world(settings.device))
     say = notice if world.leads else lambda message: None
     fast = fast_paths(settings.kernels, world.device) - C_KERNELS  # those have no backward pass
@@ -54,18 +61,17 @@ def train(config: Config, cleanup: ExitStack) -> None:
     )
 
     with world.leader_first():
-        is_new = world.leads and not out_dir.exists()
         if world.leads:
-            cleanup.enter_context(locked(out_dir))
-        try:
-            run = Run(config, world)
-            cache = Path(config.data.cache_dir or out_dir / "tokens")
-            training, validation = load_splits(config.data, run.tokenizer, cache)
-        except UserError:
-            if is_new:
-                shutil.rmtree(out_dir)
-            raise
-    steps = settings.steps or math.ceil(settings.epochs * len(training) / settings.batch_size)
+            cleanup.enter_context(claimed(out_dir))
+        run = Run(config, world)
+        cache = user_path(config.data.cache_dir or out_dir / "tokens")
+        training, validation = load_splits(config.data, run.tokenizer, cache)
+    done = run.progress["step"]
+    rows_seen = run.progress["rows"]
+    rows_left = math.ceil(settings.epochs * len(training)) - rows_seen
+    steps = settings.steps or done + math.ceil(rows_left / settings.batch_size)
+    data = {"data": training.tokens.digest, "validation": validation.describe(settings.eval_rows)}
+    changes = run.review(steps, **data)
     step_tokens = settings.batch_size * training.block
 
     model = run.initial_model()
@@ -78,17 +84,20 @@ def train(config: Config, cleanup: ExitStack) -> None:
     if model.config.passes[1] == 1 and layout.starved() and not model.config.use_sequential:
         say(f"note: with one backward pass, layers {layout.starved()} get no gradient for K/V")
 
-    done = 0
-    rows_seen = 0
     best = run.best_loss()
+    if done < steps and run.must_score_best():
+        best = exact_loss(validate(model, validation, settings, part))
     if run.state:
-        progress = load_state(run.state, model, optimizer)
-        done = progress["step"]
-        rows_seen = progress["rows"]
+        load_state(run.state, model, optimizer)
         say(f"resuming {out_dir} from step {done}" if done < steps else f"{out_dir} is finished")
-        if progress["data"] != training.tokens.digest:
-            say("note: the training data has changed since that save")
-    metrics = Metrics(out_dir, done, steps, settings.tensorboard) if world.leads else None
+    for change in changes:
+        say(f"note: {change}; from here on, the run follows this command")
+    metrics = None
+    if done == steps:
+        for name in run.restore(model):
+            say(f"note: {name} was gone, and is written again from {run.state}")
+    elif world.leads:
+        metrics = cleanup.enter_context(run.logging(steps))
 
     signals: list[int] = []  # the step under way is finished and saved first
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -106,11 +115,12 @@ def train(config: Config, cleanup: ExitStack) -> None:
         ]
         loss, kv_loss, grad_norm = world.mean(accumulate(module, parts, settings))
         stopping = world.anyone(bool(signals))
-        require(
-            math.isfinite(loss + kv_loss + grad_norm),
-            f"the loss or its gradient is not finite at step {step}; the last save is untouched, "
-            "so lower train.lr and resume",
-        )
+        finite = math.isfinite(loss + kv_loss + grad_norm)
+        if step == done + 1:  # no update has been made, so the rate is not to blame
+            first_loss = loss
+            origin = run.state or run.start or "the new model"
+            require(finite, f"the loss of {origin} is not finite; start a run from other weights")
+        require(finite, f"the loss or its gradient is not finite at step {step}; {RESUME}")
         lr = learning_rate(step, steps, settings)
         for group in optimizer.param_groups:
             group["lr"] = lr
@@ -123,19 +133,30 @@ def train(config: Config, cleanup: ExitStack) -> None:
             values |= {"lr": lr, "grad_norm": grad_norm, "tokens_per_s": step_tokens / seconds}
             metrics.log(step, values, seconds)
             recent.clear()
+        new_best = None
         if step % settings.eval_every == 0 or step == steps:
             losses = validate(model, validation, settings, part)
             finite = all(map(math.isfinite, losses.values()))
-            require(finite, f"the validation loss is not finite at step {step}; lower train.lr")
+            require(finite, f"the validation loss is not finite at step {step}; {RESUME}")
             if metrics and losses:
                 metrics.log(step, losses)
-            exact = losses.get("val_loss_sequential", losses.get("val_loss", math.inf))
-            if world.anyone(exact < best):
-                best = exact
-                run.save_best(model, step, best)
-        if step % settings.save_every == 0 or step == steps or stopping:
-            progress = {"step": step, "rows": rows_seen, "data": training.tokens.digest}
-            run.save(model, optimizer, progress)
+            if world.anyone(exact_loss(losses) < best):
+                new_best = exact_loss(losses)
+        last = stopping or step == steps
+        saving = last or step % settings.save_every == 0
+        if saving or new_best is not None:
+            with model.evaluating():  # a trial, since the step may have ruined the weights
+                trial = world.mean(accumulate(module, parts[:1], settings))
+            if has_diverged(trial, first_loss, model.config.vocab_size):
+                cause = f"the run has diverged by step {step} (its loss is {trial[0]:.3g})"
+                require(not last, f"{cause}; {RESUME}")
+                say(f"note: {cause}, and is not saved")
+                continue
+        if saving:
+            run.save(model, optimizer, {"step": step, "rows": rows_seen} | data, new_best)
+        elif new_best is not None:
+            run.save_best(model, step, new_best)
+        best = best if new_best is None else new_best
         if stopping and step < steps:
             say(f"saved step {step} in {out_dir}; the same command resumes")
             sys.exit(KILLED_BY + (signals or [signal.SIGTERM])[0])

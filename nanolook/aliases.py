@@ -43,6 +43,7 @@ ALIASES = {
     "tokenizer": "text.tokenizer",
     "tuning": "decoding.tuning",
     # An old name in one of today's modules, and what it stands for.
+    "checkpoint:weight_files": "storage.weights:weight_files",
     "decoding.approximate:twin": "decoding.approximate:last_seen",
     "decoding.decode:likeliest": "kernels.top_k:likeliest",
     "decoding.generation:likeliest": "kernels.top_k:likeliest",
@@ -73,6 +74,7 @@ ALIASES = {
     "kernels.rope:rope_store_triton": "retired:rope_store_triton",
     "kernels.rope:rotation_paired": "retired:rotation_paired",
     "rows:StepPlan": "kvcache:StepPlan",
+    "storage.config_file:BOOLEANS": "storage.typed:BOOLEANS",
     "text.tokenizer:FILES": "retired:TOKENIZER_FILES",
     # A module, and what gives its classes their old methods. It adds names, and replaces none.
     "decoding.generation:*": "retired:generation_methods",

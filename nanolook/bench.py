@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from nanolook.cli import options
-from nanolook.config import at_least
+from nanolook.config import MAX_SIZE, at_least, at_most
 from nanolook.errors import Parser, command
 from nanolook.measuring.plots import require_plotting
 from nanolook.storage.files import write_json
+from nanolook.storage.paths import output_file, user_path
 
 PROMPTS = Path(__file__).parent / "benchmarks" / "prompts.jsonl"
 LAYOUTS = "names, or entries in the index notation; default: standard, CLA-2, YOCO and LCKV"
@@ -23,8 +24,8 @@ def make_parser() -> Parser:
         sub = commands.add_parser(name, help=help, description=help)
         sub.set_defaults(module=module)
         sub.add_argument("--json", action="store_true", help="print JSON in place of tables")
-        sub.add_argument("--out", type=Path, metavar="FILE.json", help="save the JSON too")
-        sub.add_argument("--plot", type=Path, metavar="FILE.png")
+        sub.add_argument("--out", type=output_file, metavar="FILE.json", help="save the JSON too")
+        sub.add_argument("--plot", type=output_file, metavar="FILE.png")
         sub.add_argument("--repeats", type=int, default=repeats)
         options.add_device_flags(sub)
         return sub.add_argument
@@ -32,7 +33,7 @@ def make_parser() -> Parser:
     def decoding(name: str, help: str, repeats: int) -> Any:
         add = subcommand(name, "decoding", help, repeats)
         add("--ckpt", help="a folder or a hub id; default: the newest run under out/")
-        add("--prompts", type=Path, default=PROMPTS, metavar="FILE.jsonl")
+        add("--prompts", type=user_path, default=PROMPTS, metavar="FILE.jsonl")
         add("--chat", action="store_true", help="wrap each prompt as a user's turn")
         add("--max-new-tokens", type=int, default=128)
         add("--temperature", type=float, default=0.0)
@@ -41,8 +42,8 @@ def make_parser() -> Parser:
 
     add = decoding("decode", "our three modes beside transformers and llama.cpp", 3)
     add("--only", nargs="+", metavar="SYSTEM", help="time only these rows beside plain decoding")
-    add("--gguf", type=Path, help="the same model for llama.cpp, at the same precision")
-    add("--quantized-gguf", type=Path, help="and a smaller one, such as Q8_0")
+    add("--gguf", type=user_path, help="the same model for llama.cpp, at the same precision")
+    add("--quantized-gguf", type=user_path, help="and a smaller one, such as Q8_0")
     add("--no-llama-prefill", action="store_true", help="save the time that timing it takes")
     add("--llama-bench", default="llama-bench", metavar="PATH", help="a native build")
     add = decoding("sweep", "lookahead over W, N and G, and auto over fixed tree sizes", 1)
@@ -63,7 +64,7 @@ def make_parser() -> Parser:
     add("--layouts", nargs="+", help=LAYOUTS)
     add("--prompt-length", type=int, default=1024)
     add = subcommand("tolerance", "layouts", "what --tolerance saves and costs on a trained run", 7)
-    add("--ckpt", required=True, type=Path, help="a cyclic run's out_dir")
+    add("--ckpt", required=True, type=user_path, help="a cyclic run's out_dir")
     add("--tolerances", type=float, nargs="+", default=[0.01, 0.03, 0.1])
     add("--prompt-length", type=int, default=1024)
 
@@ -75,7 +76,7 @@ def make_parser() -> Parser:
     add = subcommand("study", "study", "train five layouts at equal tokens and compare; resumes")
     add("overrides", nargs="*", metavar="section.key=value")
     add("--config", default="study")
-    add("--dir", type=Path, default=Path("out/study"))
+    add("--dir", type=user_path, default=Path("out/study"))
     add("--memory", type=float, default=32, metavar="MiB", help="the cache's budget")
     add("--prompt-count", type=int, default=24)
     add = subcommand("gpu", "gpu", "the whole GPU check, with no network and no weights", 10)
@@ -86,10 +87,11 @@ def make_parser() -> Parser:
 @command
 def main(argv: list[str] | None = None) -> None:
     args = make_parser().parse_args(argv)
-    least = {"max_new_tokens": 2, "block": 2, "corpus_mib": 0.001}
+    least = {"max_new_tokens": 2, "block": 2, "corpus_mib": 0.001, "memory": 0.001}
     least |= dict.fromkeys(["repeats", "batch_size", "prompt_length", "prompt_count"], 1)
     for name in least.keys() & vars(args).keys():
         at_least(least[name], args, name)
+        at_most(MAX_SIZE, args, name)
     require_plotting(args.plot)
 
     from nanolook.benchmarks.report import machine, markdown, plot

@@ -1,11 +1,12 @@
 """Checkpoints: folders in Hugging Face's layout, read and written with no conversion step."""
 
-import pickle
 import re
 import shutil
 from collections import Counter
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from safetensors import SafetensorError
@@ -14,71 +15,44 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nanolook.config import ModelConfig
-from nanolook.errors import UserError, first_line, require
+from nanolook.errors import UserError, naming, require
 from nanolook.hardware import pick_device
 from nanolook.model import Llama
 from nanolook.storage.files import read_json, replacing, write_json
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
-from nanolook.storage.mapped import map_tensors
+from nanolook.storage.typed import read_typed
+from nanolook.storage.weights import read_weights, weight_source
 from nanolook.text.tokenizer import Tokenizer
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-_OLD_ROPE = "rotary_emb.inv_freq"  # older transformers stored these; they follow from the config
 KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_proj\.\w+")
 
 
+class _GenerationConfig(TypedDict, total=False):
+    eos_token_id: tuple[int, ...] | None
+
+
 def read_config(folder: Path) -> ModelConfig:
+    """With the EOS ids of generation_config.json too, where chat models add some."""
     path = folder / "config.json"
     require(path.exists(), f"{folder} has no config.json; give a checkpoint's folder")
-    return from_hugging_face(read_json(path))
+    stored = read_json(path)
+    with naming(path):
+        config = from_hugging_face(stored)
+    path = folder / "generation_config.json"
+    extra = read_typed(path, _GenerationConfig).get("eos_token_id") if path.exists() else None
+    return replace(config, eos_token_id=tuple(dict.fromkeys(config.eos_token_id + (extra or ()))))
 
 
 def stop_tokens(folder: Path) -> tuple[int, ...]:
-    """The EOS ids of config.json and of generation_config.json, where chat models add some."""
-    path = folder / "generation_config.json"
-    extra = read_json(path).get("eos_token_id") if path.exists() else None
-    extra = [extra] if isinstance(extra, int) else extra or []
-    return tuple(dict.fromkeys([*read_config(folder).eos_token_id, *extra]))
+    return read_config(folder).eos_token_id
 
 
-def weight_files(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        index = folder / f"{name}.index.json"
-        if (folder / name).exists():
-            return [folder / name]
-        if index.exists():
-            shards = read_json(index).get("weight_map")
-            if not isinstance(shards, dict):
-                raise UserError(f"{index} has no weight_map; fetch the checkpoint again")
-            names = sorted({str(shard) for shard in shards.values()})
-            for shard in names:
-                require(Path(shard).name == shard, f"{index}: shard {shard} is outside the folder")
-                require((folder / shard).is_file(), f"{folder / shard} is missing; fetch it again")
-            return [folder / shard for shard in names]
-    raise UserError(
-        f"{folder} has no model.safetensors or pytorch_model.bin; fetch or save it again"
-    )
-
-
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    weights: dict[str, Tensor] = {}
-    for path in weight_files(folder):
-        try:
-            if path.suffix == ".safetensors":
-                shard = map_tensors(path)
-            else:
-                shard = torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            shard = None
-        except (SafetensorError, RuntimeError, EOFError, OSError) as error:
-            cause = first_line(error)
-            raise UserError(f"{path} is truncated or damaged ({cause}); fetch it again") from None
-        plain = isinstance(shard, dict) and all(isinstance(t, Tensor) for t in shard.values())
-        require(plain, f"{path} is not a plain set of tensors; save it again as safetensors")
-        weights |= shard or {}
-    return {name: weight for name, weight in weights.items() if not name.endswith(_OLD_ROPE)}
+def naming_checkpoint(folder: Path) -> AbstractContextManager[None]:
+    """For `build_model`, which cannot tell whether the config or the weights are at fault."""
+    return naming(f"{folder / 'config.json'} and {weight_source(folder).name}")
 
 
 def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
@@ -123,6 +97,10 @@ def build_model(
         found = list(weight.shape)
         wanted = list(expected[name].shape)
         require(found == wanted, f"{name} has shape {found}, but the config gives {wanted}")
+        require(
+            weight.is_floating_point() or not expected[name].is_floating_point(),
+            f"{name} is {weight.dtype}; quantized weights are not implemented, so use floats",
+        )
     dtypes = {k: dtype if w.is_floating_point() else w.dtype for k, w in expected.items()}
     model.load_state_dict({k: w.to(device, dtypes[k]) for k, w in weights.items()}, assign=True)
     model.tie_weights()
@@ -146,7 +124,8 @@ def load_model(
     for name in weights:  # one at a time, so that memory never holds the model twice
         if weights[name].is_floating_point():
             weights[name] = weights[name].to(device, dtype)
-    return build_model(config, weights, dtype, device)
+    with naming_checkpoint(folder):
+        return build_model(config, weights, dtype, device)
 
 
 def rewire(
@@ -164,6 +143,8 @@ def rewire(
         for part in ("k_proj.weight", "v_proj.weight", "k_proj.bias", "v_proj.bias"):
             names = [f"model.layers.{i}.self_attn.{part}" for i in sources]
             if all(name in weights for name in names):
+                alike = len({(weights[name].shape, weights[name].dtype) for name in names}) == 1
+                require(alike, f"the layers' {part} differ in shape or dtype; fetch them again")
                 stacked = torch.stack([weights[name] for name in names])
                 mean = stacked.float().mean(0).to(stacked.dtype)
                 rewired[f"model.layers.{producer}.self_attn.{part}"] = mean

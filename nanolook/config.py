@@ -9,6 +9,7 @@ from nanolook.layout import Layout, parse_layer_types
 
 FORMAT_VERSION = 1  # of configs, checkpoints, run state and token files
 MAX_LAYERS = 1024
+MAX_SIZE = 1 << 24  # of any one dimension: far past any use, and their products cannot overflow
 FORWARD_PASSES = 7  # the defaults of m and b
 BACKWARD_PASSES = 2
 DTYPES = ("float32", "bfloat16", "float16")
@@ -35,6 +36,12 @@ def at_least(minimum: float, settings: object, names: str) -> None:
     for name in names.split():
         value = getattr(settings, name)
         require(value is None or value >= minimum, f"{name} is {value}; use {minimum} or more")
+
+
+def at_most(maximum: int, settings: object, names: str) -> None:
+    for name in names.split():
+        value = getattr(settings, name)
+        require(value is None or value <= maximum, f"{name} is {value}; the limit is {maximum:,}")
 
 
 @dataclass(frozen=True)
@@ -77,10 +84,9 @@ class ModelConfig:
         at_least(1, self, "sliding_window backward_passes rope_theta")
         at_least(0, self, "forward_passes num_trained_encoders rms_norm_eps initializer_range")
         heads = self.num_attention_heads
-        require(
-            self.num_hidden_layers <= MAX_LAYERS,
-            f"num_hidden_layers is over the limit of {MAX_LAYERS:,}",
-        )
+        at_most(MAX_LAYERS, self, "num_hidden_layers")
+        at_most(MAX_SIZE, self, "vocab_size hidden_size intermediate_size")
+        at_most(MAX_SIZE // heads, self, "head_dim")
         require(
             heads % self.kv_heads == 0,
             f"num_key_value_heads ({self.kv_heads}) must divide num_attention_heads ({heads})",
@@ -199,6 +205,7 @@ class TrainConfig:
     def __post_init__(self) -> None:
         at_least(1, self, "steps batch_size accumulation log_every eval_every save_every")
         at_least(0, self, "lr weight_decay grad_clip seed eval_rows")
+        at_most(MAX_SIZE, self, "epochs batch_size")
         require(self.epochs > 0, f"epochs is {self.epochs}; use a positive number")
         for name in ("min_lr_ratio", "warmup_ratio", "beta1", "beta2"):
             value = getattr(self, name)

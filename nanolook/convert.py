@@ -1,11 +1,11 @@
 """Give a pretrained model a new KV-sharing layout. Fine-tune it afterwards with train.init_from."""
 
-import shutil
-from dataclasses import replace
+import tempfile
 from pathlib import Path
 
 from nanolook.errors import Parser, command, notice, require
 from nanolook.layout import NOTATIONS
+from nanolook.storage.paths import making, user_path
 
 
 @command
@@ -13,14 +13,14 @@ def main(argv: list[str] | None = None) -> None:
     parser = Parser(description=__doc__)
     add = parser.add_argument
     add("--ckpt", required=True, help="a folder or a hub id")
-    add("--out", required=True, type=Path, help="a new folder")
+    add("--out", required=True, type=user_path, help="a new folder")
     add("--layer-types", required=True, help="a name such as lasagna-bottom-15, or with --sharing")
     add("--sharing", choices=NOTATIONS, help="the notation of --layer-types")
     add("--sliding-window", type=int, default=4096)
     add("--kv", choices=("average", "copy"), default="average",
         help="a producer's K/V weights: the mean over its readers, or its own")  # fmt: skip
     args = parser.parse_args(argv)
-    out = args.out.resolve()
+    out = args.out
     require(not out.exists() or not any(out.iterdir()), f"{args.out} is in use; name a new folder")
 
     import torch
@@ -28,21 +28,29 @@ def main(argv: list[str] | None = None) -> None:
     from nanolook import checkpoint
     from nanolook.cli.summary import describe
     from nanolook.storage.hub import find_folder
+    from nanolook.storage.weights import read_weights, require_finite
     from nanolook.text.tokenizer import load_tokenizer
 
     folder = find_folder(args.ckpt)
-    old = replace(checkpoint.read_config(folder), eos_token_id=checkpoint.stop_tokens(folder))
+    old = checkpoint.read_config(folder)
     new = old.with_layout(
         sharing=args.sharing, layer_types=args.layer_types, sliding_window=args.sliding_window
     )
-    weights = checkpoint.rewire(checkpoint.read_weights(folder), old, new, args.kv)
-    dtype = next(iter(weights.values())).dtype
-    model = checkpoint.build_model(new, weights, dtype, torch.device("cpu"))
-    try:
-        checkpoint.save_checkpoint(out, new, model.state_dict(), load_tokenizer(folder))
-    except BaseException:
-        shutil.rmtree(out, ignore_errors=True)
-        raise
+    slides = any(role.window for role in new.layout.roles)
+    require(
+        slides or not parser.given(args, "--sliding-window"),
+        "--sliding-window does nothing here: no entry of --layer-types ends in s",
+    )
+    weights = read_weights(folder)
+    with checkpoint.naming_checkpoint(folder):
+        weights = checkpoint.rewire(weights, old, new, args.kv)
+        dtype = next((w.dtype for w in weights.values() if w.is_floating_point()), torch.float32)
+        weights = checkpoint.build_model(new, weights, dtype, torch.device("cpu")).state_dict()
+        require_finite(weights, "fetch or train the checkpoint again")
+    with making(out), tempfile.TemporaryDirectory(".partial", dir=out) as scratch:
+        checkpoint.save_checkpoint(Path(scratch), new, weights, load_tokenizer(folder))
+        for file in Path(scratch).iterdir():
+            file.rename(out / file.name)
     notice(f"{describe(new, dtype)}\ncheckpoint in {args.out}")
 
 

@@ -4,14 +4,16 @@ import argparse
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import NoReturn, Protocol
 
 KILLED_BY = 128  # plus a signal's number is the exit code that shells give for it
 
 
-class UserError(ValueError):
-    """Bad input. The message names the cause and what to do."""
+class UserError(ValueError, argparse.ArgumentTypeError):
+    """Bad input. The message names the cause and what to do, and argparse passes it on."""
 
 
 def require(condition: object, message: str) -> None:
@@ -32,9 +34,34 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+@contextmanager
+def naming(where: object) -> Iterator[None]:
+    """Says which file or line any mistake found inside belongs to."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+@contextmanager
+def parsing(path: object, hint: str = "fetch it again") -> Iterator[None]:
+    """For a library's parser, which may raise anything on bad bytes. Keep our own code outside."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in a Rust library is no Exception
+        raise UserError(f"{path} is truncated or damaged ({first_line(error)}); {hint}") from None
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message} (see --help)\n")
+
+    def given(self, args: argparse.Namespace, flags: str) -> str:
+        """Those of some flags that are not at their defaults, for a message. Empty if none."""
+        names = {flag: flag.removeprefix("--").replace("-", "_") for flag in flags.split()}
+        return ", ".join(f for f, n in names.items() if getattr(args, n) != self.get_default(n))
 
 
 class Main(Protocol):
@@ -49,18 +76,29 @@ def command(main: Main) -> Main:
         if argv is None and sys.getfilesystemencoding() != "utf-8" and "utf8" not in sys._xoptions:
             # Only at start-up can Python be told that arguments and paths are UTF-8.
             os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+        sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115 (None prints to stdout)
         for stream in (sys.stdin, sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure") and stream.encoding.lower() != "utf-8":
                 stream.reconfigure(encoding="utf-8", errors=stream.errors)
         try:
+            require(sys.stdout, f"standard output is closed; to discard it, use > {os.devnull}")
             main(argv)
             sys.stdout.flush()
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes stdout again at exit
+            _discard_output()
             sys.exit(KILLED_BY + signal.SIGPIPE)
         except KeyboardInterrupt:
             sys.exit(KILLED_BY + signal.SIGINT)
         except (UserError, OSError) as error:
+            try:
+                print(end="", flush=True)
+            except OSError:  # it was the output that failed
+                _discard_output()
             sys.exit(f"error: {first_line(error)}")
 
     return guarded
+
+
+def _discard_output() -> None:
+    """Python flushes stdout again at exit, and would complain a second time."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

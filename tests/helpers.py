@@ -138,3 +138,16 @@ def json_lines(text):
 
 def train_args(corpus, out_dir, *overrides, config="tiny"):
     return [config, *TINY_RUN, f"data.train={corpus}", f"train.out_dir={out_dir}", *overrides]
+
+
+def logged(out_dir, key="loss"):
+    lines = json_lines((out_dir / "metrics.jsonl").read_text())
+    return [line[key] for line in lines if key in line]
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def contents(folder):
+    return {path: path.is_dir() or path.read_bytes() for path in Path(folder).rglob("*")}

@@ -1,14 +1,19 @@
 import gzip
 import json
+import os
 import random
+from argparse import Namespace
 
 import pytest
+import sentencepiece
 import torch
 from helpers import train_args
 
+from nanolook import eval as evaluate
 from nanolook import train
 from nanolook.config import DataConfig
 from nanolook.storage import files
+from nanolook.text import long_text
 from nanolook.text.tokenizer import load_tokenizer
 from nanolook.training import corpus as reading
 from nanolook.training import data
@@ -109,3 +114,68 @@ def test_a_bad_corpus(tmp_path, refusal, monkeypatch, name, content, named):
     (tmp_path / name).write_bytes(content)
     assert named in refusal(train, *train_args(tmp_path / name, tmp_path / "run"))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def texts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("texts")
+    for name in "abv":
+        (tmp_path / f"texts/{name}.txt").write_text(f"{name * 40}\n")
+    os.symlink("texts/v.txt", "soft.txt")
+    os.link("texts/v.txt", "hard.txt")
+    os.symlink("..", "texts/.up")
+
+
+@pytest.mark.parametrize("source", ["texts", "texts/*.txt"])
+@pytest.mark.parametrize("held", ["texts/v.txt", "texts/../texts/v*", "soft.txt", "hard.txt"])
+def test_a_validation_file_is_not_trained_on(texts, tokenizer, tmp_path, source, held):
+    config = DataConfig((source,), (held,), block_size=4)
+    training, validation = data.load_splits(config, tokenizer, tmp_path / "cache")
+    found = [tokenizer.decode(s.tokens.read(0, s.stop).tolist()) for s in (training, validation)]
+    assert found == ["a" * 40 + "\n" + "b" * 40 + "\n", "v" * 40 + "\n"]
+
+
+def test_a_file_counts_once_however_it_is_reached(texts, tmp_path):
+    for name in ("loop", "another loop"):
+        os.symlink(".", f"texts/{name}")
+    names = ["texts/v.txt", str(tmp_path / "texts"), "soft.txt", "hard.txt", "./texts/../texts/a*"]
+    assert [file.name for file in reading.find_files(names)] == ["v.txt", "a.txt", "b.txt"]
+
+
+@pytest.mark.parametrize("kind", ["ours", "smol", "a space first"])
+def test_a_text_in_parts_has_the_ids_of_the_whole(kind, request, corpus, tmp_path, monkeypatch):
+    folder = (
+        tmp_path
+        if kind == "a space first"
+        else request.getfixturevalue(kind.replace("ours", "trained"))
+    )
+    if folder == tmp_path:  # as Llama 2's does
+        sentencepiece.SentencePieceTrainer.train(
+            input=corpus, model_prefix=tmp_path / "tokenizer", vocab_size=400, model_type="bpe",
+            byte_fallback=True, minloglevel=2,
+        )  # fmt: skip
+    encode, draw, source = load_tokenizer(folder).encode_plain, random.Random(0), corpus.read_text()
+    monkeypatch.setattr(long_text, "_PART", 600)
+    words = ["the", " ", "  ", "\n", "\n\n", "12345", "é", "你好", "🙂", "'s", ".", "\t", "return"]
+    for text in (
+        source,
+        source.replace("\n", " "),
+        "".join(draw.choices(words, k=5000)),
+        "".join(draw.choices("你好世界的,。", k=3000)),
+    ):
+        assert long_text.encode_whole(encode, text) == encode(text)
+
+
+@pytest.mark.parametrize("reader", ["training", "jsonl", "eval", "prompt"])
+@pytest.mark.parametrize("unit", ["some words ", "\n", "x", "你"], ids=range(4))
+def test_no_long_text_reaches_the_tokenizer_whole(tokenizer, tmp_path, reader, unit):
+    text, sizes, encode = "a" + unit * (150_000 // len(unit)) + "b\n", [], tokenizer.encode_plain
+    tokenizer.encode_plain = lambda part: sizes.append(len(part)) or encode(part)
+    path = tmp_path / ("a.jsonl" if reader == "jsonl" else "a.txt")
+    path.write_text(json.dumps({"text": text}) if reader == "jsonl" else text, encoding="utf-8")
+    if reader == "eval":
+        ids = list(evaluate._read_ids(Namespace(text=path, documents=False), tokenizer))
+    else:
+        ids = tokenizer.encode(text) if reader == "prompt" else tokens_of(path, tokenizer)
+    assert tokenizer.decode(ids) == text and max(sizes) < 40_000

@@ -1,5 +1,7 @@
 """Stops, limits, batches, chat and streams: each against plain decoding."""
 
+import random
+
 import pytest
 import torch
 from helpers import LAYOUTS, Oracle, naive_logits, tiny_model
@@ -12,6 +14,7 @@ from nanolook.drafters.draft import Drafter
 from nanolook.errors import UserError
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
+from nanolook.measuring.scoring import block_scores, stream_losses
 from nanolook.text.tokenizer import TextStream, load_tokenizer
 
 DRAFTERS = {
@@ -225,3 +228,65 @@ def test_the_drafter_hears_what_each_step_took_and_gave():
     (done,) = Decoder(model, None, drafter).generate([[1]], Sampling(10))
     seconds, emitted = zip(*heard, strict=True)
     assert emitted == (6, 3) and sum(seconds) == done.decode_s
+
+
+@pytest.mark.parametrize("intruder", ["stream", "generate", "scoring"])
+def test_a_stream_that_has_lost_the_cache_says_so(intruder):
+    decoder, settings = Decoder(tiny_model(), None, Lookahead()), Sampling(9)
+    (wanted,) = decoder.generate([[5, 6]], settings)
+    first = decoder.stream([1, 2, 3], settings)
+    next(first)
+    second = decoder.stream([5, 6], settings)
+    if intruder == "stream":
+        next(second)
+    elif intruder == "generate":
+        assert decoder.generate([[5, 6]], settings)[0].ids == wanted.ids
+    else:
+        stream_losses(decoder.runner, [4, 5, 6])
+    with pytest.raises(UserError, match="one run at a time"):
+        next(first)
+    assert [token.id for token in second] == wanted.ids[intruder == "stream" :]
+
+
+def test_a_run_cannot_start_inside_anothers_step_but_can_on_its_own_decoder():
+    model, settings = tiny_model(), Sampling(9)
+    decoder, prompts = Decoder(model), [[1, 2, 3], [5, 6]]
+    wanted = [each.ids for each in decoder.generate(prompts, settings)]
+    pairs = zip(*(Decoder(model).stream(prompt, settings) for prompt in prompts), strict=True)
+    assert [(a.id, b.id) for a, b in pairs] == list(zip(*wanted, strict=True))
+
+    def as_another_thread_would(_):
+        with pytest.raises(UserError, match="one run at a time"):
+            decoder.generate(prompts, settings)
+
+    decoder.on_step = as_another_thread_would
+    assert [each.ids for each in decoder.generate(prompts, settings)] == wanted
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize("layout", ["standard", "lckv"])
+def test_a_weight_that_is_not_finite_gives_an_error_and_no_text(kernels, layout):
+    draw = random.Random(0)
+    for name, _ in tiny_model(**LAYOUTS[layout]).named_parameters():
+        model = tiny_model(**LAYOUTS[layout])
+        weight = model.get_parameter(name).data
+        (weight[1] if "embed" in name else weight.view(-1))[draw.randrange(32)] = torch.nan
+        decoder = Decoder(tune(model, kernels), None, draw.choice([Drafter, Lookahead, Adaptive])())
+        settings = draw.choice([Sampling(3), Sampling(3, 0.8, 5, 0.9, 1.2)])
+        with pytest.raises(UserError, match="not finite"):
+            decoder.generate([[1, 2, 3]], settings)
+            pytest.fail(name)
+        with pytest.raises(UserError, match="not finite"):
+            block_scores(model, [[1, 2, 3, 4]], 1)
+            pytest.fail(name)
+
+
+def test_a_decoder_works_again_after_such_an_error():
+    model, settings = tiny_model(), Sampling(2)
+    (wanted,) = Decoder(model).generate([[2]], settings)
+    unused = min({*range(3, 12)} - {*wanted.ids})
+    model.model.embed_tokens.weight.data[unused] = torch.inf
+    decoder = Decoder(model, batch_size=2)
+    with pytest.raises(UserError, match="not finite"):
+        decoder.generate([[unused] * 9] * 2, settings)
+    assert decoder.generate([[2], [2] * 8], settings)[0].ids == wanted.ids

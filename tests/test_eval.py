@@ -2,6 +2,7 @@ import json
 import math
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ from helpers import LAYOUTS, naive_logits, tiny_model
 
 from nanolook import eval as evaluate
 from nanolook.checkpoint import load_model
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.errors import UserError
 from nanolook.measuring.scoring import block_scores
 from nanolook.text.tokenizer import load_tokenizer
 
@@ -114,3 +118,32 @@ def test_task_scores_equal_the_harnesss_own_back_end(smol, tmp_path, capsys, mon
             figures, rel=1e-4
         )
     assert 0 < found["until"]["exact_match,none"] < 1
+
+
+def test_max_blocks_reads_no_more_than_it_scores(trained, corpus, tmp_path, capsys):
+    (tmp_path / "a.txt").write_bytes(corpus.read_bytes() * 9 + b"not UTF-8: \xff")
+    flags = "--ckpt", trained, "--block", 32, "--max-blocks", 1, "--text"
+    assert scores(capsys, *flags, tmp_path / "a.txt") == scores(capsys, *flags, corpus)
+
+
+@pytest.mark.parametrize(
+    "given, tokens",
+    [
+        ({"max_tokens": 3}, 3),
+        ({"max_completion_tokens": 4, "temperature": 0}, 4),
+        ({"max_new_tokens": 5, "max_tokens": 9, "top_k": None, "num_beams": 1}, 5),
+        ({"max_length": 6}, 6 - 2),
+        ({"min_p": 0.1}, None),
+        ({"num_beams": 2}, None),
+    ],
+)
+def test_a_tasks_generation_settings_are_followed_or_refused(trained, given, tokens):
+    from nanolook.measuring.harness import HarnessModel
+
+    decoder = Decoder(load_model(trained), load_tokenizer(trained))
+    ask = partial(HarnessModel(decoder, ()).generate_until, [SimpleNamespace(args=("a", given))])
+    if tokens is None:
+        with pytest.raises(UserError, match=next(iter(given))):
+            ask()
+    else:
+        assert ask() == [decoder.generate(["a"], Sampling(tokens, eos=()))[0].text]

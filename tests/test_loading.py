@@ -8,14 +8,14 @@ import shutil
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
-from helpers import tiny_model
+from helpers import edit, tiny_model, train_args
 from safetensors.torch import load_file, save_file
 
-from nanolook import convert, generate
+from nanolook import convert, generate, train
+from nanolook import eval as evaluate
 from nanolook.checkpoint import hollow_model, load_model, save_checkpoint, stop_tokens
 from nanolook.cli import options
 from nanolook.config import ModelConfig
@@ -26,6 +26,7 @@ from nanolook.drafters.adaptive import Adaptive
 from nanolook.errors import UserError
 from nanolook.lookahead import Lookahead
 from nanolook.model import MLP
+from nanolook.storage.hub import find_folder
 from nanolook.storage.mapped import map_tensors
 from nanolook.text.chat import ChatTemplate
 from nanolook.text.tokenizer import load_tokenizer
@@ -44,10 +45,6 @@ def reference(folder, **settings):
         torch.nn.init.normal_(weight, 0.2 if weight.dim() == 1 else 0.0, 0.2)
     model.save_pretrained(folder, max_shard_size="20KB")
     return model
-
-
-def edit(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -154,6 +151,15 @@ def test_an_older_checkpoint(tmp_path):
     assert stop_tokens(tmp_path) == (2, 7, 9)
 
 
+@pytest.mark.parametrize("spell", [int, str, lambda token: [str(token)]], ids=range(3))
+def test_python_stops_at_the_generation_configs_eos(folder, spell):
+    (whole,) = Decoder(load_model(folder)).generate([[1, 2]], Sampling(9))
+    eos = whole.ids[3]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": spell(eos)}))
+    (done,) = Decoder(load_model(folder)).generate([[1, 2]], Sampling(9))
+    assert (done.ids, done.finish) == (whole.ids[: whole.ids.index(eos) + 1], "eos")
+
+
 @pytest.fixture
 def folder(tmp_path):
     model = tiny_model()
@@ -211,23 +217,6 @@ def test_a_tokenizer_larger_than_the_vocabulary(folder, refusal, trained):
     assert "400 tokens but vocab_size is 12" in refusal(generate, "--ckpt", folder)
 
 
-@pytest.mark.parametrize(
-    "kind, named",
-    [
-        ("GatedRepoError", "gated"),
-        ("RepositoryNotFoundError", "check the name"),
-        ("LocalEntryNotFoundError", "cannot be reached"),
-    ],
-)
-def test_the_hubs_refusals(monkeypatch, refusal, kind, named):
-    def download(*_, **__):
-        error = getattr(huggingface_hub.errors, kind)
-        raise error.__new__(error)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert named in refusal(generate, "--ckpt", "someone/model")
-
-
 @pytest.mark.parametrize("kv", ["copy", "average"])
 def test_converting(folder, tmp_path, kv):
     line = f"--layer-types lasagna-bottom-2 --kv {kv}".split()
@@ -260,3 +249,61 @@ def test_a_real_chat_model_equals_transformers(smol):
         decoder = Decoder(model, tokenizer, drafter)
         (done,) = decoder.generate([prompt], Sampling(20, repetition_penalty=1.2))
         assert (done.ids, done.text) == (wanted, theirs.decode(wanted, skip_special_tokens=True))
+
+
+@pytest.mark.parametrize("name", ["other.safetensors", "a.pt", "a.gguf", "pytorch_model.bin"])
+def test_a_file_never_stands_for_its_neighbour(folder, refusal, name):
+    shutil.copy(folder / "model.safetensors", folder / name)
+    assert f"{name} is not what" in refusal(generate, "--ckpt", folder / name)
+    for own in ("model.safetensors", "config.json"):
+        assert find_folder(folder / own) == folder
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"<!DOCTYPE html>",
+        b"Entry not found",
+        b"error: 403",
+        b"version https://git-lfs",
+        b"PK\x03\x04",
+        b"",
+    ],
+)
+def test_an_error_page_in_place_of_the_weights(folder, refusal, content):
+    (folder / "model.safetensors").unlink()
+    (folder / "pytorch_model.bin").write_bytes(content)
+    assert "pytorch_model.bin is" in refusal(generate, "--ckpt", folder)
+
+
+@pytest.mark.parametrize(
+    "change, flags, named",
+    [
+        (lambda weight: weight.to(torch.int8), "", "torch.int8; quantized"),
+        (lambda weight: weight * torch.nan, "", "not finite"),
+        (lambda weight: weight * 1e7, "--dtype float16", "not finite"),
+        (lambda weight: weight * 1e5, "--dtype float16 --kernels torch", "not finite"),
+    ],
+    ids=range(4),
+)
+def test_weights_that_cannot_give_a_right_result(
+    trained, corpus, tmp_path, refusal, change, flags, named
+):
+    folder = shutil.copytree(trained / "best", tmp_path / "model")
+    weights = load_file(trained / "model.safetensors")
+    names = [name for name in weights if "layers.1.mlp" in name]
+    save_file(
+        weights | {name: change(weights[name]) for name in names}, folder / "model.safetensors"
+    )
+    line = "--ckpt", folder, *flags.split()
+    assert named in refusal(generate, *line, "--json")
+    assert named in refusal(evaluate, *line, "--text", corpus, "--json")
+    assert named in refusal(evaluate, *line, "--text", corpus, "--window", 8)
+    if not flags:
+        assert named in refusal(
+            convert, *line, "--out", tmp_path / "a", "--layer-types", "pizza-top-2"
+        )
+        assert named in refusal(
+            train, *train_args(corpus, tmp_path / "a", f"train.init_from={folder}")
+        )
+        assert not (tmp_path / "a").exists()

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from forks import exit_code, start
-from helpers import LAYOUTS, ROOT, TINY_RUN, json_lines, run, tiny_model, train_args
+from helpers import LAYOUTS, ROOT, TINY_RUN, logged, run, tiny_model, train_args
 from safetensors.torch import load_file
 from torch.nn.utils import get_total_norm
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -32,12 +32,6 @@ SHARING = {
     "cla": ["model.layer_types=lasagna-bottom-2"],
     "lckv": ["model.sharing=lckv", "model.layer_types=0_1_2_0", "model.train_kv=true"],
 }
-
-
-def logged(out_dir, key="loss"):
-    return [
-        line[key] for line in json_lines((out_dir / "metrics.jsonl").read_text()) if key in line
-    ]
 
 
 def assert_same_weights(a, b):

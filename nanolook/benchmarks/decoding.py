@@ -21,7 +21,7 @@ from nanolook.decoding.generation import Completion, Sampling
 from nanolook.decoding.tuning import weight_dtype
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
-from nanolook.errors import require
+from nanolook.errors import notice, require
 from nanolook.hardware import pick_dtype
 from nanolook.lookahead import FifoPool, FrequentPool, Lookahead
 from nanolook.storage.hub import find_folder
@@ -47,6 +47,9 @@ class Contest:
         self.model, self.tokenizer, eos = options.load(args, decoding=True)
         args.dtype = str(weight_dtype(self.model)).removeprefix("torch.")  # for the peers too
         self.settings = Sampling(args.max_new_tokens, args.temperature, eos=eos)
+        require(
+            self.tokenizer or not args.chat, "--chat needs a tokenizer; the checkpoint has none"
+        )
         template = ChatTemplate(self.tokenizer) if args.chat and self.tokenizer else None
         encode = self.decoder(Drafter).encode
         self.groups = [group for _, _, group in lines]
@@ -131,19 +134,27 @@ def decode(args: Namespace, device: torch.device) -> Result:
     chosen = args.only or names
     for name in chosen:
         require(name in names, f"no system is called {name}; use {' or '.join(map(repr, names))}")
+    for name, gguf, flag in (
+        (LLAMA, args.gguf, "--gguf"),
+        (QUANTIZED, quantized, "--quantized-gguf"),
+    ):
+        require(gguf or name not in (args.only or ()), f"{name} needs {flag} too")
+        require(name in chosen or not gguf, f"{flag} is for {name!r}, which --only leaves out")
     contest = Contest(args)
-    rivals = dict[str, Peer]()
-    config = contest.model.config
-    if args.batch_size == 1 and config.layout.standard:
-        rivals |= {name: partial(contest.transformers, n) for name, n in LOOKUPS.items()}
+    rivals: dict[str, Peer] = {
+        name: partial(contest.transformers, n) for name, n in LOOKUPS.items() if name in chosen
+    }
+    if rivals and not (args.batch_size == 1 and contest.model.config.layout.standard):
+        why = "transformers is timed only at batch 1, on a standard layout"
+        require(not args.only, f"{why}; leave it out of --only")
+        notice(f"note: {why}")
+        rivals.clear()
     if args.gguf:
         rivals[LLAMA] = contest.llama_cpp
     if quantized:
         rivals[QUANTIZED] = contest._quantized
-    results = contest.run(
-        {name: mode for name, mode in MODES.items() if name in chosen},
-        {name: rival for name, rival in rivals.items() if name in chosen},
-    )
+    results = contest.run({name: mode for name, mode in MODES.items() if name in chosen}, rivals)
+    config = contest.model.config
 
     rows = standings(results)
     limit = bandwidth(device) / (count_parameters(config) * pick_dtype(args.dtype, device).itemsize)

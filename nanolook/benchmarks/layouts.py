@@ -3,7 +3,7 @@
 import math
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -13,21 +13,25 @@ import torch
 from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import MIB, Call, ratio, take_turns
 from nanolook.checkpoint import load_model
+from nanolook.cli.options import require_effect
 from nanolook.config import DataConfig, ModelConfig, TrainConfig
 from nanolook.decoding.decode import CACHE_GRAIN, Decoder, Prefill, Runner
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
-from nanolook.errors import UserError, require
-from nanolook.hardware import pick_dtype
+from nanolook.errors import UserError, naming, require
+from nanolook.hardware import pick_dtype, require_memory
 from nanolook.kernels.ops import C_KERNELS, fast_paths
 from nanolook.kvcache import KVCache
 from nanolook.measuring.scoring import perplexity, stream_losses
 from nanolook.model import Llama
 from nanolook.storage.config_file import load_config
-from nanolook.storage.files import read_json
+from nanolook.storage.paths import user_path
+from nanolook.storage.typed import read_typed
 from nanolook.text.tokenizer import load_tokenizer
+from nanolook.training.changes import stored_settings
 from nanolook.training.data import Split, load_splits
 from nanolook.training.optimize import accumulate, make_optimizer
+from nanolook.training.out_dir import Record
 
 
 def shape_of(config: str) -> ModelConfig:
@@ -58,8 +62,11 @@ def held_out(run: Path) -> Split:
     tokenizer = load_tokenizer(run)
     if tokenizer is None or not (run / "run.json").exists():
         raise UserError(f"{run} is not a run's out_dir; train one first")
-    data = DataConfig(**read_json(run / "run.json")["settings"]["data"])
-    return load_splits(data, tokenizer, Path(data.cache_dir or run / "tokens"))[1]
+    path = run / "run.json"
+    settings = stored_settings(read_typed(path, Record), path)
+    with naming(path):
+        data = DataConfig(**{key.name: settings[f"data.{key.name}"] for key in fields(DataConfig)})
+        return load_splits(data, tokenizer, user_path(data.cache_dir or run / "tokens"))[1]
 
 
 def prefill_call(model: Llama, ids: list[int], tolerance: float = 0.0) -> Call:
@@ -93,6 +100,7 @@ def largest_batch(model: Llama, length: int, budget: float) -> int:
     length = math.ceil(length / CACHE_GRAIN) * CACHE_GRAIN
     one = KVCache(model.config, batch=1, length=length, room=1, dtype=model.dtype).nbytes
     require(budget >= one, f"one sequence's cache needs {one / MIB:.1f} MiB; raise --memory")
+    require_memory(int(budget), model.device, "the cache's budget", "lower --memory")
     return int(budget // one)
 
 
@@ -129,6 +137,8 @@ def throughputs(
 def throughput(args: Namespace, device: torch.device) -> Result:
     dtype = pick_dtype(args.dtype, device)
     length = args.prompt_length + args.max_new_tokens
+    require(not (args.ckpt and args.layouts), "--ckpt takes the place of --layouts; drop one")
+    require(args.batch_size == 1 or not args.memory, "--memory picks the batch size; drop one")
     models = {name: load_model(name, dtype, device) for name in args.ckpt}
     if not models:
         shape = replace(shape_of(args.config), max_position_embeddings=length)
@@ -180,6 +190,8 @@ def tolerance(args: Namespace, device: torch.device) -> Result:
     texts = [split.tokens.read(start, start + length).tolist() for start in starts]
     require(texts, "the held-out text is shorter than --prompt-length; lower it")
     model = tune(load_model(args.ckpt, dtype, device), args.kernels)
+    for each in args.tolerances:
+        require_effect(Prefill(tolerance=each), model.config)
     standard = tune(random_model(model.config.with_layout(), dtype, device), args.kernels)
     calls = {str(each): prefill_call(model, texts[0], each) for each in (0.0, *args.tolerances)}
     samples = take_turns({"": prefill_call(standard, texts[0])} | calls, args.repeats, device)

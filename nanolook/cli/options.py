@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nanolook.config import DTYPES
+from nanolook.config import DTYPES, ModelConfig
 from nanolook.errors import UserError, require
 from nanolook.storage.files import read_json_lines, require_text
 
@@ -51,7 +51,22 @@ def streaming_of(args: Namespace) -> Streaming | None:
 def prefill_of(args: Namespace) -> Prefill:
     from nanolook.decoding.decode import Prefill
 
+    both = args.sequential and args.tolerance
+    require(not both, "--sequential takes no passes for --tolerance to end; drop one")
     return Prefill(sequential=args.sequential, tolerance=args.tolerance)
+
+
+def require_effect(prefill: Prefill, config: ModelConfig) -> None:
+    """Refuses the flags that this model would ignore."""
+    flag = "--sequential" if prefill.sequential else "--tolerance" if prefill.tolerance else None
+    require(
+        not flag or config.layout.spans,
+        f"{flag} is for cyclic layouts; this one is exact in one pass, so drop it",
+    )
+    require(
+        not (prefill.tolerance and config.use_sequential),
+        "this model sets use_sequential, and takes no passes for --tolerance to end; drop it",
+    )
 
 
 def load(

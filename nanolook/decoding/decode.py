@@ -7,6 +7,7 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -60,6 +61,7 @@ class Runner:
         self.cache = KVCache.empty(model.config)
         self.graphs = Graphs()
         self.replays = Replays(model)
+        self.reservations = 0  # the cache belongs to whoever made the last one
         if streaming:
             sink, window = streaming.sink, streaming.window
             require(sink >= 0 and window >= 1, "use a sink of 0 or more and a window of 1 or more")
@@ -75,6 +77,7 @@ class Runner:
 
     def reserve(self, batch: int, length: int, prompt: int, keep: bool = False) -> None:
         """Makes sure of a cache for `batch` sequences of `length`, with prompts up to `prompt`."""
+        self.reservations += 1
         room = max(self.max_rows, min(self.settings.chunk, power_of_two(prompt)))
         if keep:  # the room may never grow under a kept sequence: that would reshape the rings
             room = max(room, self.settings.chunk)
@@ -199,6 +202,7 @@ class Decoder:
         self.last_text: list[int] = []
         self.decode_s = 0.0  # in all steps so far
         self.on_step: Callable[[Tree], None] | None = None
+        self._busy = False
 
     def stream(self, prompt: Prompt, settings: Sampling | None = None) -> Iterator[Token]:
         """Yields one prompt's tokens as they come."""
@@ -222,26 +226,56 @@ class Decoder:
         encoded = [self.encode(prompt) for prompt in prompts]
         if not encoded:
             return
-        self.reserve(encoded, settings)
+        with self._turn(None):
+            self.reserve(encoded, settings)
+            reservation = self.runner.reservations
         waiting = deque(enumerate(encoded))
         repeats = Counter[tuple[int, ...]]()
         active: list[Generation] = []  # active[b] owns sequence b of the cache
         while waiting or active:
-            if waiting and len(active) < self.batch_size:
-                index, prompt = waiting.popleft()
-                active.append(Generation(self, index, prompt, settings, repeats[tuple(prompt)]))
-                repeats[tuple(prompt)] += 1
-                if not active[-1].result.finish:
-                    yield self.prefill(active[-1], len(active) - 1)
-            else:
-                yield from self.step(active)
-            for b in reversed(range(len(active))):
-                if active[b].result.finish:
-                    yield active[b].result
-                    last = active.pop()
-                    if b < len(active):  # close the gap, so that no step computes an empty place
-                        active[b] = last
-                        self.runner.cache.copy(b, self.runner.cache, len(active))
+            tokens = []
+            with self._turn(reservation):
+                if waiting and len(active) < self.batch_size:
+                    index, prompt = waiting.popleft()
+                    active.append(Generation(self, index, prompt, settings, repeats[tuple(prompt)]))
+                    repeats[tuple(prompt)] += 1
+                    if not active[-1].result.finish:
+                        tokens = [self.prefill(active[-1], len(active) - 1)]
+                else:
+                    tokens = self.step(active)
+                completions = self._retire(active)
+            yield from tokens
+            yield from completions
+
+    @contextmanager
+    def _turn(self, reservation: int | None) -> Iterator[None]:
+        """All use of the cache is inside a turn, and nothing is yielded there. A new run may
+        take over between turns, as when a stream is dropped; the old one then cannot go on.
+        """
+        if self._busy or reservation not in (None, self.runner.reservations):
+            raise UserError(
+                "a Decoder does one run at a time, and another has its cache; make a Decoder for "
+                "each (they can share the model), or give run() the prompts together"
+            )
+        self._busy = True
+        try:
+            yield
+        except Exception:  # it may have left NaN there, which no mask hides from the next run
+            self.runner.cache = KVCache.empty(self.model.config)
+            raise
+        finally:
+            self._busy = False
+
+    def _retire(self, active: list[Generation]) -> list[Completion]:
+        completions = []
+        for b in reversed(range(len(active))):
+            if active[b].result.finish:
+                completions.append(active[b].result)
+                last = active.pop()
+                if b < len(active):  # close the gap, so that no step computes an empty place
+                    active[b] = last
+                    self.runner.cache.copy(b, self.runner.cache, len(active))
+        return completions
 
     def encode(self, prompt: Prompt) -> list[int]:
         config = self.model.config

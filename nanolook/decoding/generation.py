@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nanolook.config import at_least
 from nanolook.drafters.draft import Tree
-from nanolook.errors import require
+from nanolook.errors import UserError, require
 from nanolook.text.tokenizer import TextStream
 
 if TYPE_CHECKING:
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
 
 MIN_UNIFORM = 1e-20  # so that its logarithm is finite
 MIN_TEMPERATURE = 1e-30  # float32 can still divide by it
+_NO_TOKEN = -1  # a draw says so in its result, since asking would make a GPU wait
+NOT_FINITE = (
+    "the model's output is not finite; a weight is NaN or infinite, or float16 has overflowed, "
+    "so try --dtype float32 or another checkpoint"
+)
 
 
 @dataclass(frozen=True)
@@ -70,8 +76,12 @@ class Sampler:
             noise = {depth: self.noise(depth, logits) for depth in set(map(len, paths))}
             logits = logits + torch.stack([noise[len(path)] for path in paths])
         if logits.is_cpu:  # numpy's is many times faster, and needs no threads
-            return torch.from_numpy(logits.detach().numpy().argmax(1))
-        return logits.max(1).indices
+            scores = logits.detach().numpy()
+            tokens = scores.argmax(1)  # NaN wins, here and below
+            tokens[~np.isfinite(scores[range(len(tokens)), tokens])] = _NO_TOKEN
+            return torch.from_numpy(tokens)
+        best = logits.max(1)
+        return best.indices.where(best.values.isfinite(), _NO_TOKEN)
 
     def noise(self, depth: int, logits: Tensor) -> Tensor:
         generator = torch.Generator(logits.device)
@@ -162,6 +172,8 @@ class Generation:
         return int(self.draw(tree, logits, [row]))
 
     def emit(self, token: int, guessed: bool) -> Token:
+        if token == _NO_TOKEN:
+            raise UserError(NOT_FINITE)
         self.text.append(token)
         self.result.ids.append(token)
         at_end = self.end_reason if len(self.text) == self.end else None

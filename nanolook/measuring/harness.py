@@ -5,6 +5,7 @@ from typing import Any
 
 from lm_eval import utils
 from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
 
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
@@ -12,6 +13,8 @@ from nanolook.errors import UserError, require
 from nanolook.measuring.scoring import block_scores
 
 MAX_GEN_TOKS = 256  # the harness's own default
+_AS_THEY_ARE = ("top_k", "top_p", "repetition_penalty", "seed")  # Sampling has the same names
+_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "min_p": 0, "use_cache": True}
 
 
 class HarnessModel(TemplateLM):
@@ -68,7 +71,10 @@ class HarnessModel(TemplateLM):
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         groups: dict[Sampling, list[int]] = {}
         for i, request in enumerate(requests):
-            groups.setdefault(self.sampling(request.args[1]), []).append(i)
+            prompt, given = request.args[:2]
+            if given.get("max_length"):  # it counts the prompt too, and wins
+                given = given | {"max_gen_toks": given["max_length"] - len(self.tok_encode(prompt))}
+            groups.setdefault(self.sampling(given), []).append(i)
         texts = {}
         for settings, members in groups.items():
             room = self.max_length - settings.max_new_tokens
@@ -79,15 +85,16 @@ class HarnessModel(TemplateLM):
         return [texts[i] for i in range(len(requests))]
 
     def sampling(self, given: dict[str, Any]) -> Sampling:
-        require(given.get("num_beams", 1) == 1, "beam search is not implemented; drop num_beams")
-        until = given.get("until") or ()
-        temperature = given.get("temperature", 1.0 if given.get("do_sample") else 0.0)
-        return Sampling(
-            given.get("max_gen_toks", given.get("max_new_tokens", MAX_GEN_TOKS)),
-            0.0 if given.get("do_sample") is False else temperature,
-            given.get("top_k", 0),
-            given.get("top_p", 1.0),
-            given.get("repetition_penalty", 1.0),
-            stop=(until,) if isinstance(until, str) else tuple(filter(None, until)),
+        left = normalize_gen_kwargs({k: v for k, v in given.items() if v is not None}, MAX_GEN_TOKS)
+        left.pop("max_length", None)
+        temperature = float(left.pop("temperature", 1.0))
+        settings = Sampling(
+            left.pop("max_gen_toks"),
+            temperature if left.pop("do_sample") else 0.0,
+            stop=tuple(filter(None, left.pop("until"))),
             eos=tuple(self.eos),
+            **{key: left.pop(key) for key in _AS_THEY_ARE if key in left},
         )
+        for key, value in left.items():
+            require(value == _NEUTRAL.get(key), f"a task's {key} is not implemented; drop it")
+        return settings

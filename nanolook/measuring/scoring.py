@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanolook.decoding.decode import Runner
+from nanolook.decoding.generation import NOT_FINITE
+from nanolook.errors import require
 from nanolook.model import Llama
 
 
@@ -26,9 +28,14 @@ def block_scores(
         for block, row, logits in zip(batch, ids, all_logits, strict=True):
             logits = logits[: len(block) - 1].float()
             targets = row[1 : len(block)]
-            losses = F.cross_entropy(logits, targets, reduction="none")
-            scores.append((losses.cpu(), (logits.max(1).indices == targets).cpu()))
+            scores.append((_losses(logits, targets), (logits.max(1).indices == targets).cpu()))
     return scores
+
+
+def _losses(logits: Tensor, targets: Tensor) -> Tensor:
+    losses = F.cross_entropy(logits.float(), targets, reduction="none").cpu()
+    require(not losses.isnan().any(), NOT_FINITE)
+    return losses
 
 
 @torch.inference_mode()
@@ -36,14 +43,14 @@ def stream_losses(runner: Runner, ids: Sequence[int]) -> Tensor:
     """The loss of every token but the first, read as a prompt is."""
     runner.reserve(1, len(ids), len(ids))
     runner.cache.rewind(0, 0)
-    targets = torch.tensor(ids[1:], device=runner.model.device)
-    losses = []
+    losses = torch.empty(len(ids) - 1)
     done = 0
     for logits in runner.feed(0, ids[:-1], all_logits=True):
-        chunk = targets[done : done + len(logits)]
-        done = done + len(logits)
-        losses += F.cross_entropy(logits.float(), chunk, reduction="none").tolist()
-    return torch.tensor(losses)
+        stop = done + len(logits)
+        targets = torch.tensor(ids[done + 1 : stop + 1], device=logits.device)
+        losses[done:stop] = _losses(logits, targets)
+        done = stop
+    return losses
 
 
 def perplexity(losses: Tensor) -> float:

@@ -5,7 +5,6 @@ converted by the type of its field.
 """
 
 import difflib
-import math
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -16,6 +15,8 @@ import yaml
 from nanolook.config import Config, DataConfig, ModelConfig, TrainConfig, require_format
 from nanolook.errors import UserError, require
 from nanolook.storage.files import read_text
+from nanolook.storage.paths import user_path
+from nanolook.storage.typed import typed
 
 MAX_BYTES = 1 << 16
 MAX_NESTING = 8
@@ -25,7 +26,6 @@ KEYS = {
     for section, settings in SECTIONS.items()
     for key, kind in get_type_hints(settings).items()
 }
-BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 BUNDLED = Path(__file__).parents[1] / "configs"
 
 
@@ -83,19 +83,7 @@ def convert(value: Any, kind: Any, name: str) -> Any:
             for key, item in value.items()
         }
     require(not empty and not isinstance(value, list | dict), f"{name} needs a single value")
-    text = str(value)
-    try:
-        if kind is str:
-            return text
-        if kind is bool:
-            return BOOLEANS[text.lower()]
-        number = float(text)
-        if math.isfinite(number) and (kind is float or number.is_integer()):
-            return int(text) if kind is int and text.isdigit() else kind(number)
-    except (KeyError, ValueError):
-        pass
-    wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-    raise UserError(f"{name} is {text!r}; use {wanted}")
+    return typed(value, kind, name)
 
 
 def require_known(name: str, valid: Collection[str], where: str) -> None:
@@ -107,7 +95,7 @@ def require_known(name: str, valid: Collection[str], where: str) -> None:
 
 def find_config(name: str | Path) -> Path:
     """The file itself or, failing that, the bundled config of that name."""
-    path = Path(name)
+    path = user_path(name)
     bundled = BUNDLED / (path.name.removesuffix(".yaml") + ".yaml")
     if not path.exists() and str(path.parent) in (".", "configs") and bundled.exists():
         return bundled

@@ -30,12 +30,17 @@ def read_lines(path: Path) -> Iterator[str]:
     with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
         try:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                where = f"{path}, line {number}"
-                require(len(line) <= MAX_LINE, f"{where}: over {MAX_LINE:,} characters; split it")
-                require("\0" not in line, f"{where}: NUL bytes (UTF-16?); save it as UTF-8")
-                yield require_text(line, where)
+                if len(line) > MAX_LINE or "\0" in line or not line.isascii():
+                    _require_line(line, f"{path}, line {number}")
+                yield line
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise UserError(f"{path}: damaged gzip file ({error}); fetch it again") from error
+
+
+def _require_line(line: str, where: str) -> None:
+    require(len(line) <= MAX_LINE, f"{where}: over {MAX_LINE:,} characters; split it")
+    require("\0" not in line, f"{where}: NUL bytes (UTF-16?); save it as UTF-8")
+    require_text(line, where)
 
 
 def read_text(path: Path) -> str:
@@ -95,7 +100,7 @@ def write_json(path: Path, value: object) -> None:
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """One process at a time. The system frees the lock when its holder dies, however it dies."""
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / ".lock", "wb") as file:
+    with open(folder / ".lock", "ab") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:

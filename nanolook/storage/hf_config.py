@@ -6,6 +6,7 @@ from typing import Any, get_type_hints
 from nanolook.config import FORMAT_VERSION, LAYOUT_KEYS, ModelConfig, require_format
 from nanolook.errors import notice, require
 from nanolook.storage.config_file import convert
+from nanolook.storage.typed import typed
 
 NOTATIONS = {"llama": None, "opt-llama": "lckv", "cla-llama": "cla", "lckv-llama": "index"}
 # Settings that change the computation, with the values at which they do not.
@@ -27,15 +28,16 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 def from_hugging_face(stored: dict[str, Any]) -> ModelConfig:
-    require_format(stored.get("format_version", 1), "config.json")
+    """Call it under `naming`: its messages do not say which file the settings came from."""
+    require_format(stored.get("format_version", 1), "it")
     kind = str(stored.get("model_type"))
     require(kind in NOTATIONS, f"model_type {kind} is not implemented; {', '.join(NOTATIONS)} are")
-    for name in stored.get("architectures") or ():
-        known = str(name).lower().endswith("llamaforcausallm")
+    for name in typed(stored.get("architectures") or [], tuple[str, ...], "architectures"):
+        known = name.lower().endswith("llamaforcausallm")
         require(known, f"architecture {name} is not implemented; LlamaForCausalLM is")
 
-    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
-    require(isinstance(rope, dict), "rope_scaling and rope_parameters must be JSON objects")
+    key = "rope_scaling" if stored.get("rope_scaling") else "rope_parameters"
+    rope = typed(stored.get(key) or {}, dict[str, Any], key)
     stored = stored | {k: rope[k] for k in ("rope_theta", "partial_rotary_factor") if k in rope}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     factors = {k: v for k, v in rope.items() if k.endswith(("factor", "max_position_embeddings"))}
@@ -44,18 +46,19 @@ def from_hugging_face(stored: dict[str, Any]) -> ModelConfig:
 
     neutral = NEUTRAL
     if kind == "llama":
-        full = ["full_attention"] * len(stored.get("layer_types") or ())
+        layers = typed(stored.get("layer_types") or [], tuple[Any, ...], "layer_types")
+        full = ["full_attention"] * len(layers)
         neutral = NEUTRAL | {"sliding_window": (), "layer_types": (full,)}
     implemented = get_type_hints(ModelConfig).keys() - set(LAYOUT_KEYS)  # a user may add to them
     for key, values in neutral.items():
         value = None if key in implemented else stored.get(key)
-        require(value in (None, *values), f"config.json sets {key}={value}: not implemented")
+        require(value in (None, *values), f"{key}={value} is not implemented")
     if stored.get("attention_dropout"):
         notice("note: attention_dropout is ignored; nanolook trains without dropout")
     require(kind != "opt-llama" or stored.get("layer_types"), "opt-llama needs layer_types")
 
     settings: dict[str, Any] = {
-        key: convert(stored[key], hint, f"config.json: {key}")
+        key: convert(stored[key], hint, key)
         for key, hint in get_type_hints(ModelConfig).items()
         if key in stored
         and (stored[key] is not None or key.endswith("token_id"))

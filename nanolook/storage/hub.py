@@ -2,12 +2,18 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nanolook.errors import UserError, first_line, require
+from nanolook.storage.paths import user_path
+from nanolook.storage.weights import SMALL_FILES, weight_files, weight_source
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-SMALL_FILES = ["*.json", "tokenizer.model", "chat_template.jinja"]
+_PATIENCE = 20  # seconds, for the hub's first answer
+_PATIENCE_IF_CACHED = 3
+_UNREACHABLE = "is not downloaded and the hub cannot be reached; go online or give a folder"
 
 
 def newest_run() -> Path:
@@ -17,35 +23,97 @@ def newest_run() -> Path:
 
 
 def find_folder(name: str | Path | None, weights: bool = True) -> Path:
-    """A folder, a file in one, a hub id (downloaded on first use), or None for the newest run."""
+    """A folder, one of its checkpoint's files, a hub id, or None for the newest run."""
     if name is None:
         return newest_run()
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.exists():
-        return path if path.is_dir() else path.parent
+        return path if path.is_dir() else _folder_of(path)
     is_hub_id = isinstance(name, str) and HUB_ID.fullmatch(name) and not name.startswith("out/")
     require(
         is_hub_id, f"{name}: no such folder; give a checkpoint's folder or a hub id, owner/name"
     )
-    folder = download(str(name), SMALL_FILES + ["model*.safetensors"] * weights)
-    if weights and not any(folder.glob("model*.safetensors")):
-        folder = download(str(name), ["pytorch_model*.bin"])
+    return _from_hub(str(name), weights)
+
+
+def _folder_of(file: Path) -> Path:
+    """A file stands for its folder only if no other would be read in its place."""
+    folder = file.parent
+    with suppress(UserError):  # the folder may hold no weights that we read
+        if file.name in (*SMALL_FILES, "run.json"):
+            return folder
+        if file == weight_source(folder) or file in weight_files(folder):
+            return folder
+    raise UserError(
+        f"{file} is not what a checkpoint's folder is read from; give a folder that holds "
+        "config.json, and the weights as model.safetensors or pytorch_model.bin"
+    )
+
+
+def _from_hub(hub_id: str, weights: bool) -> Path:
+    """The hub's newest files or, if it fails, those that were downloaded before."""
+    cached = None
+    with suppress(UserError):
+        cached = _cached(hub_id, weights)
+    try:
+        _await_answer(hub_id, _PATIENCE_IF_CACHED if cached else _PATIENCE)
+        folder = download(hub_id, SMALL_FILES + ["model*.safetensors*"] * weights)
+        if weights and not any(folder.glob("model*.safetensors")):
+            folder = download(hub_id, ["pytorch_model*.bin*"])
+    except UserError:
+        if cached is None:
+            raise
+        return cached
     return folder
 
 
+def _cached(hub_id: str, weights: bool) -> Path:
+    import huggingface_hub  # slow, and often unneeded
+
+    # Without these a model would still run, and wrongly. The library knows if the hub has them.
+    needed = ["tokenizer_config.json", "chat_template.jinja"]
+    needed += ["config.json", "generation_config.json"] * weights
+    with _hub_errors(hub_id):
+        found = huggingface_hub.snapshot_download(
+            hub_id, allow_patterns=needed, local_files_only=True
+        )
+    if weights:
+        weight_files(Path(found))
+    return Path(found)
+
+
+def _await_answer(hub_id: str, seconds: float) -> None:
+    """A download would wait for ever. A refusal is an answer too, which `download` explains."""
+    from huggingface_hub import errors, model_info
+
+    with _hub_errors(hub_id), suppress(errors.HfHubHTTPError):
+        model_info(hub_id, timeout=seconds)
+
+
 def download(hub_id: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download, utils  # slow, and often unneeded
+    from huggingface_hub import snapshot_download, utils
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
-    try:
+    with _hub_errors(hub_id):
         return Path(snapshot_download(hub_id, allow_patterns=patterns))
+
+
+@contextmanager
+def _hub_errors(hub_id: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+        return
     except errors.GatedRepoError:
         cause = "is gated; accept its terms on huggingface.co, then run `hf auth login`"
     except errors.RepositoryNotFoundError:
         cause = "is neither a folder nor a model on the hub; check the name, or `hf auth login`"
-    except errors.LocalEntryNotFoundError:
-        cause = "is not downloaded and the hub cannot be reached; go online or give a folder"
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+        cause = _UNREACHABLE
     except Exception as error:  # the HTTP client's errors share no base class with the hub's
-        cause = f"could not be downloaded ({first_line(error)}); try again or give a folder"
+        cause = (
+            f"could not be fetched from the hub ({first_line(error)}); try again or give a folder"
+        )
     raise UserError(f"{hub_id} {cause}")

@@ -12,9 +12,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from nanolook.errors import parsing
+
 
 def map_tensors(path: Path) -> dict[str, Tensor]:
-    with safe_open(path, "pt") as stored:  # it checks the file, and reads no numbers
+    with parsing(path), safe_open(path, "pt") as stored:  # it checks the file, and reads no numbers
         tensors = {name: stored.get_tensor(name) for name in stored.offset_keys()}
     with path.open("rb") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)

@@ -9,6 +9,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nanolook.errors import UserError, first_line, notice
 from nanolook.storage.files import read_text
+from nanolook.text.long_text import encode_whole
 from nanolook.text.tokenizer import Tokenizer
 
 Message = dict[str, str]  # role and content
@@ -52,7 +53,9 @@ class ChatTemplate:
             cause = first_line(error)
             raise UserError(f"the chat template failed ({cause}); mend it or drop --chat") from None
         # A checkpoint's own template writes BOS where it wants one.
-        return tokenizer.encode(text) if self.source is PLAIN else tokenizer.encode_marked(text)
+        if self.source is PLAIN:
+            return tokenizer.encode(text)
+        return encode_whole(tokenizer.encode_marked, text)
 
     def ask(self, text: str) -> list[int]:
         return self.encode([{"role": "user", "content": text}])

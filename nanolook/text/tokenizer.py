@@ -5,13 +5,15 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import sentencepiece
 import tokenizers
 
-from nanolook.errors import UserError, first_line, require
-from nanolook.storage.files import read_json, read_text, replacing, write_json
+from nanolook.errors import UserError, first_line, parsing, require
+from nanolook.storage.files import read_text, replacing, write_json
+from nanolook.storage.typed import Count, read_typed
+from nanolook.text.long_text import encode_after, encode_whole
 
 MAIN_FILES = ("tokenizer.json", "tokenizer.model")  # the first is preferred
 SIDE_FILES = (
@@ -19,7 +21,30 @@ SIDE_FILES = (
     "chat_template.jinja",
 )
 SPACE_MARK = "▁"  # SentencePiece's stand-in for a space
+_NO_TOKENIZER = "it is not a tokenizer, so fetch it again"
 MAX_PENDING = 64  # tokens; bytes that have made no character by then never will
+
+
+class _Token(TypedDict):
+    content: str
+
+
+class _Template(TypedDict):
+    name: str
+    template: str
+
+
+class _Settings(TypedDict, total=False):
+    """What is read of tokenizer_config.json."""
+
+    bos_token: str | _Token | None
+    eos_token: str | _Token | None
+    unk_token: str | _Token | None
+    pad_token: str | _Token | None
+    add_bos_token: bool | None
+    legacy: bool | None
+    added_tokens_decoder: dict[Count, _Token]
+    chat_template: str | list[_Template] | None
 
 
 class Tokenizer:
@@ -32,7 +57,7 @@ class Tokenizer:
     def __init__(self, path: Path) -> None:
         self.folder = path.parent
         config = self.folder / "tokenizer_config.json"
-        self.settings = read_json(config) if config.exists() else {}
+        self.settings: Any = read_typed(config, _Settings) if config.exists() else {}
         self.fingerprint = hashlib.sha256(path.read_bytes()).hexdigest()
         # Held in memory, so that saving never depends on the folder that they came from.
         beside = [self.folder / name for name in SIDE_FILES]
@@ -69,13 +94,11 @@ class Tokenizer:
 
     def encode_continuation(self, text: str) -> list[int]:
         """Plain text that follows a line break: it gets no start-of-text space."""
-        before = self.encode_plain("\n")
-        ids = self.encode_plain("\n" + text)
-        return ids[len(before) :] if ids[: len(before)] == before else self.encode_plain(text)
+        return encode_after(self.encode_plain, "\n", text)
 
     def encode(self, text: str) -> list[int]:
         """A prompt: with BOS where the tokenizer asks for it."""
-        ids = self.encode_marked(text)
+        ids = encode_whole(self.encode_marked, text)
         bos = self.bos_id
         wanted = self.settings.get("add_bos_token", self.add_bos) and bos is not None
         return [bos, *ids] if wanted and bos is not None and ids[:1] != [bos] else ids
@@ -96,13 +119,16 @@ class Tokenizer:
 class JsonTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.backend = tokenizers.Tokenizer.from_str(read_text(path))
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        self.size = max(self.backend.get_vocab().values()) + 1
+        text = read_text(path)
+        with parsing(path, _NO_TOKENIZER):
+            self.backend = tokenizers.Tokenizer.from_str(text)
+            self.backend.no_truncation()
+            self.backend.no_padding()
+            opening = self.backend.encode("a")
+        self.size = max(self.backend.get_vocab().values(), default=-1) + 1
+        require(self.size, f"{path} holds no token; {_NO_TOKENIZER}")
         added = self.backend.get_added_tokens_decoder()
         self.special = {token.content: i for i, token in added.items() if token.special}
-        opening = self.backend.encode("a")
         if opening.special_tokens_mask[:1] == [1]:  # its post-processor puts BOS first
             self.add_bos = True
             self.settings.setdefault("bos_token", opening.tokens[0])
@@ -125,13 +151,14 @@ class PieceTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.backend: Any = sentencepiece.SentencePieceProcessor()
-        self.backend.load_from_serialized_proto(path.read_bytes())
+        with parsing(path, _NO_TOKENIZER):
+            self.backend.load_from_serialized_proto(path.read_bytes())
         pieces = self.backend
         self.pieces = pieces.vocab_size()
         marks = [i for i in range(self.pieces) if pieces.is_control(i) or pieces.is_unknown(i)]
         self.special = {pieces.id_to_piece(i): i for i in marks}
         if (self.folder / "added_tokens.json").exists():
-            self.special |= read_json(self.folder / "added_tokens.json")
+            self.special |= read_typed(self.folder / "added_tokens.json", dict[str, Count])
         for i, token in self.settings.get("added_tokens_decoder", {}).items():
             self.special[token["content"]] = int(i)
         self.silent = set(marks)
@@ -205,13 +232,7 @@ def load_tokenizer(path: Path) -> Tokenizer | None:
     found = [path] if path.is_file() else [path / n for n in MAIN_FILES if (path / n).exists()]
     if not found:
         return None
-    try:
-        return (JsonTokenizer if found[0].suffix == ".json" else PieceTokenizer)(found[0])
-    except UserError:
-        raise
-    except Exception as error:  # tokenizers raises the bare class
-        cause = first_line(error)
-        raise UserError(f"{found[0]} is not a tokenizer ({cause}); fetch it again") from None
+    return (JsonTokenizer if found[0].suffix == ".json" else PieceTokenizer)(found[0])
 
 
 def train_tokenizer(passages: Iterator[str], vocab_size: int, folder: Path) -> Tokenizer:

@@ -6,17 +6,21 @@ becomes BOS, its text, EOS. Text is always text: `</s>` in a corpus is four char
 
 import glob
 import itertools
+import re
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from nanolook.errors import require
 from nanolook.storage.files import read_json_lines, read_lines, require_text
+from nanolook.storage.paths import user_path
+from nanolook.text.long_text import encode_long
 from nanolook.text.tokenizer import Tokenizer
 
 PIECE = 1 << 16  # a document is tokenized in pieces of about this many characters
 TOKENIZER_SAMPLE = 4 << 20  # characters
 PASSAGE = 1024  # characters, of each part of that sample
+_LINE = re.compile(r".+\n?|\n")
 NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 
 
@@ -31,17 +35,28 @@ def standard_library() -> list[Path]:
 def find_files(patterns: Sequence[str]) -> list[Path]:
     files = []
     for pattern in patterns:
-        path = Path(pattern).expanduser()
+        path = user_path(pattern)
         matches = [path] if path.exists() else map(Path, glob.glob(str(path), recursive=True))
         found = [file for match in sorted(matches) for file in files_in(match)]
         require(found, f"{pattern} matches no file; check the path")
         files += found
-    return list(dict.fromkeys(files))
+    once: dict[tuple[int, int], Path] = {}
+    for file in files:
+        once.setdefault(file_identity(file), file)
+    return list(once.values())
+
+
+def file_identity(path: Path) -> tuple[int, int]:
+    """The same for every spelling of a file, and every link to it."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
 
 
 def files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
+    if path.is_symlink() and path.resolve() in map(Path.resolve, path.parents):  # a loop
+        return []
     children = sorted(child for child in path.iterdir() if not child.name.startswith("."))
     return [file for child in children for file in files_in(child)]
 
@@ -54,7 +69,7 @@ def documents(path: Path, text_key: str) -> Iterator[Iterator[str]]:
     for where, record in read_json_lines(path):
         text = record.get(text_key)
         require(isinstance(text, str), f"{where}: no text under {text_key!r}; set data.text_key")
-        yield pieces(require_text(str(text), where).splitlines(keepends=True))
+        yield pieces(line[0] for line in _LINE.finditer(require_text(str(text), where)))
 
 
 def trimmed(lines: Iterable[str]) -> Iterator[str]:
@@ -64,7 +79,10 @@ def trimmed(lines: Iterable[str]) -> Iterator[str]:
         if line == "\n":
             empty += 1
         else:
-            yield "\n" * empty + line.removesuffix("\n") + "\n"
+            while empty > PIECE:
+                yield "\n" * PIECE
+                empty -= PIECE
+            yield "\n" * empty + (line if line.endswith("\n") else line + "\n")
             empty = 0
 
 
@@ -88,8 +106,10 @@ def file_tokens(path: Path, tokenizer: Tokenizer, text_key: str = "text") -> Ite
     for document in documents(path, text_key):
         first = next(document, None)
         if first is not None:
-            yield bos + tokenizer.encode_plain(first)
-            yield from map(tokenizer.encode_continuation, document)
+            yield bos
+            yield from encode_long(tokenizer.encode_plain, [first])
+            for piece in document:
+                yield from encode_long(tokenizer.encode_plain, [piece], context="\n")
             yield eos
 
 

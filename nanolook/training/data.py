@@ -2,40 +2,53 @@
 
 import hashlib
 import json
+import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Literal, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from nanolook.config import FORMAT_VERSION, DataConfig, require_format
-from nanolook.errors import require
-from nanolook.storage.files import locked, read_json, sync, write_json
+from nanolook.config import FORMAT_VERSION, DataConfig
+from nanolook.errors import notice_once, require
+from nanolook.storage.files import locked, sync, write_json
+from nanolook.storage.typed import Count, read_typed
 from nanolook.text.tokenizer import Tokenizer
-from nanolook.training.corpus import file_tokens, find_files, standard_library
+from nanolook.training.corpus import file_identity, file_tokens, find_files, standard_library
 
 SHARD_TOKENS = 1 << 28
+
+
+class _Index(TypedDict):
+    format_version: int
+    dtype: Literal["<u2", "<u4"]
+    sha256: str
+    shards: dict[str, Count]  # each one's tokens
 
 
 class Tokens:
     """A folder of shards, read as one long array."""
 
     def __init__(self, folder: Path) -> None:
-        index = read_json(folder / "index.json")
-        require_format(index.get("format_version"), folder)
-        self.digest: str = index["sha256"]
-        self.shards = []
-        for name, count in index["shards"].items():
-            path = folder / name
-            dtype = np.dtype(index["dtype"])
-            whole = path.exists() and path.stat().st_size == count * dtype.itemsize
-            require(whole, f"{path} is truncated or missing; delete {folder} to make it again")
-            self.shards.append(np.memmap(path, dtype, "r"))
+        self.folder = folder
+        index = read_typed(folder / "index.json", _Index)
+        self.digest = index["sha256"]
+        dtype = np.dtype(index["dtype"])
+        wanted = {name: count * dtype.itemsize for name, count in index["shards"].items()}
+        found = {path.name: path.stat().st_size for path in folder.glob("[0-9]*.bin")}
+        for name in sorted(wanted.keys() | found.keys()) or ["00000.bin"]:
+            require(
+                found.get(name) and found[name] == wanted.get(name),
+                f"{folder / name} is truncated or missing, or index.json is wrong; "
+                f"delete {folder} to make it again",
+            )
+        self.shards = [np.memmap(folder / name, dtype, "r") for name in sorted(wanted)]
         self.starts = np.cumsum([0, *map(len, self.shards)])
 
     def __len__(self) -> int:
@@ -106,14 +119,21 @@ class Split:
     stop: int
     block: int
     bos: int | None  # if set, every row opens with it
+    vocab_size: float = math.inf
 
     def __len__(self) -> int:
         return max(self.stop - self.start - (self.bos is None), 0) // self.block
+
+    def describe(self, rows: int) -> str:
+        """Equal for two splits only if that many of their rows are the same rows."""
+        return f"{self.tokens.digest} {self.start} {self.block} {self.bos} {min(rows, len(self))}"
 
     def batch(self, rows: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
         """Inputs and targets, each [rows, block]."""
         starts = [self.start + row * self.block for row in rows]
         ids = np.stack([self.tokens.read(s, s + self.block + (self.bos is None)) for s in starts])
+        damaged = f"{self.tokens.folder} holds ids that are no tokens; delete it to make it again"
+        require(ids.max() < self.vocab_size, damaged)
         if self.bos is not None:
             ids = np.insert(ids, 0, self.bos, axis=1)
         both = torch.from_numpy(ids).to(device, non_blocking=True)
@@ -126,7 +146,15 @@ class Split:
 
 
 def training_files(config: DataConfig) -> list[Path]:
-    return find_files(config.train) if config.train else standard_library()
+    """Less the validation files, unless it was asked to validate on all that it trains on."""
+    files = find_files(config.train) if config.train else standard_library()
+    held = set(map(file_identity, find_files(config.validation)))
+    kept = [file for file in files if file_identity(file) not in held]
+    if not kept:
+        notice_once("note: data.validation holds all of data.train, so nothing is held out")
+    elif len(kept) < len(files):
+        notice_once(f"note: {len(files) - len(kept)} of data.train's files only validate")
+    return kept or files
 
 
 def load_splits(config: DataConfig, tokenizer: Tokenizer, cache: Path) -> tuple[Split, Split]:
@@ -138,12 +166,12 @@ def load_splits(config: DataConfig, tokenizer: Tokenizer, cache: Path) -> tuple[
     end = len(tokens)
     if config.validation:
         held = tokenize(find_files(config.validation), tokenizer, config.text_key, cache)
-        validation = Split(held, 0, len(held), block, bos)
+        validation = Split(held, 0, len(held), block, bos, tokenizer.size)
         require(len(validation), f"data.validation has under {block + 1} tokens; give it more")
     else:
         end -= max(int(end * config.holdout), block + 1) if config.holdout else 0
-        validation = Split(tokens, end, len(tokens), block, bos)
-    training = Split(tokens, 0, end, block, bos)
+        validation = Split(tokens, end, len(tokens), block, bos, tokenizer.size)
+    training = Split(tokens, 0, end, block, bos, tokenizer.size)
     require(
         len(training),
         f"the corpus has {len(tokens)} tokens, too few for rows of {block} and validation; "

@@ -2,11 +2,18 @@
 
 import importlib.util
 import json
-from datetime import timedelta
 from pathlib import Path
+from typing import TypedDict
 
-from nanolook.errors import notice, require
-from nanolook.storage.files import replacing
+from tqdm import tqdm
+
+from nanolook.errors import naming, notice, require
+from nanolook.storage.files import parse_object, replacing
+from nanolook.storage.typed import Count, typed
+
+
+class _Line(TypedDict):
+    step: Count
 
 
 class Metrics:
@@ -15,18 +22,37 @@ class Metrics:
         self.path = folder / "metrics.jsonl"
         self.steps = steps
         self.board = None
-        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
-        whole = [line for line in lines if line.endswith(b"}\n")]
-        with replacing(self.path) as partial:
-            partial.write_bytes(
-                b"".join(line for line in whole if json.loads(line)["step"] <= step)
-            )
+        self.found = self.path.read_bytes() if self.path.exists() else None
+        kept = self._records_up_to(step)
         if tensorboard:
             installed = importlib.util.find_spec("tensorboard")
             require(installed, "train.tensorboard needs a package: pip install tensorboard")
             from torch.utils.tensorboard import SummaryWriter
 
             self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
+        with replacing(self.path) as partial:
+            partial.write_bytes(b"".join(kept))
+
+    def _records_up_to(self, step: int) -> list[bytes]:
+        lines = (self.found or b"").split(b"\n")
+        if not lines[-1].rstrip().endswith(b"}"):  # a kill cut it short
+            lines.pop()
+        kept = []
+        for number, line in enumerate(lines, 1):
+            if text := line.decode("utf-8-sig", "replace").strip():
+                where = f"{self.path}, line {number}"
+                record = parse_object(text, where)
+                with naming(where):
+                    if typed(record, _Line, "")["step"] <= step:
+                        kept.append(line + b"\n")
+        return kept
+
+    def undo(self) -> None:
+        """Puts back the file that was found. In place, since the disk may be full."""
+        if self.found is not None:
+            with open(self.path, "r+b") as file:
+                file.write(self.found)
+                file.truncate()
 
     def log(self, step: int, values: dict[str, float], seconds_a_step: float | None = None) -> None:
         with open(self.path, "a", encoding="utf-8") as file:
@@ -37,6 +63,6 @@ class Metrics:
             self.board.flush()
         shown = [f"{name} {value:.4f}" for name, value in values.items() if "loss" in name]
         if seconds_a_step is not None:
-            left = timedelta(seconds=round((self.steps - step) * seconds_a_step))
+            left = tqdm.format_interval((self.steps - step) * seconds_a_step)
             shown += [f"{values['tokens_per_s']:,.0f} tokens/s", f"{left} left"]
         notice("  ".join([f"step {step}/{self.steps}", *shown]))

@@ -12,6 +12,8 @@ from nanolook.model import Llama
 from nanolook.training.data import Split
 from nanolook.training.parallel import accumulating, reshard, whole
 
+_DIVERGED = 2  # times the first loss, or that of an even guess if it is higher
+
 
 def make_optimizer(model: nn.Module, settings: TrainConfig) -> torch.optim.AdamW:
     groups: list[dict[str, Any]] = [
@@ -53,6 +55,18 @@ def accumulate(
         losses.append(torch.stack([loss, kv_loss]).detach())
     norm = nn.utils.clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
     return torch.cat([torch.stack(losses).mean(0), whole(norm)[None]])
+
+
+def has_diverged(measured: Sequence[float], first_loss: float, vocab_size: int) -> bool:
+    """From what `accumulate` returns. Weights so large that a norm overflows get no gradient."""
+    loss, kv_loss, grad_norm = measured
+    ceiling = _DIVERGED * max(first_loss, math.log(vocab_size))
+    return not (loss < ceiling and kv_loss < math.inf and 0 < grad_norm < math.inf)
+
+
+def exact_loss(losses: dict[str, float]) -> float:
+    """The one of `validate`'s losses that picks the best weights."""
+    return losses.get("val_loss_sequential", losses.get("val_loss", math.inf))
 
 
 @torch.no_grad()

@@ -1,33 +1,45 @@
 """A run's out_dir: a checkpoint of the last weights, with best/, run.json and the state inside."""
 
 import math
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
-from safetensors import safe_open
 
 from nanolook.checkpoint import (
     build_model,
+    naming_checkpoint,
     read_config,
-    read_weights,
     rewire,
     save_checkpoint,
-    stop_tokens,
 )
-from nanolook.config import FORMAT_VERSION, Config, ModelConfig, require_format
-from nanolook.errors import UserError, require
+from nanolook.config import FORMAT_VERSION, Config, ModelConfig
+from nanolook.errors import UserError, naming, require
 from nanolook.hardware import require_memory
 from nanolook.model import Llama
-from nanolook.storage.files import read_json, write_json
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
+from nanolook.storage.paths import user_path
+from nanolook.storage.typed import typed
+from nanolook.storage.weights import read_notes, read_weights, require_finite
 from nanolook.text.tokenizer import MAIN_FILES, Tokenizer, load_tokenizer, train_tokenizer
+from nanolook.training import changes
 from nanolook.training.corpus import tokenizer_sample
 from nanolook.training.data import training_files
+from nanolook.training.metrics import Metrics
+from nanolook.training.out_dir import OutDir, Record
 from nanolook.training.parallel import World, gather_weights
-from nanolook.training.run_state import save_state, saved_states
+from nanolook.training.run_state import read_progress, save_state
+
+_MOVE_IT = "move it away, and the run will save its own"
+
+
+class _BestNotes(TypedDict):
+    val_loss: float
 
 
 class Run:
@@ -35,53 +47,82 @@ class Run:
         """Settles the tokenizer and the model's config, for a new run or a resumed one."""
         self.config = config
         self.world = world
-        self.folder = Path(str(config.train.out_dir))
-        self.state = next(reversed(saved_states(self.folder)), None)
-        record_path = self.folder / "run.json"
-        init_from = config.train.init_from
-        require(
-            record_path.exists() or not (self.folder / "config.json").exists(),
-            f"{self.folder} holds a checkpoint that is not a run; choose another train.out_dir",
-        )
-        record = read_json(record_path) if record_path.exists() else {}
-        require_format(record.get("format_version", FORMAT_VERSION), record_path)
-        require(
-            self.state or not record.get("has_state"),
-            f"{self.folder} has lost its state-* folder and cannot resume; "
-            "give it as train.init_from, with another train.out_dir",
-        )
-
-        self.base = None  # the config of the checkpoint that the run started from
-        if self.state:
-            require(record, f"{record_path} is missing; restore it or use another train.out_dir")
-            self.base = from_hugging_face(record["base"]) if record["base"] else None
-        elif init_from:
-            start = find_folder(init_from)
-            self.base = replace(read_config(start), eos_token_id=stop_tokens(start))
+        self.folder = user_path(str(config.train.out_dir))
+        self.files = OutDir(self.folder)
+        self.state = self.files.state
+        self.progress = read_progress(self.state) if self.state else {"step": 0, "rows": 0}
+        self.validation = ""  # says which rows the validation losses are of
+        self.start = None  # the checkpoint that a new run starts from
+        self.base = None  # its config, which a resumed run remembers
+        resumed = self.files.record if self.state else None
+        if resumed:
+            changes.require_same_start(config, resumed, self.files.path)
+            with naming(self.files.path):
+                self.base = from_hugging_face(resumed["base"]) if resumed["base"] else None
+            self._notes(self.folder)
+        elif config.train.init_from:
+            self.start = self._outside(find_folder(config.train.init_from))
+            self.base = read_config(self.start)
         self.tokenizer = self.find_tokenizer()
-        self.model_config = self.resolve_model_config()
-        self.record: dict[str, Any] = {
+        with naming(self.files.path) if resumed and self.base else nullcontext():
+            self.model_config = self.resolve_model_config()
+        self.record: Record = {
             "format_version": FORMAT_VERSION,
-            "base": self.base and to_hugging_face(self.base),
+            "base": to_hugging_face(self.base) if self.base else None,
             "model": to_hugging_face(self.model_config),
             "tokenizer": self.tokenizer.fingerprint,
             "settings": asdict(config),
             "has_state": bool(self.state),
         }
-        if self.state:
-            self.require_same(record)
+        if resumed:
+            self.require_same(resumed)
+
+    def _outside(self, source: Path) -> Path:
+        """A run that starts again replaces its earlier attempt, so it cannot start from that."""
+        own = [folder.resolve() for folder in (self.folder, self.folder / "best")]
+        require(
+            self.state or not self.files.stale or source.resolve() not in own,
+            f"the run would replace {source}, which it starts from; choose another train.out_dir",
+        )
+        return source
+
+    def _notes(self, folder: Path) -> dict[str, str] | None:
+        """The header of the weights that this run saved there, if they are still there."""
+        path = folder / "model.safetensors"
+        if not path.exists():
+            return None
+        notes = read_notes(path, _MOVE_IT)
+        require("step" in notes, f"{path} was not saved by this run; {_MOVE_IT}")
+        return notes
 
     def find_tokenizer(self) -> Tokenizer:
         data = self.config.data
-        name = data.tokenizer or (self.folder if self.state else self.config.train.init_from)
-        if name is None and self.world.leads:
-            size = self.config.model.get("vocab_size", ModelConfig.vocab_size)
-            sample = tokenizer_sample(training_files(data), data.text_key)
-            return train_tokenizer(iter(sample), size, self.folder / "tokenizer")
-        name = name or self.folder / "tokenizer"  # the leader has just trained it
-        tokenizer = load_tokenizer(Path(name) if Path(name).is_file() else find_folder(name, False))
+        given = self._load_tokenizer(data.tokenizer) if data.tokenizer else None
+        if self.state and self.files.record:
+            own = load_tokenizer(self.folder) or given or load_tokenizer(self.folder / "best")
+            tokenizer = own or self._load_tokenizer(self.folder)
+            for each in filter(None, (tokenizer, given)):
+                require(
+                    each.fingerprint == self.files.record["tokenizer"],
+                    f"{self.files.path} has another tokenizer than the one in {each.folder}; "
+                    + changes.HINT,
+                )
+            return tokenizer
+        if given or self.start:
+            return given or self._load_tokenizer(str(self.start))
+        if not self.world.leads:  # the leader has just trained it
+            return self._load_tokenizer(self.files.scratch)
+        size = self.config.model.get("vocab_size", ModelConfig.vocab_size)
+        sample = tokenizer_sample(training_files(data), data.text_key)
+        shutil.rmtree(self.files.scratch, ignore_errors=True)
+        return train_tokenizer(iter(sample), size, self.files.scratch)
+
+    def _load_tokenizer(self, name: str | Path) -> Tokenizer:
+        path = user_path(name)
+        tokenizer = load_tokenizer(path if path.is_file() else find_folder(name, False))
         if tokenizer is None:
             raise UserError(f"{name} has no {' or '.join(MAIN_FILES)}; set data.tokenizer")
+        self._outside(tokenizer.folder)
         return tokenizer
 
     def resolve_model_config(self) -> ModelConfig:
@@ -105,16 +146,33 @@ class Run:
         )
         return config
 
-    def require_same(self, record: dict[str, Any]) -> None:
-        was = to_hugging_face(from_hugging_face(record["model"]))
-        now = self.record["model"]
-        hint = "change it back, or choose another train.out_dir"
-        for key in ["layer_types", *was, *now]:
-            if was.get(key) != now.get(key):
-                change = f"model.{key}={was.get(key)}, not {now.get(key)}"
-                raise UserError(f"the run in {self.folder} has {change}; {hint}")
-        same = record["tokenizer"] == self.tokenizer.fingerprint
-        require(same, f"the run in {self.folder} has another tokenizer; {hint}")
+    def require_same(self, record: Record) -> None:
+        changes.require_same_model(self.record["model"], record, self.files.path)
+
+    def review(self, steps: int, data: str, validation: str) -> list[str]:
+        """How this command differs from the saved run. A finished one can follow no change."""
+        self.validation = validation
+        if not (self.state and self.files.record):
+            return []
+        done = self.progress["step"]
+        path = self.state / "progress.json"
+        found = changes.changed_settings(
+            self.config, self.files.record, self.files.path, done >= steps
+        )
+        for key, now, text in (
+            ("data", data, "training"),
+            ("validation", validation, "validation"),
+        ):
+            if self.progress.get(key, now) != now:
+                found.append(f"the {text} data has changed since {path} was saved")
+        if done > steps:
+            found.append(f"{path} is at step {done}, past the {steps} asked for")
+        if done >= steps and found:
+            raise UserError(
+                f"{found[0]}, and the run is over; "
+                f"set train.steps above {done} to go on, or choose another train.out_dir"
+            )
+        return found
 
     def initial_model(self) -> Llama:
         """On the CPU, the same in every process. A saved state is loaded over it later."""
@@ -124,35 +182,93 @@ class Run:
             nbytes = sum(weight.nbytes for weight in Llama(self.model_config).parameters())
         require_memory(nbytes, cpu, "the model", "give the model section a smaller shape")
         torch.manual_seed(settings.seed)
-        if self.state or self.base is None:
+        source = self.folder / "best" if self.must_score_best() else self.start
+        if source is None:
             return Llama(self.model_config)
-        weights = read_weights(find_folder(settings.init_from))
-        weights = rewire(weights, self.base, self.model_config, settings.init_kv)
-        return build_model(self.model_config, weights, torch.float32, cpu)
+        weights = read_weights(source)
+        with naming_checkpoint(source):
+            require_finite(weights, "start from another checkpoint")
+            if self.start and self.base:
+                weights = rewire(weights, self.base, self.model_config, settings.init_kv)
+            return build_model(self.model_config, weights, torch.float32, cpu)
+
+    def _best_notes(self) -> dict[str, str] | None:
+        return self._notes(self.folder / "best") if self.state else None
+
+    def must_score_best(self) -> bool:
+        """Whether best/ may have been scored on other rows. It is then the initial model."""
+        notes = self._best_notes()
+        return notes is not None and notes.get("validation") != self.validation
+
+    def best_loss(self) -> float:
+        """Read from the best weights' own header, so that the two can never disagree."""
+        notes = self._best_notes()
+        with naming(self.folder / "best" / "model.safetensors"):
+            return typed(notes, _BestNotes, "")["val_loss"] if notes else math.inf
+
+    @contextmanager
+    def logging(self, steps: int) -> Iterator[Metrics]:
+        """For the leader. If it fails before any save, the folder is left as it was found."""
+        self.files.begin(self.record)
+        metrics = Metrics(self.folder, self.progress["step"], steps, self.config.train.tensorboard)
+        try:
+            yield metrics
+        except Exception:
+            if not self.files.saved:
+                metrics.undo()
+            raise
 
     def export(self, model: Llama, folder: Path, notes: dict[str, str]) -> None:
         weights = gather_weights(model, self.world)
         if self.world.leads:
-            finite = all(weight.isfinite().all() for weight in weights.values())
-            require(finite, "the weights are not finite, and were not saved; lower train.lr")
-            write_json(self.folder / "run.json", self.record)
+            require_finite(weights, "nothing was saved, so lower train.lr and resume")
             save_checkpoint(folder, self.model_config, weights, self.tokenizer, notes)
 
-    def save(self, model: Llama, optimizer: torch.optim.AdamW, progress: dict[str, Any]) -> None:
-        # The checkpoint goes first, so that it is never older than the state.
-        self.export(model, self.folder, {"step": str(progress["step"])})
-        save_state(self.folder, model, optimizer, progress, self.world)
-        self.record["has_state"] = True
+    @contextmanager
+    def _saving(self) -> Iterator[Path]:
+        scratch = self.files.scratch
+        self.world.barrier()  # the others may still be reading the tokenizer there
         if self.world.leads:
-            write_json(self.folder / "run.json", self.record)
+            shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            yield scratch
+            if self.world.leads:
+                self.files.commit(self.record)
+        finally:
+            if self.world.leads:
+                shutil.rmtree(scratch, ignore_errors=True)
 
-    def best_loss(self) -> float:
-        """Read from the best weights' own header, so that the two can never disagree."""
-        path = self.folder / "best" / "model.safetensors"
-        if not (self.state and path.exists()):
-            return math.inf
-        with safe_open(path, "pt") as file:
-            return float(file.metadata()["val_loss"])
+    def save(
+        self,
+        model: Llama,
+        optimizer: torch.optim.AdamW,
+        progress: dict[str, Any],
+        best: float | None = None,
+    ) -> None:
+        """With `best`, their validation loss, the weights become best/ too."""
+        with self._saving() as scratch:
+            if best is not None:
+                self._export_best(model, progress["step"], best)
+            self.export(model, scratch, {"step": str(progress["step"])})
+            save_state(scratch, model, optimizer, progress, self.world)
 
     def save_best(self, model: Llama, step: int, loss: float) -> None:
-        self.export(model, self.folder / "best", {"step": str(step), "val_loss": repr(loss)})
+        with self._saving():
+            self._export_best(model, step, loss)
+
+    def _export_best(self, model: Llama, step: int, loss: float) -> None:
+        notes = {"step": str(step), "val_loss": repr(loss), "validation": self.validation}
+        self.export(model, self.files.scratch / "best", notes)
+
+    def restore(self, model: Llama) -> list[str]:
+        """Writes those of the checkpoint's files that are gone, and names them."""
+        names = ["config.json", "model.safetensors", *self.tokenizer.files]
+        lost = [name for name in names if not (self.folder / name).exists()]
+        if "config.json" not in lost:
+            read_config(self.folder)  # a damaged one is named
+        if self.world.anyone(bool(lost)):
+            with self._saving() as scratch:
+                self.export(model, scratch, {"step": str(self.progress["step"])})
+                for name in {*names} - {*lost} if self.world.leads else ():
+                    (scratch / name).unlink()
+        return lost

@@ -4,23 +4,36 @@ A state is written under another name and renamed when whole; only then do older
 torch.distributed.checkpoint writes it as safetensors, because its usual format is a pickle.
 """
 
+import math
 import shutil
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
 from torch import Tensor
 
-from nanolook.config import FORMAT_VERSION, require_format
-from nanolook.errors import UserError, first_line
+from nanolook.config import FORMAT_VERSION
+from nanolook.errors import UserError, first_line, naming, parsing, require
 from nanolook.model import Llama
-from nanolook.storage.files import read_json, sync, write_json
+from nanolook.storage.files import sync, write_json
+from nanolook.storage.typed import Count, read_typed
 from nanolook.training.parallel import World
 
 FILES = 32  # a file is held in memory whole while it is written or read, so use many
+_START_ANEW = "restore it, or give this run as train.init_from, with another train.out_dir"
+
+
+class _Progress(TypedDict):
+    format_version: int
+    step: Count
+    rows: Count  # taken so far, of the endless shuffled order
+    data: str  # the training tokens' digest
+    validation: NotRequired[str]
 
 
 def _step_of(state: Path) -> str:
@@ -29,7 +42,7 @@ def _step_of(state: Path) -> str:
 
 def saved_states(out_dir: Path) -> list[Path]:
     """Oldest first."""
-    folders = [path for path in out_dir.glob("state-*") if _step_of(path).isdigit()]
+    folders = [path for path in out_dir.glob("state-*") if _step_of(path).isdecimal()]
     return sorted(folders, key=lambda path: int(_step_of(path)))
 
 
@@ -93,12 +106,32 @@ def save_state(
             shutil.rmtree(partial, ignore_errors=True)
 
 
+def read_progress(folder: Path) -> dict[str, Any]:
+    path = folder / "progress.json"
+    progress = read_typed(path, _Progress)
+    step = progress["step"]
+    require(step == int(_step_of(folder)), f"{path} has step {step}, not its folder's; restore it")
+    return {key: value for key, value in progress.items() if key != "format_version"}
+
+
+def _require_whole(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """The loader itself would leave the part in a lost shard as it was, and say nothing."""
+    stored = Counter[str]()
+    for path in sorted(folder.glob("*.safetensors")):
+        with parsing(path, _START_ANEW), safe_open(path, "pt") as shard:
+            shapes = {name: shard.get_slice(name).get_shape() for name in shard.offset_keys()}
+        stored.update({name: math.prod(shape) for name, shape in shapes.items()})
+    for name, tensor in tensors.items():
+        require(stored[name] >= tensor.numel(), f"{folder} lacks some of {name}; {_START_ANEW}")
+
+
 def load_state(folder: Path, model: Llama, optimizer: torch.optim.AdamW) -> dict[str, Any]:
     """Fills the model and the optimizer, and returns the progress."""
-    progress = read_json(folder / "progress.json")
-    require_format(progress.pop("format_version", None), folder)
+    progress = read_progress(folder)
     tensors = state_tensors(model, optimizer)
+    _require_whole(folder, tensors)
     reader = dcp.HuggingFaceStorageReader(str(folder))
-    failure = "the saved run is damaged ({}); start a new one with train.init_from=OUT_DIR"
-    transfer(lambda: dcp.load(tensors, storage_reader=reader), failure)
+    with naming(folder):
+        failure = "it is damaged ({}); " + _START_ANEW
+        transfer(lambda: dcp.load(tensors, storage_reader=reader), failure)
     return progress

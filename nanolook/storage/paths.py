@@ -1,0 +1,44 @@
+"""From what a user typed to the path that it means. Every path from a user comes through here."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from nanolook.errors import require
+
+
+def user_path(name: str | Path) -> Path:
+    """With `~` and `..` worked out, so that asking about it and writing to it mean one place."""
+    require("\0" not in str(name), f"{str(name)!r} holds a NUL character; retype the path")
+    path = Path(name)
+    if str(path).startswith("~"):
+        home = Path(os.path.expanduser(path.parts[0]))
+        in_home = home.joinpath(*path.parts[1:])
+        if in_home.exists() or not path.exists():  # else its name really starts with ~
+            require(home.is_dir(), f"{name}: {path.parts[0]} is no home folder; check the path")
+            path = in_home
+    return Path(os.path.realpath(path)) if ".." in path.parts else path
+
+
+def output_file(name: str | Path) -> Path:
+    """Asked before the work whose result is to go there."""
+    path = user_path(name)
+    require(path.is_file() or not path.exists(), f"{path} is not a file; name a file to write")
+    folder = next(parent for parent in path.parents if os.path.lexists(parent))
+    writable = folder.is_dir() and os.access(folder, os.W_OK)
+    require(writable, f"cannot write {path}: {folder} is not a folder that you may write in")
+    return path
+
+
+@contextmanager
+def making(folder: Path) -> Iterator[None]:
+    """Makes a folder and its parents. At the end, those that it made go again if they are empty."""
+    absent = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    finally:
+        for path in absent:
+            with suppress(OSError):
+                path.rmdir()

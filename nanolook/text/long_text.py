@@ -1,0 +1,50 @@
+"""Tokenizing a text of any length in bounded memory: a tokenizer takes 250 bytes a character.
+
+The text is cut where the tokenizer itself ends a token, and each part is encoded after the end of
+the one before, so the ids are those of the whole. Only inside a word of thousands of characters
+can a cut change them, and they still spell the same text.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+
+Encode = Callable[[str], list[int]]
+_PART = 1 << 15  # characters, at most
+_CONTEXT = 256  # characters on each side of a cut; far more than a token has
+_TRIES = 64
+
+
+def encode_after(encode: Encode, context: str, text: str) -> list[int]:
+    """The ids of `text` where it follows `context`: it gets no start-of-text space, for one."""
+    before = encode(context) if context else []
+    ids = encode(context + text)
+    return ids[len(before) :] if ids[: len(before)] == before else encode(text)
+
+
+def encode_long(encode: Encode, chunks: Iterable[str], context: str = "") -> Iterator[list[int]]:
+    """The ids of all the chunks joined, a part at a time. No more is read than is asked for."""
+    held = ""
+    for chunk in chunks:
+        for start in range(0, len(chunk), _PART):
+            held += chunk[start : start + _PART]
+            while len(held) > _PART + _CONTEXT:
+                cut = _find_cut(encode, held)
+                yield encode_after(encode, context, held[:cut])
+                context = held[cut - _CONTEXT : cut]
+                held = held[cut:]
+    yield encode_after(encode, context, held)
+
+
+def encode_whole(encode: Encode, text: str) -> list[int]:
+    return list(itertools.chain.from_iterable(encode_long(encode, [text])))
+
+
+def _find_cut(encode: Encode, text: str) -> int:
+    """A place that no token spans: the end of a word if there is one."""
+    places = range(_PART, _PART // 2, -1)
+    word_ends = (i for i in places if text[i].isspace() and not text[i - 1].isspace())
+    for cut in itertools.chain(itertools.islice(word_ends, _TRIES), places[:_TRIES]):
+        before = encode(text[cut - _CONTEXT : cut])
+        if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:
+            return cut
+    return _PART

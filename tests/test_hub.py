@@ -1,0 +1,105 @@
+"""Downloads, against a hub of our own on this machine."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from nanolook import generate
+from nanolook.errors import UserError
+from nanolook.storage import hub
+
+NAME = "someone/model"
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, path = self.server, self.path.split("?")[0]
+        if server.failure == "silent":
+            server.ended.wait()
+            return
+        if "/tree/" in path:
+            listed = server.files.items()
+            answer = [{"type": "file", "path": n, "size": len(c), "oid": n} for n, c in listed]
+        else:
+            answer = {"id": NAME, "sha": COMMIT}
+        is_file = "/resolve/" in path
+        body = server.files[path.split("/")[-1]] if is_file else json.dumps(answer).encode()
+        status, code = server.failure or (200, "")
+        self.send_response(status)
+        headers = {"X-Error-Code": code, "X-Repo-Commit": COMMIT, "Content-Length": len(body)}
+        for key, value in (headers | {"ETag": hashlib.sha1(body).hexdigest()}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(trained, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {file.name: file.read_bytes() for file in (trained / "best").iterdir()}
+        server.files |= {"generation_config.json": b"{}", "special_tokens_map.json": b"{}"}
+        server.files["all_results.json"] = b"{}"
+        server.failure, server.ended = None, threading.Event()
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(hf_api.api, "endpoint", address)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.ended.set()
+        server.shutdown()
+
+
+def fail(server, how, monkeypatch):
+    monkeypatch.setattr(hub, "_PATIENCE", 0.2 if how == "silent" else 20)
+    monkeypatch.setattr(hub, "_PATIENCE_IF_CACHED", 0.2)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", how == "offline")
+    server.failure = None if how == "offline" else how
+
+
+@pytest.mark.parametrize("how", ["silent", "offline", (503, "")], ids=str)
+def test_a_cached_model_opens_whatever_the_hub_does(server, monkeypatch, how):
+    folder = hub.find_folder(NAME)
+    assert (folder / "model.safetensors").read_bytes() == server.files["model.safetensors"]
+    assert not (folder / "all_results.json").exists()
+    (folder / "special_tokens_map.json").unlink()
+    fail(server, how, monkeypatch)
+    assert hub.find_folder(NAME) == hub.find_folder(NAME, weights=False) == folder
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "model.safetensors"])
+def test_a_cache_that_lacks_what_matters(server, monkeypatch, name):
+    (hub.find_folder(NAME) / name).unlink()
+    fail(server, "offline", monkeypatch)
+    with pytest.raises(UserError, match="cannot be reached"):
+        hub.find_folder(NAME)
+
+
+@pytest.mark.parametrize(
+    "how, named",
+    [
+        ((403, "GatedRepo"), "gated"),
+        ((404, "RepoNotFound"), "check the name"),
+        ("offline", "cannot be reached"),
+        ("silent", "timed out"),
+    ],
+)
+def test_the_hubs_refusals(server, monkeypatch, refusal, how, named):
+    fail(server, how, monkeypatch)
+    assert named in refusal(generate, "--ckpt", NAME)

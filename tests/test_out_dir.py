@@ -1,0 +1,300 @@
+"""A run touches only what it made, and does what was asked or refuses."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, contents, edit, logged
+from safetensors.torch import load_file, save_file
+
+from nanolook import convert, train
+from nanolook.checkpoint import load_model
+from nanolook.storage.weights import read_notes
+from nanolook.text.tokenizer import load_tokenizer, train_tokenizer
+
+FIRST_RELEASE = ROOT / "tests/format-1"
+OTHER_TEXT = "0123456789 +-*/ " * 30
+
+
+def go(*overrides):
+    train.main(["config.yaml", *overrides])
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """`run` is finished, and `old` is the same run as the first release left it."""
+    home = shutil.copytree(FIRST_RELEASE, tmp_path_factory.mktemp("runs") / "home")
+    (home / "run").rename(home / "old")
+    (home / "other.txt").write_text(OTHER_TEXT)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        go()
+    return home
+
+
+@pytest.fixture(autouse=True)
+def here(home, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(home, tmp_path / "here"))
+
+
+@pytest.fixture
+def refused(refusal):
+    """The one line of a run that fails and leaves every file as it was."""
+
+    def call(*overrides):
+        before = contents(".")
+        line = refusal(train, "config.yaml", *overrides)
+        after = contents(".")
+        assert {path: after.get(path) for path in before} == before
+        assert all("tokens" in path.parts or path.name == ".lock" for path in after.keys() - before)
+        return line
+
+    return call
+
+
+def note_of(folder, key):
+    return read_notes(Path(folder, "model.safetensors"), "")[key]
+
+
+def lose_the_state(folder):
+    """As if it had been killed after saving best/, and before its first state."""
+    for path in Path(folder).iterdir():
+        if path.name not in ("best", "run.json", "metrics.jsonl"):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    edit(Path(folder, "run.json"), has_state=False)
+
+
+@pytest.mark.parametrize("name", ["x", "absent/../x", "x/absent/..", "link", "~/x", "x/"])
+def test_a_checkpoint_in_out_dir_however_it_is_spelled(refused, monkeypatch, name):
+    monkeypatch.setenv("HOME", os.getcwd())
+    shutil.copytree("run/best", "x")
+    os.symlink("x", "link")
+    before = contents(".")
+    assert "x/config.json is not this run's" in refused(f"train.out_dir={name}").replace(
+        "link", "x"
+    )
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize(
+    "name",
+    "model.safetensors tokenizer.model tokenizer.json generation_config.json metrics.jsonl "
+    "best/notes.txt pytorch_model.bin added_tokens.json state-9/mine run.json".split(),
+)
+def test_a_users_file_under_one_of_a_runs_names(refused, name):
+    Path("x", name).parent.mkdir(parents=True)
+    Path("x", name).write_text('{"step": 1}\n')
+    named = "run.json" if name.startswith("state") else name.split("/")[0]
+    assert f"x/{named}" in refused("train.out_dir=x")
+    assert not Path("x/.lock").exists()
+
+
+@pytest.mark.parametrize("folder", ["run", "old"])
+@pytest.mark.parametrize("name", ["generation_config.json", "best/generation_config.json"])
+def test_a_stray_file_that_would_win_over_a_runs_own(refused, folder, name):
+    Path(folder, name).write_text('{"eos_token_id": 7}')
+    assert f"{folder}/{name} is not" in refused(f"train.out_dir={folder}", "train.steps=5")
+
+
+def test_a_users_weights_or_tokenizer_put_in_place_of_a_runs(refused):
+    train_tokenizer(iter([OTHER_TEXT]), 300, Path("other"))
+    shutil.copy("other/tokenizer.model", "run")
+    assert "another tokenizer" in refused("train.steps=5", "data.tokenizer=run/best")
+    save_file({"mine": torch.ones(1)}, "run/model.safetensors")
+    assert "run/model.safetensors was not saved by this run" in refused("train.steps=5")
+
+
+def test_other_files_are_left_alone():
+    for name in ("x/log.txt", "x/tokenizer/tokenizer.model", "x/tokens/mine", "x/.lock"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("mine")
+    before = contents("x")
+    go("train.out_dir=x")
+    shutil.copytree("x/state-4", "x/state-2")  # a backup
+    go("train.out_dir=x", "train.steps=5")
+    assert before.items() <= contents("x").items()
+    assert sorted(path.name for path in Path("x").glob("state*")) == ["state-2", "state-5"]
+
+
+def test_a_refused_new_run_leaves_nothing(refused):
+    before = contents(".")
+    assert "too few" in refused("train.out_dir=a/b/c", "data.holdout=0.99")
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize("folder", ["run", "old"])
+def test_starting_again_replaces_the_earlier_attempt_only_once_it_saves(refused, folder):
+    lose_the_state(folder)
+    where = f"train.out_dir={folder}"
+    assert "which it starts from" in refused(where, f"train.init_from={folder}/best")
+    assert "lower train.lr" in refused(where, "train.lr=1e30", "data.train=other.txt")
+    go(where, "train.eval_rows=0", "train.steps=2")
+    assert not Path(folder, "best").exists() and len(logged(Path(folder))) == 2
+
+
+def test_the_first_release_killed_before_any_save():
+    Path("x").mkdir()
+    Path("x/.lock").touch()
+    shutil.copy("old/metrics.jsonl", "x")
+    go("train.out_dir=x")
+    assert logged(Path("x")) == pytest.approx(logged(Path("old")), abs=1e-4)
+
+
+@pytest.mark.parametrize("folder", ["run", "old"])
+def test_best_is_scored_again_on_a_new_validation_text(folder):
+    args = f"train.out_dir={folder}", "data.validation=other.txt"
+    weights = Path(folder, "best/model.safetensors")
+    stored = load_file(weights)
+    save_file(stored, weights, read_notes(weights, "") | {"val_loss": "99.0"})
+    go(*args, "train.steps=5", "train.lr=0.3")  # worse, but under the loss in the header
+    assert note_of(f"{folder}/best", "step") == "4"
+    save_file(stored, weights, read_notes(weights, "") | {"val_loss": "0.0"})
+    go(*args, "train.steps=15", "data.train=other.txt")
+    assert note_of(f"{folder}/best", "step") == "15"
+
+
+@pytest.mark.parametrize("lr", ["1e30", "1e19", "1e4", "30"])
+def test_a_rate_that_diverges_never_replaces_the_good_state(refused, lr):
+    often = "train.steps=7", "train.save_every=1", "train.eval_every=1"
+    assert "lower train.lr and resume" in refused(*often, f"train.lr={lr}")
+    go(*often)
+    wanted = json.loads(Path("expected.json").read_text())["losses_to_step_7"]
+    assert logged(Path("run")) == pytest.approx(wanted, abs=1e-4)
+
+
+def test_a_save_that_fails_at_its_last_file_changes_nothing(refused, monkeypatch):
+    def full(*_):
+        raise OSError(28, os.strerror(28))
+
+    monkeypatch.setattr("nanolook.training.run_state.write_json", full)
+    assert "No space" in refused("train.steps=8")
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("folder", ["run", "new"])
+def test_a_kill_at_any_rename_of_a_save(folder, monkeypatch):
+    replace, left, args = Path.replace, [0], [f"train.out_dir={folder}", "train.steps=5"]
+
+    def dying(path, target):
+        left[0] -= "state.partial" not in str(target) and "tokens" not in str(target)
+        if left[0] < 0:
+            raise Killed
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", dying)
+    for allowed in range(2, 99):  # each attempt takes over from the last, and gets one further
+        left[0] = allowed
+        try:
+            go(*args, "data.tokenizer=old", "train.eval_rows=1")
+            break
+        except Killed:
+            continue
+    assert allowed > 6 and len(logged(Path(folder))) == 5 and note_of(folder, "step") == "5"
+    load_model(f"{folder}/best")
+
+
+@pytest.mark.parametrize(
+    "change, named",
+    [
+        ("train.lr=1e-3", "train.lr=0.03, not 0.001"),
+        ("train.seed=1", "train.seed=0, not 1"),
+        ("train.batch_size=4", "train.batch_size=2, not 4"),
+        ("train.init_from=old", "train.init_from=None, not old"),
+        ("train.steps=3", "past the 3 asked for"),
+        ("data.train=other.txt", "training data has changed"),
+        ("data.validation=other.txt", "data.validation=[], not ['other.txt']"),
+    ],
+)
+def test_a_finished_run_refuses_what_it_did_not_do(refused, change, named):
+    assert named in refused(change)
+
+
+@pytest.mark.parametrize("folder", ["run", "old"])
+def test_a_finished_run_is_left_alone_and_gets_back_lost_weights(capsys, folder):
+    args = f"train.out_dir=./{folder}/", "data.train=./corpus.txt", "train.log_every=2"
+    before = contents(folder)
+    go(*args)
+    assert "is finished" in capsys.readouterr().err and before.items() <= contents(folder).items()
+    weights = load_model(folder).state_dict()
+    weights = {name: weight.clone() for name, weight in weights.items()}
+    Path(folder, "model.safetensors").unlink()
+    Path(folder, "tokenizer.model").unlink()
+    go(*args)
+    assert "model.safetensors was gone" in capsys.readouterr().err and load_tokenizer(Path(folder))
+    torch.testing.assert_close(load_model(folder).state_dict(), weights, atol=0, rtol=0)
+
+
+def test_a_resume_names_each_change_and_refuses_another_start(refused, capsys):
+    assert "train.init_from=None, not old" in refused("train.steps=6", "train.init_from=old")
+    go("train.steps=6", "train.lr=1e-3", "train.seed=5")
+    notes = [line for line in capsys.readouterr().err.splitlines() if line.startswith("note")]
+    assert [note.split()[3] for note in notes] == [
+        "train.steps=4,",
+        "train.lr=0.03,",
+        "train.seed=0,",
+    ]
+    go("train.out_dir=tuned", "train.init_from=old")
+    go("train.out_dir=tuned", "train.init_from=run/../old/", "train.steps=5")
+
+
+def test_epochs_count_the_rows_already_seen():
+    args = "train.out_dir=x", "train.steps=null", "train.batch_size=7", "data.tokenizer=run"
+    go(*args)
+    go(*args, "train.epochs=2", "train.batch_size=21")
+    assert len(logged(Path("x"))) == 3 + 1 + 1  # an epoch has 23 rows
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, refused):
+    monkeypatch.setenv("HOME", str(Path("home").resolve()))
+    shutil.copytree("old/best", "home/t")
+    Path("home/t/tokenizer.json").write_text("its neighbour is the one that is asked for")
+    go("train.out_dir=~/x", "data.tokenizer=~/t/tokenizer.model", "data.cache_dir=~/cache")
+    assert Path("home/x/model.safetensors").exists() and Path("home/cache").exists()
+    assert not Path("~").exists()
+    assert "no home folder" in refused("train.out_dir=~nobody-at-all/x")
+    Path("~").mkdir()  # where the first release put such a run
+    Path("old").rename("~/old")
+    go("train.out_dir=~/old", "train.steps=5")
+    assert note_of("~/old", "step") == "5"
+
+
+@pytest.mark.parametrize(
+    "pattern, content",
+    [
+        ("best/model.safetensors", b"<html>"),
+        ("model.safetensors", b""),
+        ("state-4/*-00001-of-*", b"\x10\0\0\0\0\0\0\0{"),
+        ("state-4/*-00032-of-*", None),
+        ("tokens/*/00000.bin", b"\xff" * 396),
+        ("metrics.jsonl", b"<html>\n"),
+    ],
+    ids=range(6),
+)
+def test_a_damaged_file_of_a_run(refused, pattern, content):
+    shutil.rmtree("run/tokens")  # they are named for where the corpus stood
+    go()
+    (path,) = Path("run").glob(pattern)
+    path.unlink() if content is None else path.write_bytes(content)
+    assert str(path.parent) in refused("train.steps=5")
+
+
+def test_metrics_saved_by_an_editor_or_cut_by_a_kill():
+    path, before = Path("run/metrics.jsonl"), logged(Path("run"))
+    path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n") + b'{"step": 5, "lo\0\0')
+    go("train.steps=5")
+    assert logged(Path("run"))[:-1] == before
+
+
+@pytest.mark.parametrize("out", ["empty", "a/b", "absent/../run"])
+def test_a_failed_conversion_leaves_what_was_there(refusal, out):
+    Path("empty").mkdir()
+    Path("old/tokenizer.model").write_bytes(b"damaged")
+    before = contents(".")
+    refusal(convert, "--ckpt", "old", "--out", out, "--layer-types", "pizza-bottom-2")
+    assert contents(".") == before
