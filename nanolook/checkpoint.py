@@ -22,7 +22,7 @@ from nanolook.storage.files import read_json, replacing, write_json
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
 from nanolook.storage.typed import read_typed
-from nanolook.storage.weights import read_weights, weight_source
+from nanolook.storage.weights import read_weights, require_finite, weight_source
 from nanolook.text.tokenizer import Tokenizer
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -104,7 +104,10 @@ def build_model(
     dtypes = {k: dtype if w.is_floating_point() else w.dtype for k, w in expected.items()}
     model.load_state_dict({k: w.to(device, dtypes[k]) for k, w in weights.items()}, assign=True)
     model.tie_weights()
-    return model.to(device, dtype).eval()
+    model.to(device, dtype)
+    # Not left to the check on outputs: PyTorch's attention can turn a NaN query into zeros.
+    require_finite(dict(model.named_parameters()), "use another checkpoint, or a wider dtype")
+    return model.eval()
 
 
 def load_model(

@@ -28,7 +28,7 @@ def main(argv: list[str] | None = None) -> None:
     from nanolook import checkpoint
     from nanolook.cli.summary import describe
     from nanolook.storage.hub import find_folder
-    from nanolook.storage.weights import read_weights, require_finite
+    from nanolook.storage.weights import read_weights
     from nanolook.text.tokenizer import load_tokenizer
 
     folder = find_folder(args.ckpt)
@@ -44,9 +44,9 @@ def main(argv: list[str] | None = None) -> None:
     weights = read_weights(folder)
     with checkpoint.naming_checkpoint(folder):
         weights = checkpoint.rewire(weights, old, new, args.kv)
-        dtype = next((w.dtype for w in weights.values() if w.is_floating_point()), torch.float32)
+        floats = (w.dtype for w in weights.values() if w.is_floating_point() and w.itemsize > 1)
+        dtype = next(floats, torch.float32)
         weights = checkpoint.build_model(new, weights, dtype, torch.device("cpu")).state_dict()
-        require_finite(weights, "fetch or train the checkpoint again")
     with making(out), tempfile.TemporaryDirectory(".partial", dir=out) as scratch:
         checkpoint.save_checkpoint(Path(scratch), new, weights, load_tokenizer(folder))
         for file in Path(scratch).iterdir():

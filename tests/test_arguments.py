@@ -22,6 +22,7 @@ def here(trained, tmp_path, monkeypatch):
     """`run` is cyclic, and `standard` is not."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/format-1", tmp_path / "here"))
     os.symlink(trained, "standard")
+    Path("p.jsonl").write_text('{"prompt": "a"}')
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def here(trained, tmp_path, monkeypatch):
         ("bench layouts --out .", "not a file"),
         ("bench decode --ckpt standard --only llama.cpp", "needs --gguf"),
         ("bench decode --ckpt standard --only transformers --batch-size 2", "only at batch 1"),
-        ("bench decode --ckpt run --only transformers", "on a standard layout"),
+        ("bench decode --ckpt run --only transformers --prompts p.jsonl", "on a standard layout"),
         ("convert --ckpt run --out . --layer-types pizza-top-2", "in use"),
         ("convert --ckpt run --out x --layer-types pizza-top-2 --sliding-window 8", "nothing"),
     ],

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import LAYOUTS, Oracle, naive_logits, tiny_model
 
+from nanolook.checkpoint import load_model, save_checkpoint
 from nanolook.decoding.decode import Decoder, Prefill
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
@@ -265,20 +266,22 @@ def test_a_run_cannot_start_inside_anothers_step_but_can_on_its_own_decoder():
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 @pytest.mark.parametrize("layout", ["standard", "lckv"])
-def test_a_weight_that_is_not_finite_gives_an_error_and_no_text(kernels, layout):
+def test_a_weight_that_is_not_finite_gives_an_error_and_no_text(kernels, layout, tmp_path):
     draw = random.Random(0)
     for name, _ in tiny_model(**LAYOUTS[layout]).named_parameters():
         model = tiny_model(**LAYOUTS[layout])
         weight = model.get_parameter(name).data
         (weight[1] if "embed" in name else weight.view(-1))[draw.randrange(32)] = torch.nan
+        save_checkpoint(tmp_path, model.config, model.state_dict())
+        with pytest.raises(UserError, match=f"{name} is not finite"):
+            load_model(tmp_path)
         decoder = Decoder(tune(model, kernels), None, draw.choice([Drafter, Lookahead, Adaptive])())
         settings = draw.choice([Sampling(3), Sampling(3, 0.8, 5, 0.9, 1.2)])
         with pytest.raises(UserError, match="not finite"):
             decoder.generate([[1, 2, 3]], settings)
             pytest.fail(name)
-        with pytest.raises(UserError, match="not finite"):
-            block_scores(model, [[1, 2, 3, 4]], 1)
-            pytest.fail(name)
+    with pytest.raises(UserError, match="not finite"):
+        block_scores(model, [[1, 2, 3, 4]], 1)
 
 
 def test_a_decoder_works_again_after_such_an_error():

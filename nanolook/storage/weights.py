@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict
 
@@ -73,6 +74,7 @@ def read_notes(path: Path, hint: str) -> dict[str, str]:
         return file.metadata() or {}
 
 
-def require_finite(weights: dict[str, Tensor], hint: str) -> None:
+def require_finite(weights: Mapping[str, Tensor], hint: str) -> None:
     for name, weight in weights.items():
-        require(weight.float().isfinite().all(), f"{name} is not finite; {hint}")
+        finite = weight.sum().isfinite() or weight.isfinite().all()  # a sum is fast, but overflows
+        require(finite, f"{name} is not finite in {weight.dtype}; {hint}")

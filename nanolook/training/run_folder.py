@@ -187,7 +187,6 @@ class Run:
             return Llama(self.model_config)
         weights = read_weights(source)
         with naming_checkpoint(source):
-            require_finite(weights, "start from another checkpoint")
             if self.start and self.base:
                 weights = rewire(weights, self.base, self.model_config, settings.init_kv)
             return build_model(self.model_config, weights, torch.float32, cpu)
