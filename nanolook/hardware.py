@@ -1,6 +1,7 @@
 """Which device to run on, and whether something fits in it."""
 
 import os
+import re
 
 import torch
 
@@ -10,8 +11,8 @@ from nanolook.errors import UserError, require
 def pick_device(name: str | torch.device = "auto") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, colon, index = str(name).partition(":")
-    known = kind in ("cpu", "cuda") and (index.isdigit() or not colon)
+    kind, _, index = str(name).partition(":")
+    known = re.fullmatch("(cpu|cuda)(:(0|[1-9][0-9]?))?", str(name))
     require(known, f"device {name} is not supported; use cpu, cuda or cuda:N")
     if kind == "cuda":
         found = torch.cuda.device_count()

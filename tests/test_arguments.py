@@ -35,6 +35,7 @@ def here(trained, tmp_path, monkeypatch):
         ("""train config.yaml 'train.out_dir="a\\0"'""", "NUL"),
         ("train config.yaml train.out_dir=corpus.txt", "corpus.txt"),
         ("generate --ckpt ~nobody-at-all/x", "no home folder"),
+        (f"generate --device cpu:{HUGE}", "not supported"),
         ("generate --prompts ~nobody-at-all/x", "no home folder"),
         ("generate --ckpt standard --tolerance 0.1", "--tolerance is for cyclic"),
         ("generate --ckpt standard --sequential", "--sequential is for cyclic"),

@@ -11,7 +11,7 @@ import sentencepiece
 import tokenizers
 
 from nanolook.errors import UserError, first_line, parsing, require
-from nanolook.storage.files import read_text, replacing, write_json
+from nanolook.storage.files import read_text, replacing, require_text, write_json
 from nanolook.storage.typed import Count, read_typed
 from nanolook.text.long_text import encode_after, encode_whole
 
@@ -55,6 +55,7 @@ class Tokenizer:
     add_bos = False
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         self.folder = path.parent
         config = self.folder / "tokenizer_config.json"
         self.settings: Any = read_typed(config, _Settings) if config.exists() else {}
@@ -134,12 +135,16 @@ class JsonTokenizer(Tokenizer):
             self.settings.setdefault("bos_token", opening.tokens[0])
 
     def encode_plain(self, text: str) -> list[int]:
-        self.backend.encode_special_tokens = True
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return self._encode(text, as_text=True)
 
     def encode_marked(self, text: str) -> list[int]:
-        self.backend.encode_special_tokens = False
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return self._encode(text, as_text=False)
+
+    def _encode(self, text: str, as_text: bool) -> list[int]:
+        self.backend.encode_special_tokens = as_text
+        require_text(text, "the text")
+        with parsing(self.path):  # some faults in the file show only on some texts
+            return self.backend.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids))

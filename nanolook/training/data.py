@@ -107,7 +107,8 @@ def write_shards(files: Sequence[Path], tokenizer: Tokenizer, text_key: str, fol
 
 @lru_cache(maxsize=2)
 def epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed % 2**32, epoch]).permutation(rows)  # a frozen generator
+    generator = np.random.RandomState([seed % 2**32, epoch % 2**32])  # numpy has frozen this one
+    return generator.permutation(rows)
 
 
 @dataclass
