@@ -11,7 +11,7 @@ from nanolook.errors import KILLED_BY, Parser, command, notice, require
 from nanolook.storage.config_file import load_config
 from nanolook.storage.paths import user_path
 
-RESUME = "the last save is untouched, so lower train.lr and resume"
+RESUME = "nothing was overwritten, so lower train.lr and resume"
 
 
 @command
@@ -32,6 +32,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
 
     from nanolook.cli.summary import describe
     from nanolook.kernels.ops import C_KERNELS, fast_paths
+    from nanolook.training.changes import unused_settings
     from nanolook.training.data import load_splits
     from nanolook.training.optimize import (
         accumulate,
@@ -91,7 +92,9 @@ def train(config: Config, cleanup: ExitStack) -> None:
         load_state(run.state, model, optimizer)
         say(f"resuming {out_dir} from step {done}" if done < steps else f"{out_dir} is finished")
     for change in changes:
-        say(f"note: {change}; from here on, the run follows this command")
+        say(f"note: {change}; resuming with this command's settings")
+    for unused in unused_settings(settings, world.size):
+        say(f"note: {unused}")
     metrics = None
     if done == steps:
         for name in run.restore(model):
@@ -148,7 +151,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
             with model.evaluating():  # a trial, since the step may have ruined the weights
                 trial = world.mean(accumulate(module, parts[:1], settings))
             if has_diverged(trial, first_loss, model.config.vocab_size):
-                cause = f"the run has diverged by step {step} (its loss is {trial[0]:.3g})"
+                cause = f"step {step} has diverged (loss {trial[0]:.3g}, gradient {trial[2]:.3g})"
                 require(not last, f"{cause}; {RESUME}")
                 say(f"note: {cause}, and is not saved")
                 continue

@@ -82,12 +82,13 @@ def test_a_checkpoint_in_out_dir_however_it_is_spelled(refused, monkeypatch, nam
 @pytest.mark.parametrize(
     "name",
     "model.safetensors tokenizer.model tokenizer.json generation_config.json metrics.jsonl "
-    "best/notes.txt pytorch_model.bin added_tokens.json state-9/mine run.json".split(),
+    "best/notes.txt pytorch_model.bin added_tokens.json state-9/mine state.partial/mine "
+    "run.json".split(),
 )
 def test_a_users_file_under_one_of_a_runs_names(refused, name):
     Path("x", name).parent.mkdir(parents=True)
     Path("x", name).write_text('{"step": 1}\n')
-    named = "run.json" if name.startswith("state") else name.split("/")[0]
+    named = "run.json" if name.startswith("state-") else name.split("/")[0]
     assert f"x/{named}" in refused("train.out_dir=x")
     assert not Path("x/.lock").exists()
 
@@ -103,8 +104,29 @@ def test_a_users_weights_or_tokenizer_put_in_place_of_a_runs(refused):
     train_tokenizer(iter([OTHER_TEXT]), 300, Path("other"))
     shutil.copy("other/tokenizer.model", "run")
     assert "another tokenizer" in refused("train.steps=5", "data.tokenizer=run/best")
-    save_file({"mine": torch.ones(1)}, "run/model.safetensors")
-    assert "run/model.safetensors was not saved by this run" in refused("train.steps=5")
+    shutil.copy("run/best/tokenizer.model", "run")
+    edit(Path("run/config.json"), eos_token_id=[2, 7])
+    assert "run/config.json was edited" in refused("train.steps=5")
+    shutil.copy("old/model.safetensors", "run")
+    assert "run/model.safetensors is not from the run" in refused("train.steps=5")
+
+
+def test_a_lock_does_not_make_a_users_metrics_the_runs(refused):
+    Path("x").mkdir()
+    Path("x/.lock").touch()
+    Path("x/metrics.jsonl").write_text('{"step": 1, "mine": 1}\n')
+    assert "x/metrics.jsonl is not" in refused("train.out_dir=x")
+
+
+def test_a_resume_loses_none_of_the_tokenizers_files():
+    edit(Path("run/tokenizer_config.json"), chat_template="mine")
+    go("train.steps=5", "data.tokenizer=old")
+    Path("run/tokenizer_config.json").unlink()
+    shutil.copytree("run/best", "fuller")
+    Path("fuller/chat_template.jinja").write_text("new")
+    go("train.steps=6", "data.tokenizer=fuller")
+    assert load_tokenizer(Path("run")).files == load_tokenizer(Path("fuller")).files
+    assert load_tokenizer(Path("run")).settings["chat_template"] == "mine"
 
 
 def test_other_files_are_left_alone():
@@ -208,7 +230,7 @@ def test_a_kill_at_any_rename_of_a_save(folder, monkeypatch):
         ("train.init_from=old", "train.init_from=None, not old"),
         ("train.steps=3", "past the 3 asked for"),
         ("data.train=other.txt", "training data has changed"),
-        ("data.validation=other.txt", "data.validation=[], not ['other.txt']"),
+        ("data.validation=other.txt", "validation data has changed"),
     ],
 )
 def test_a_finished_run_refuses_what_it_did_not_do(refused, change, named):
@@ -239,8 +261,27 @@ def test_a_resume_names_each_change_and_refuses_another_start(refused, capsys):
         "train.lr=0.03,",
         "train.seed=0,",
     ]
+
+
+def test_the_start_is_known_by_its_weights(refused, capsys):
     go("train.out_dir=tuned", "train.init_from=old")
-    go("train.out_dir=tuned", "train.init_from=run/../old/", "train.steps=5")
+    assert "init_from=old, not run" in refused(
+        "train.out_dir=tuned", "train.init_from=run", "train.steps=5"
+    )
+    Path("old").rename("moved")
+    for name in ("old", "moved/model.safetensors"):
+        go("train.out_dir=tuned", f"train.init_from={name}")
+        assert "is finished" in capsys.readouterr().err
+    shutil.copytree("run", "old")
+    assert "old has changed" in refused("train.out_dir=tuned", "train.init_from=old")
+    go("train.out_dir=tuned", "train.steps=5")
+    assert "init_from=old, not None" in capsys.readouterr().err
+
+
+def test_a_setting_with_no_effect_gets_a_note(capsys):
+    go("train.out_dir=x", "train.steps=1", "train.epochs=3", "train.parallel=fsdp")
+    printed = capsys.readouterr().err
+    assert "epochs: no effect" in printed and printed.count("no effect") == 2
 
 
 def test_epochs_count_the_rows_already_seen():

@@ -1,5 +1,6 @@
 """The files of a checkpoint, and reading the weights among them."""
 
+import hashlib
 import pickle
 import warnings
 from collections.abc import Mapping
@@ -20,6 +21,8 @@ WEIGHT_FILES = (  # the first that is there is read
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 SMALL_FILES = ["config.json", "generation_config.json", *MAIN_FILES, *SIDE_FILES]
+_SAMPLES = 1024  # places in a file that its fingerprint reads
+_SAMPLE_BYTES = 4096
 _OLD_ROPE = "rotary_emb.inv_freq"  # older transformers stored these; they follow from the config
 
 
@@ -66,6 +69,18 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
     ):
         return shard
     raise UserError(f"{path} is not a plain set of tensors; fetch it again, or use safetensors")
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells one training's weights from another's, wherever they lie, without reading them all."""
+    digest = hashlib.sha256()
+    for path in weight_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for place in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(place)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def read_notes(path: Path, hint: str) -> dict[str, str]:

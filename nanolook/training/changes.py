@@ -1,22 +1,24 @@
 """What a command asks for that its saved run was not given: each is noted, or refused."""
 
 import os
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nanolook.config import Config
+from nanolook.config import Config, TrainConfig
 from nanolook.errors import UserError, naming, require
 from nanolook.storage.config_file import KEYS, convert
+from nanolook.storage.files import read_json
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
+from nanolook.storage.hub import find_folder
+from nanolook.storage.paths import user_path
+from nanolook.storage.weights import fingerprint
 from nanolook.training.out_dir import Record
 
 HINT = "change it back, or choose another train.out_dir"
-_AT_THE_START = ("train.init_from", "train.init_kv")
-_PATHS = ("train.init_from", "data.validation")
-# Their effects are compared instead: the tokens, the tokenizer and the folder itself.
-_NAMES_ONLY = ("data.train", "data.tokenizer", "data.cache_dir", "train.out_dir")
+# These only name things, which are compared themselves.
+_NAMES = ("data.train", "data.tokenizer", "data.cache_dir", "train.out_dir", "train.init_from")
 # These would leave a finished run's weights as they are, but for rounding.
 _NO_MATTER_ONCE_FINISHED = {
     f"train.{key}"
@@ -43,26 +45,25 @@ def _flat(sections: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in pairs if key in KEYS}
 
 
-def _changed(config: Config, record: Record, path: Path) -> Iterator[tuple[str, str]]:
-    """Each key, and its change in words."""
+def changed_start(config: Config, record: Record, path: Path) -> list[str]:
+    """Refuses other starting weights. The same ones may have moved, gone or been trained on."""
     before = stored_settings(record, path)
-    for key, now in _flat(asdict(config)).items():
-        was = before[key]
-        same = _places(was) == _places(now) if key in _PATHS else was == now
-        if not same and key not in _NAMES_ONLY:
-            was, now = (list(each) if isinstance(each, tuple) else each for each in (was, now))
-            yield key, f"{key}={was}, not {now}"
-
-
-def _places(names: str | tuple[str, ...] | None) -> list[str]:
-    """However they are spelled. They need not exist any more."""
-    names = (names,) if isinstance(names, str) else names or ()
-    return [os.path.realpath(os.path.expanduser(name.replace("\0", ""))) for name in names]
-
-
-def require_same_start(config: Config, record: Record, path: Path) -> None:
-    for key, change in _changed(config, record, path):
-        require(key not in _AT_THE_START, f"{path} has {change}; {HINT}")
+    was = before["train.init_from"]
+    now = config.train.init_from
+    change = f"{path} has train.init_from={was}, not {now}"
+    require(record["base"] or not now, f"{change}; {HINT}")
+    if not now:
+        return [change] if was else []
+    kv = before["train.init_kv"]
+    require(kv == config.train.init_kv, f"{path} has train.init_kv={kv}; {HINT}")
+    found = None
+    with suppress(UserError):  # a resumed run does not need it, and asks no hub
+        found = record.get("start") and fingerprint(find_folder(Path(now)))
+    if found and found == record.get("start"):
+        return []
+    same_name = was and os.path.realpath(user_path(was)) == os.path.realpath(user_path(now))
+    require(same_name or not (was or found), f"{change}; {HINT}")
+    return [f"{now} has changed since {path} started from it"] if found else []
 
 
 def require_same_model(now: dict[str, Any], record: Record, path: Path) -> None:
@@ -73,8 +74,47 @@ def require_same_model(now: dict[str, Any], record: Record, path: Path) -> None:
             raise UserError(f"{path} has model.{key}={was.get(key)}, not {now.get(key)}; {HINT}")
 
 
-def changed_settings(config: Config, record: Record, path: Path, finished: bool) -> list[str]:
-    ignored = _NO_MATTER_ONCE_FINISHED if finished else set()
+def changed_settings(config: Config, record: Record, path: Path, finished: bool) -> dict[str, str]:
+    """Each changed key, and the change in words."""
+    ignored = {*_NAMES, *(_NO_MATTER_ONCE_FINISHED if finished else ())}
+    before = stored_settings(record, path)
+    return {
+        key: f"{path} has {key}={_shown(before[key])}, not {_shown(now)}"
+        for key, now in _flat(asdict(config)).items()
+        if now != before[key] and key not in ignored
+    }
+
+
+def changed_data(progress: dict[str, Any], state: Path, data: str, validation: str) -> list[str]:
+    same = {
+        "training": progress["data"] == data,
+        "validation": progress.get("validation", validation) == validation,
+    }
+    path = state / "progress.json"
     return [
-        f"{path} has {text}" for key, text in _changed(config, record, path) if key not in ignored
+        f"the {name} data has changed since {path} was saved" for name in same if not same[name]
+    ]
+
+
+def is_edited(path: Path, model: dict[str, Any]) -> bool:
+    """Whether a config.json no longer describes the model that was saved with it."""
+    stored = read_json(path)
+    with naming(path):
+        return to_hugging_face(from_hugging_face(stored)) != model
+
+
+def _shown(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def unused_settings(settings: TrainConfig, processes: int) -> list[str]:
+    unused = {
+        "epochs": settings.steps and "beside train.steps",
+        "init_kv": not settings.init_from and "without train.init_from",
+        "parallel": processes == 1 and "in one process",
+    }
+    return [
+        f"train.{key}: no effect {why}"
+        for key, why in unused.items()
+        if why and getattr(settings, key) != getattr(TrainConfig, key)
     ]

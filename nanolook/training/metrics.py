@@ -11,6 +11,8 @@ from nanolook.errors import naming, notice, require
 from nanolook.storage.files import parse_object, replacing
 from nanolook.storage.typed import Count, typed
 
+METRICS = "metrics.jsonl"
+
 
 class _Line(TypedDict):
     step: Count
@@ -19,7 +21,7 @@ class _Line(TypedDict):
 class Metrics:
     def __init__(self, folder: Path, step: int, steps: int, tensorboard: bool) -> None:
         """Drops the records after `step`: a resumed run writes them again."""
-        self.path = folder / "metrics.jsonl"
+        self.path = folder / METRICS
         self.steps = steps
         self.board = None
         self.found = self.path.read_bytes() if self.path.exists() else None

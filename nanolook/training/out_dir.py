@@ -16,13 +16,13 @@ from nanolook.storage.files import locked, sync, write_json
 from nanolook.storage.paths import making
 from nanolook.storage.typed import read_typed
 from nanolook.storage.weights import SMALL_FILES, WEIGHT_FILES
+from nanolook.training.metrics import METRICS
 from nanolook.training.run_state import saved_states
 
 SCRATCH = "state.partial"
-_METRICS = "metrics.jsonl"
 # What a run writes, and what would be read as part of its checkpoints. The weights come last.
 _CHECKPOINT = [*SMALL_FILES, *WEIGHT_FILES]
-_RESERVED = [*_CHECKPOINT, _METRICS, "best", *(f"best/{name}" for name in _CHECKPOINT)]
+_RESERVED = [*_CHECKPOINT, METRICS, "best", *(f"best/{name}" for name in _CHECKPOINT)]
 _NEVER_WRITTEN = ("generation_config.json", *WEIGHT_FILES[1:])
 
 
@@ -35,6 +35,8 @@ class Record(TypedDict):
     tokenizer: str  # its fingerprint
     settings: dict[str, dict[str, Any]]
     has_state: bool
+    id: NotRequired[str | None]  # its weights' headers carry it
+    start: NotRequired[str | None]  # the fingerprint of the weights that it started from
     made: NotRequired[list[str]]
 
 
@@ -46,6 +48,7 @@ class OutDir:
         self.path = folder / "run.json"
         self.record = read_typed(self.path, Record) if os.path.lexists(self.path) else None
         self.state = next(reversed(saved_states(folder)), None)
+        self.resumed = self.record if self.state else None  # the record, as it was found
         self.saved = False  # by this process
         self.made = self._made_before()
         require(
@@ -57,7 +60,9 @@ class OutDir:
             f"{folder} has lost its state-* folder and cannot resume; "
             "give it as train.init_from, with another train.out_dir",
         )
-        for name in _present(folder):
+        # Only a run takes the lock, so a scratch folder beside one is what a kill left.
+        unlocked = not (self.record or (folder / ".lock").exists())
+        for name in _present(folder) + [SCRATCH] * (unlocked and self.scratch.exists()):
             listed = f" (it is not listed in {self.path.name})" if self.record else ""
             require(
                 name in self.made,
@@ -65,21 +70,33 @@ class OutDir:
                 "its files; move it away, or choose another train.out_dir",
             )
         # A run that saved no state starts again, and its first save replaces all of that attempt.
-        self.stale = set() if self.state else self.made - {_METRICS}
+        self.stale = set() if self.state else self.made - {METRICS}
 
     def _made_before(self) -> set[str]:
         """A run of the first release has no list, and before its first save not even run.json."""
         if self.record is None:
-            return {_METRICS} if (self.folder / ".lock").exists() else set()
+            path = self.folder / METRICS
+            if not ((self.folder / ".lock").exists() and path.is_file()):
+                return set()
+            lines = path.read_bytes().splitlines()
+            return {METRICS} if not lines or b'"tokens_per_s"' in lines[0] else set()
         present = _present(self.folder) + _states(self.folder)
         listed = self.record.get("made", [n for n in present if not n.endswith(_NEVER_WRITTEN)])
         resumed = {self.state.name} if self.state else set()
         return set(listed) & set(present) | resumed
 
+    def require_outside(self, source: Path) -> None:
+        """A run that starts again replaces its earlier attempt, so it cannot start from that."""
+        own = [folder.resolve() for folder in (self.folder, self.folder / "best")]
+        require(
+            not self.stale or source.resolve() not in own,
+            f"the run would replace {source}, which it starts from; choose another train.out_dir",
+        )
+
     def begin(self, record: Record) -> None:
         """Before the first step."""
-        if self.record is None or _METRICS not in self.made:
-            self.made.add(_METRICS)
+        if self.record is None or METRICS not in self.made:
+            self.made.add(METRICS)
             self._write(self.record or record)
 
     def commit(self, record: Record) -> None:
@@ -97,13 +114,13 @@ class OutDir:
                 (self.folder / name).mkdir(exist_ok=True)
             else:
                 (self.scratch / name).replace(self.folder / name)
-        for folder in (self.folder / "best", self.folder):
-            if folder.exists():
-                sync(folder)
+        if "best" in files:
+            sync(self.folder / "best")
+        sync(self.folder)
         if states:
             self.state = self.folder / states[0]
-            self._remove(self.made & {*_states(self.folder)} - {*states})
             self._write(record | {"has_state": True})
+            self._remove(self.made & {*_states(self.folder)} - {*states})
 
     def _write(self, record: Record) -> None:
         self.record = record | {"made": sorted(self.made)}
@@ -133,12 +150,15 @@ def _states(folder: Path) -> list[str]:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """For one process. A run that is refused before it begins takes back what it made."""
+    require(
+        folder.is_dir() or not folder.exists(), f"{folder} is a file; train.out_dir is a folder"
+    )
     OutDir(folder)  # before even a lock is left in somebody's folder
     new = {name for name in (".lock", "tokens", SCRATCH) if not os.path.lexists(folder / name)}
     with making(folder), locked(folder):
         try:
             yield
-        except UserError:
+        except (UserError, OSError):
             if not (folder / "run.json").exists():
                 if "tokens" in new:
                     shutil.rmtree(folder / "tokens", ignore_errors=True)

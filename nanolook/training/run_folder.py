@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
@@ -25,15 +26,14 @@ from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
 from nanolook.storage.paths import user_path
 from nanolook.storage.typed import typed
-from nanolook.storage.weights import read_notes, read_weights, require_finite
-from nanolook.text.tokenizer import MAIN_FILES, Tokenizer, load_tokenizer, train_tokenizer
+from nanolook.storage.weights import fingerprint, read_notes, read_weights, require_finite
+from nanolook.text.tokenizer import Tokenizer
 from nanolook.training import changes
-from nanolook.training.corpus import tokenizer_sample
-from nanolook.training.data import training_files
 from nanolook.training.metrics import Metrics
 from nanolook.training.out_dir import OutDir, Record
 from nanolook.training.parallel import World, gather_weights
 from nanolook.training.run_state import read_progress, save_state
+from nanolook.training.run_tokenizer import choose_tokenizer
 
 _MOVE_IT = "move it away, and the run will save its own"
 
@@ -54,14 +54,15 @@ class Run:
         self.validation = ""  # says which rows the validation losses are of
         self.start = None  # the checkpoint that a new run starts from
         self.base = None  # its config, which a resumed run remembers
-        resumed = self.files.record if self.state else None
+        self._changes: list[str] = []
+        resumed = self.files.resumed
         if resumed:
-            changes.require_same_start(config, resumed, self.files.path)
+            self._changes = changes.changed_start(config, resumed, self.files.path)
             with naming(self.files.path):
                 self.base = from_hugging_face(resumed["base"]) if resumed["base"] else None
-            self._notes(self.folder)
         elif config.train.init_from:
-            self.start = self._outside(find_folder(config.train.init_from))
+            self.start = find_folder(config.train.init_from)
+            self.files.require_outside(self.start)
             self.base = read_config(self.start)
         self.tokenizer = self.find_tokenizer()
         with naming(self.files.path) if resumed and self.base else nullcontext():
@@ -73,18 +74,13 @@ class Run:
             "tokenizer": self.tokenizer.fingerprint,
             "settings": asdict(config),
             "has_state": bool(self.state),
+            "id": uuid.uuid4().hex,
+            "start": fingerprint(self.start) if self.start else None,
         }
         if resumed:
+            self.record |= {"id": resumed.get("id"), "start": resumed.get("start")}
             self.require_same(resumed)
-
-    def _outside(self, source: Path) -> Path:
-        """A run that starts again replaces its earlier attempt, so it cannot start from that."""
-        own = [folder.resolve() for folder in (self.folder, self.folder / "best")]
-        require(
-            self.state or not self.files.stale or source.resolve() not in own,
-            f"the run would replace {source}, which it starts from; choose another train.out_dir",
-        )
-        return source
+            self._notes(self.folder)
 
     def _notes(self, folder: Path) -> dict[str, str] | None:
         """The header of the weights that this run saved there, if they are still there."""
@@ -92,38 +88,12 @@ class Run:
         if not path.exists():
             return None
         notes = read_notes(path, _MOVE_IT)
-        require("step" in notes, f"{path} was not saved by this run; {_MOVE_IT}")
+        own = "step" in notes and notes.get("run") == self.record["id"]
+        require(own, f"{path} is not from the run in {self.files.path}; {_MOVE_IT}")
         return notes
 
     def find_tokenizer(self) -> Tokenizer:
-        data = self.config.data
-        given = self._load_tokenizer(data.tokenizer) if data.tokenizer else None
-        if self.state and self.files.record:
-            own = load_tokenizer(self.folder) or given or load_tokenizer(self.folder / "best")
-            tokenizer = own or self._load_tokenizer(self.folder)
-            for each in filter(None, (tokenizer, given)):
-                require(
-                    each.fingerprint == self.files.record["tokenizer"],
-                    f"{self.files.path} has another tokenizer than the one in {each.folder}; "
-                    + changes.HINT,
-                )
-            return tokenizer
-        if given or self.start:
-            return given or self._load_tokenizer(str(self.start))
-        if not self.world.leads:  # the leader has just trained it
-            return self._load_tokenizer(self.files.scratch)
-        size = self.config.model.get("vocab_size", ModelConfig.vocab_size)
-        sample = tokenizer_sample(training_files(data), data.text_key)
-        shutil.rmtree(self.files.scratch, ignore_errors=True)
-        return train_tokenizer(iter(sample), size, self.files.scratch)
-
-    def _load_tokenizer(self, name: str | Path) -> Tokenizer:
-        path = user_path(name)
-        tokenizer = load_tokenizer(path if path.is_file() else find_folder(name, False))
-        if tokenizer is None:
-            raise UserError(f"{name} has no {' or '.join(MAIN_FILES)}; set data.tokenizer")
-        self._outside(tokenizer.folder)
-        return tokenizer
+        return choose_tokenizer(self.config, self.files, self.start, self.world.leads)
 
     def resolve_model_config(self) -> ModelConfig:
         given = self.config.model
@@ -152,26 +122,27 @@ class Run:
     def review(self, steps: int, data: str, validation: str) -> list[str]:
         """How this command differs from the saved run. A finished one can follow no change."""
         self.validation = validation
-        if not (self.state and self.files.record):
+        if not (self.state and self.files.resumed):
             return []
         done = self.progress["step"]
-        path = self.state / "progress.json"
-        found = changes.changed_settings(
-            self.config, self.files.record, self.files.path, done >= steps
+        finished = done >= steps
+        changed = changes.changed_settings(
+            self.config, self.files.resumed, self.files.path, finished
         )
-        for key, now, text in (
-            ("data", data, "training"),
-            ("validation", validation, "validation"),
-        ):
-            if self.progress.get(key, now) != now:
-                found.append(f"the {text} data has changed since {path} was saved")
+        if "validation" in self.progress:  # then its text is compared, and not its name
+            changed.pop("data.validation", None)
+        found = [*self._changes, *changed.values()]
+        found += changes.changed_data(self.progress, self.state, data, validation)
         if done > steps:
-            found.append(f"{path} is at step {done}, past the {steps} asked for")
-        if done >= steps and found:
+            found.append(f"{self.state} is at step {done}, past the {steps} asked for")
+        if finished and found:
             raise UserError(
                 f"{found[0]}, and the run is over; "
                 f"set train.steps above {done} to go on, or choose another train.out_dir"
             )
+        for path in (self.folder / "config.json", self.folder / "best/config.json"):
+            edited = path.exists() and changes.is_edited(path, self.record["model"])
+            require(finished or not edited, f"{path} was edited, and would be replaced; {_MOVE_IT}")
         return found
 
     def initial_model(self) -> Llama:
@@ -221,6 +192,8 @@ class Run:
         weights = gather_weights(model, self.world)
         if self.world.leads:
             require_finite(weights, "nothing was saved, so lower train.lr and resume")
+            if run := self.record["id"]:
+                notes = notes | {"run": run}
             save_checkpoint(folder, self.model_config, weights, self.tokenizer, notes)
 
     @contextmanager
@@ -263,8 +236,6 @@ class Run:
         """Writes those of the checkpoint's files that are gone, and names them."""
         names = ["config.json", "model.safetensors", *self.tokenizer.files]
         lost = [name for name in names if not (self.folder / name).exists()]
-        if "config.json" not in lost:
-            read_config(self.folder)  # a damaged one is named
         if self.world.anyone(bool(lost)):
             with self._saving() as scratch:
                 self.export(model, scratch, {"step": str(self.progress["step"])})

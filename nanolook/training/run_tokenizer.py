@@ -1,0 +1,56 @@
+"""A run's tokenizer: the one that it saved, was given or starts from, or else a new one."""
+
+import shutil
+from pathlib import Path
+
+from nanolook.config import Config, ModelConfig
+from nanolook.errors import UserError, notice, require
+from nanolook.storage.hub import find_folder
+from nanolook.storage.paths import user_path
+from nanolook.text.tokenizer import MAIN_FILES, Tokenizer, load_tokenizer, train_tokenizer
+from nanolook.training.changes import HINT
+from nanolook.training.corpus import tokenizer_sample
+from nanolook.training.data import training_files
+from nanolook.training.out_dir import OutDir, Record
+
+
+def choose_tokenizer(config: Config, files: OutDir, start: Path | None, leads: bool) -> Tokenizer:
+    data = config.data
+    name = data.tokenizer or start
+    given = _load(name) if name else None
+    if files.resumed:
+        return _saved(files, files.resumed, given)
+    if given:
+        files.require_outside(given.folder)
+        return given
+    if not leads:  # the leader has just trained it
+        return _load(files.scratch)
+    size = config.model.get("vocab_size", ModelConfig.vocab_size)
+    sample = tokenizer_sample(training_files(data), data.text_key)
+    shutil.rmtree(files.scratch, ignore_errors=True)
+    return train_tokenizer(iter(sample), size, files.scratch)
+
+
+def _saved(files: OutDir, record: Record, given: Tokenizer | None) -> Tokenizer:
+    """The run's own copy, with any edits. Another stands in only to bring files that it lacks."""
+    copies = list(filter(None, [load_tokenizer(files.folder), given]))
+    best = load_tokenizer(files.folder / "best")
+    if best and best.fingerprint == record["tokenizer"]:
+        copies.append(best)
+    require(copies, f"{files.folder} has lost its tokenizer; set data.tokenizer")
+    for each in copies:
+        same = each.fingerprint == record["tokenizer"]
+        require(same, f"{files.path} has another tokenizer than {each.path}; {HINT}")
+    fuller = [each for each in copies if each.files.items() >= copies[0].files.items()]
+    tokenizer = max(fuller, key=lambda each: len(each.files))
+    if given and not given.files.items() <= tokenizer.files.items():
+        notice(f"note: the run keeps its tokenizer's settings, not those in {given.folder}")
+    return tokenizer
+
+
+def _load(name: str | Path) -> Tokenizer:
+    path = user_path(name)
+    tokenizer = load_tokenizer(path if path.is_file() else find_folder(name, False))
+    if tokenizer is None:
+        raise UserError(f"{name} has no {' or '.join(MAIN_FILES)}; set data.tokenizer")
+    return tokenizer
