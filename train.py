@@ -40,6 +40,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
         has_diverged,
         learning_rate,
         make_optimizer,
+        rehearse,
         validate,
     )
     from nanolook.training.out_dir import claimed
@@ -148,8 +149,9 @@ def train(config: Config, cleanup: ExitStack) -> None:
         last = stopping or step == steps
         saving = last or step % settings.save_every == 0
         if saving or new_best is not None:
-            with model.evaluating():  # a trial, since the step may have ruined the weights
-                trial = world.mean(accumulate(module, parts[:1], settings))
+            trial = world.mean(
+                rehearse(module, parts[0], settings)
+            )  # of the weights as they now are
             if has_diverged(trial, first_loss, model.config.vocab_size):
                 cause = f"step {step} has diverged (loss {trial[0]:.3g}, gradient {trial[2]:.3g})"
                 require(not last, f"{cause}; {RESUME}")

@@ -23,7 +23,7 @@ from nanolook import train
 from nanolook.checkpoint import load_model
 from nanolook.config import TrainConfig
 from nanolook.storage.files import locked
-from nanolook.training.optimize import accumulate, learning_rate, make_optimizer
+from nanolook.training.optimize import accumulate, learning_rate, make_optimizer, rehearse
 from nanolook.training.parallel import World, prepare
 from nanolook.training.run_state import saved_states
 
@@ -217,6 +217,16 @@ def test_each_step_is_taken_at_its_rate_on_clipped_gradients(corpus, trained, tm
         train.main(train_args(corpus, tmp_path, f"train.init_from={trained}", "train.grad_clip=.1"))
     assert rates == [{rate} for rate in logged(tmp_path, "lr")] and rates[0] != rates[-1]
     assert norms == pytest.approx([0.1] * 4, rel=1e-3) and min(logged(tmp_path, "grad_norm")) > 0.2
+
+
+def test_a_rehearsal_leaves_no_trace():
+    model, ids = tiny_model(), torch.arange(12)[None]
+    model.lm_head = torch.nn.Sequential(torch.nn.Dropout(), model.lm_head)
+    model.register_buffer("calls", torch.zeros(()))
+    model.register_forward_pre_hook(lambda module, _: module.calls.add_(1).grad)
+    draws = torch.get_rng_state()
+    assert rehearse(model, (ids, ids), TrainConfig())[2] > 0
+    assert model.calls == 0 and torch.get_rng_state().equal(draws)
 
 
 def test_the_kv_loss_is_trained_on():

@@ -57,6 +57,17 @@ def accumulate(
     return torch.cat([torch.stack(losses).mean(0), whole(norm)[None]])
 
 
+def rehearse(module: nn.Module, part: tuple[Tensor, Tensor], settings: TrainConfig) -> Tensor:
+    """`accumulate` on one part, leaving no trace on random draws or on running statistics."""
+    device = part[0].device
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        measured = accumulate(module, [part], settings)
+    for buffer, before in buffers:
+        buffer.detach().copy_(before)
+    return measured
+
+
 def has_diverged(measured: Sequence[float], first_loss: float, vocab_size: int) -> bool:
     """From what `accumulate` returns. Weights so large that a norm overflows get no gradient."""
     loss, kv_loss, grad_norm = measured
