@@ -1,3 +1,4 @@
+import gc
 import inspect
 import os
 import textwrap
@@ -19,7 +20,14 @@ if build.chosen_variant() == "avx512_bf16":
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     # Only without a GPU: CUDA cannot start in a fork of a process that has touched it.
-    SERVER.set_forkserver_preload(["torch._dynamo", "transformers.models.llama.modeling_llama"])
+    slow = "torch._dynamo torch.distributed.checkpoint torch.distributed.fsdp"
+    SERVER.set_forkserver_preload([*slow.split(), "transformers.models.llama.modeling_llama"])
+
+
+def pytest_collection_finish():
+    """Each full collection would walk all of torch and transformers again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
