@@ -10,6 +10,7 @@ setup: .venv/installed
 
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv
+	$(INSTALL) "pip>=26"  # it resolves much faster than the one that venv brings
 	$(INSTALL) -r requirements.txt
 	touch $@
 
