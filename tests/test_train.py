@@ -146,7 +146,7 @@ def test_what_would_spoil_a_run_is_refused(corpus, trained, resumable, refusal):
 
 
 @pytest.mark.parametrize("layout", SHARING)
-def test_ranks_parts_and_recomputing_give_the_same_losses(corpus, tmp_path, layout):
+def test_ranks_parts_and_recomputing_give_the_same_losses(corpus, tmp_path, refusal, layout):
     def args(name, *more):
         return train_args(corpus, tmp_path / name, *SHARING[layout], "train.eval_every=2", *more)
 
@@ -162,6 +162,9 @@ def test_ranks_parts_and_recomputing_give_the_same_losses(corpus, tmp_path, layo
         else:
             with two_ranks(line) as ranks:
                 assert [exit_code(rank, 120) for rank in ranks] == [0, 0]
+    shutil.copytree(tmp_path / "fsdp", tmp_path / "torn")
+    min(tmp_path.glob("torn/state-4/shard-00001-*")).unlink()  # one rank's half of some tensors
+    assert "state-4 lacks some of" in refusal(train, *args("torn", "train.steps=6"))
     for name in ("single", "fsdp"):  # one process takes up the state that two wrote
         train.main(args(name, "train.steps=6"))
     for name, steps in {"parts": 4, "recomputed": 4, "ddp": 4, "fsdp": 6}.items():
