@@ -68,6 +68,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
         run = Run(config, world)
         cache = user_path(config.data.cache_dir or out_dir / "tokens")
         training, validation = load_splits(config.data, run.tokenizer, cache)
+    world.barrier()  # all have read the folder before the leader writes in it
     done = run.progress["step"]
     rows_seen = run.progress["rows"]
     rows_left = math.ceil(settings.epochs * len(training)) - rows_seen
@@ -148,10 +149,8 @@ def train(config: Config, cleanup: ExitStack) -> None:
                 new_best = exact_loss(losses)
         last = stopping or step == steps
         saving = last or step % settings.save_every == 0
-        if saving or new_best is not None:
-            trial = world.mean(
-                rehearse(module, parts[0], settings)
-            )  # of the weights as they now are
+        if saving or new_best is not None:  # the update itself may have ruined the weights
+            trial = world.mean(rehearse(module, parts[0], settings))
             if has_diverged(trial, first_loss, model.config.vocab_size):
                 cause = f"step {step} has diverged (loss {trial[0]:.3g}, gradient {trial[2]:.3g})"
                 require(not last, f"{cause}; {RESUME}")

@@ -150,9 +150,7 @@ def _states(folder: Path) -> list[str]:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """For one process. A run that is refused before it begins takes back what it made."""
-    require(
-        folder.is_dir() or not folder.exists(), f"{folder} is a file; train.out_dir is a folder"
-    )
+    require(not folder.is_file(), f"{folder} is a file; give train.out_dir a folder")
     OutDir(folder)  # before even a lock is left in somebody's folder
     new = {name for name in (".lock", "tokens", SCRATCH) if not os.path.lexists(folder / name)}
     with making(folder), locked(folder):
