@@ -179,3 +179,16 @@ def test_no_long_text_reaches_the_tokenizer_whole(tokenizer, tmp_path, reader, u
     else:
         ids = tokenizer.encode(text) if reader == "prompt" else tokens_of(path, tokenizer)
     assert tokenizer.decode(ids) == text and max(sizes) < 40_000
+
+
+@pytest.mark.parametrize("name", ["../a.jsonl", "../*.jsonl"])
+def test_a_link_reached_through_a_parent_keeps_its_name(tmp_path, tokenizer, monkeypatch, name):
+    folder = tmp_path / "[a glob's brackets]"
+    (folder / "below").mkdir(parents=True)
+    (folder / "blob").write_text('{"text": "one"}\n')
+    (folder / "a.jsonl").symlink_to("blob")
+    monkeypatch.chdir(folder / "below")
+    (path,) = reading.find_files([name])
+    assert (
+        tokenizer.decode([i for ids in reading.file_tokens(path, tokenizer) for i in ids]) == "one"
+    )

@@ -100,6 +100,12 @@ def test_a_stray_file_that_would_win_over_a_runs_own(refused, folder, name):
     assert f"{folder}/{name} is not" in refused(f"train.out_dir={folder}", "train.steps=5")
 
 
+@pytest.mark.parametrize("start", ["x", "x/best"])
+def test_a_run_cannot_start_from_a_checkpoint_that_it_would_overwrite(refused, start):
+    shutil.copytree("run/best", start)
+    assert "is not this run's" in refused("train.out_dir=x", f"train.init_from={start}")
+
+
 def test_a_users_weights_or_tokenizer_put_in_place_of_a_runs(refused):
     train_tokenizer(iter([OTHER_TEXT]), 300, Path("other"))
     shutil.copy("other/tokenizer.model", "run")

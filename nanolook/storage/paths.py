@@ -9,7 +9,7 @@ from nanolook.errors import require
 
 
 def user_path(name: str | Path) -> Path:
-    """With `~` and `..` worked out, so that asking about it and writing to it mean one place."""
+    """With `~` and `absent/..` worked out, so that reading it and writing it mean one place."""
     require("\0" not in str(name), f"{str(name)!r} holds a NUL character; retype the path")
     path = Path(name)
     if str(path).startswith("~"):
@@ -18,7 +18,11 @@ def user_path(name: str | Path) -> Path:
         if in_home.exists() or not path.exists():  # else its name really starts with ~
             require(home.is_dir(), f"{name}: {path.parts[0]} is no home folder; check the path")
             path = in_home
-    return Path(os.path.realpath(path)) if ".." in path.parts else path
+    for folder in (path, *path.parents):
+        # The rest stays as it was typed: a link's own name says what kind of file it is.
+        if folder.name == ".." and not folder.exists():
+            return Path(os.path.realpath(folder), path.relative_to(folder))
+    return path
 
 
 def output_file(name: str | Path) -> Path:
