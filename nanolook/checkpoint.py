@@ -38,9 +38,7 @@ def read_config(folder: Path) -> ModelConfig:
     """With the EOS ids of generation_config.json too, where chat models add some."""
     path = folder / "config.json"
     require(path.exists(), f"{folder} has no config.json; give a checkpoint's folder")
-    stored = read_json(path)
-    with naming(path):
-        config = from_hugging_face(stored)
+    config = from_hugging_face(read_json(path), path)
     path = folder / "generation_config.json"
     extra = read_typed(path, _GenerationConfig).get("eos_token_id") if path.exists() else None
     return replace(config, eos_token_id=tuple(dict.fromkeys(config.eos_token_id + (extra or ()))))

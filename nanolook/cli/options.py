@@ -73,7 +73,7 @@ def load(
     args: Namespace, decoding: bool = False
 ) -> tuple[Llama, Tokenizer | None, tuple[int, ...]]:
     """The tuned model, its tokenizer, and the ids that end a text."""
-    from nanolook.checkpoint import load_model, stop_tokens
+    from nanolook.checkpoint import load_model
     from nanolook.decoding.tuning import tune
     from nanolook.hardware import pick_device, pick_dtype
     from nanolook.kernels.ops import fast_paths, usable
@@ -89,7 +89,7 @@ def load(
     tokenizer = load_tokenizer(folder)
     if tokenizer:
         tokenizer.require_fits(model.config.vocab_size)
-    return tune(model, args.kernels), tokenizer, stop_tokens(folder)
+    return tune(model, args.kernels), tokenizer, model.config.eos_token_id
 
 
 def read_prompts(path: Path) -> list[tuple[str, str | list[int], str]]:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any, get_type_hints
 
 from nanolook.config import FORMAT_VERSION, LAYOUT_KEYS, ModelConfig, require_format
-from nanolook.errors import notice, require
+from nanolook.errors import naming, notice, require
 from nanolook.storage.config_file import convert
 from nanolook.storage.typed import typed
 
@@ -27,9 +27,13 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
-def from_hugging_face(stored: dict[str, Any]) -> ModelConfig:
-    """Call it under `naming`: its messages do not say which file the settings came from."""
-    require_format(stored.get("format_version", 1), "it")
+def from_hugging_face(stored: dict[str, Any], where: object = "config.json") -> ModelConfig:
+    require_format(stored.get("format_version", 1), where)
+    with naming(where):
+        return _model_config(stored)
+
+
+def _model_config(stored: dict[str, Any]) -> ModelConfig:
     kind = str(stored.get("model_type"))
     require(kind in NOTATIONS, f"model_type {kind} is not implemented; {', '.join(NOTATIONS)} are")
     for name in typed(stored.get("architectures") or [], tuple[str, ...], "architectures"):

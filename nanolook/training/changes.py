@@ -67,8 +67,7 @@ def changed_start(config: Config, record: Record, path: Path) -> list[str]:
 
 
 def require_same_model(now: dict[str, Any], record: Record, path: Path) -> None:
-    with naming(path):
-        was = to_hugging_face(from_hugging_face(record["model"]))
+    was = to_hugging_face(from_hugging_face(record["model"], path))
     for key in ["layer_types", *was, *now]:
         if was.get(key) != now.get(key):
             raise UserError(f"{path} has model.{key}={was.get(key)}, not {now.get(key)}; {HINT}")
@@ -98,9 +97,7 @@ def changed_data(progress: dict[str, Any], state: Path, data: str, validation: s
 
 def is_edited(path: Path, model: dict[str, Any]) -> bool:
     """Whether a config.json no longer describes the model that was saved with it."""
-    stored = read_json(path)
-    with naming(path):
-        return to_hugging_face(from_hugging_face(stored)) != model
+    return to_hugging_face(from_hugging_face(read_json(path), path)) != model
 
 
 def _shown(value: object) -> object:

@@ -106,8 +106,9 @@ def file_tokens(path: Path, tokenizer: Tokenizer, text_key: str = "text") -> Ite
     for document in documents(path, text_key):
         first = next(document, None)
         if first is not None:
-            yield bos
-            yield from encode_long(tokenizer.encode_plain, [first])
+            parts = encode_long(tokenizer.encode_plain, [first])
+            yield bos + next(parts)  # each part costs a write
+            yield from parts
             for piece in document:
                 yield from encode_long(tokenizer.encode_plain, [piece], context="\n")
             yield eos

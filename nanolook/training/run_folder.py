@@ -58,8 +58,8 @@ class Run:
         resumed = self.files.resumed
         if resumed:
             self._changes = changes.changed_start(config, resumed, self.files.path)
-            with naming(self.files.path):
-                self.base = from_hugging_face(resumed["base"]) if resumed["base"] else None
+            if resumed["base"]:
+                self.base = from_hugging_face(resumed["base"], self.files.path)
         elif config.train.init_from:
             self.start = find_folder(config.train.init_from)
             self.files.require_outside(self.start)
@@ -199,7 +199,6 @@ class Run:
     @contextmanager
     def _saving(self) -> Iterator[Path]:
         scratch = self.files.scratch
-        self.world.barrier()  # the others may still be reading the tokenizer there
         if self.world.leads:
             shutil.rmtree(scratch, ignore_errors=True)
         try:
