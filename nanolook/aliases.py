@@ -43,6 +43,7 @@ ALIASES = {
     "tokenizer": "text.tokenizer",
     "tuning": "decoding.tuning",
     # An old name in one of today's modules, and what it stands for.
+    "checkpoint:stop_tokens": "retired:stop_tokens",
     "checkpoint:weight_files": "storage.weights:weight_files",
     "decoding.approximate:twin": "decoding.approximate:last_seen",
     "decoding.decode:likeliest": "kernels.top_k:likeliest",

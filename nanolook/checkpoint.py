@@ -44,10 +44,6 @@ def read_config(folder: Path) -> ModelConfig:
     return replace(config, eos_token_id=tuple(dict.fromkeys(config.eos_token_id + (extra or ()))))
 
 
-def stop_tokens(folder: Path) -> tuple[int, ...]:
-    return read_config(folder).eos_token_id
-
-
 def naming_checkpoint(folder: Path) -> AbstractContextManager[None]:
     """For `build_model`, which cannot tell whether the config or the weights are at fault."""
     return naming(f"{folder / 'config.json'} and {weight_source(folder).name}")

@@ -6,6 +6,7 @@ they need of those is imported at the call.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +25,12 @@ TOKENIZER_FILES = (
 
 def nothing_to_do(model: Any) -> None:
     """For a speed-up that changed no result, and is gone."""
+
+
+def stop_tokens(folder: Path) -> tuple[int, ...]:
+    from nanolook.checkpoint import read_config
+
+    return read_config(folder).eos_token_id
 
 
 def split(product: linear.Product, sizes: list[int], x: Tensor) -> tuple[Tensor, ...]:
