@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from nanolook import convert, generate, train
 from nanolook import eval as evaluate
-from nanolook.checkpoint import hollow_model, load_model, save_checkpoint
+from nanolook.checkpoint import hollow_model, load_model, save_checkpoint, stop_tokens
 from nanolook.cli import options
 from nanolook.config import ModelConfig
 from nanolook.decoding.decode import Decoder
@@ -149,6 +149,7 @@ def test_an_older_checkpoint(tmp_path):
     torch.save(model.state_dict() | stored, tmp_path / "pytorch_model.bin")
     torch.testing.assert_close(load_model(tmp_path)(IDS), model(IDS).logits, atol=1e-5, rtol=0)
     assert load_model(tmp_path).config.eos_token_id == (2, 7, 9)
+    assert stop_tokens(tmp_path) == (2, 7, 9)
 
 
 @pytest.mark.parametrize("spell", [int, str, lambda token: [str(token)]], ids=range(3))
