@@ -8,16 +8,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from nanolook.cli import options
+from nanolook.cli import drafting, options
 from nanolook.config import at_least
 from nanolook.errors import Parser, UserError, command, naming, notice, require
 from nanolook.storage.files import require_text
-from nanolook.storage.paths import user_path
+from nanolook.storage.paths import output_file, user_path
 
 if TYPE_CHECKING:  # the real imports come after parsing, so that --help answers at once
     from nanolook.decoding.decode import Decoder
     from nanolook.decoding.generation import Sampling
     from nanolook.drafters.draft import Drafter, Tree
+    from nanolook.drafters.evidence import Evidence
+    from nanolook.model import Llama
     from nanolook.text.chat import ChatTemplate
 
 LOOKAHEAD_FLAGS = ("W", "N", "G", "pool_size", "pool", "seed_pool", "trim")
@@ -58,18 +60,26 @@ def parse(argv: list[str] | None) -> Namespace:
         help="lookahead: keep the text's own N-grams out of the pool")  # fmt: skip
     add("--trim", type=int, metavar="K", help="lookahead: skip window attention in K last layers")
     add("--rows", type=int, help="auto: fix the tree at this many rows")
+    add("--tables", type=output_file, metavar="FILE",
+        help="auto: start from what it learned before, and save it; it holds your text")  # fmt: skip
+    drafting.add_flags(add)
     add("--approximate", type=int, default=0, metavar="P",
         help="cyclic layouts: at most P passes a step; this CHANGES the output")  # fmt: skip
     add("--show-step", type=int, metavar="I", help="print the tree and mask of step I, from 1")
     args = parser.parse_args(argv)
 
     args.lookahead = {k: getattr(args, k) for k in LOOKAHEAD_FLAGS if getattr(args, k) is not None}
+    if args.drafter is not None:
+        require(not (args.decode or args.lookahead), "--drafter replaces --decode and its flags")
+        args.decode = "drafter"
     args.decode = args.decode or ("lookahead" if args.lookahead else "auto")
     require(
         args.decode != "auto" or not args.lookahead,
         "--decode auto picks its own sizes; drop it or the lookahead flags",
     )
-    require(args.decode == "auto" or args.rows is None, "--rows belongs to --decode auto")
+    for name in ("rows", "tables", "draft"):
+        is_given = getattr(args, name) is not None
+        require(args.decode == "auto" or not is_given, f"--{name} belongs to --decode auto")
     for text in (args.prompt, args.system or "", *args.stop):
         require_text(text, "the command line")
     require(
@@ -87,14 +97,21 @@ def parse(argv: list[str] | None) -> Namespace:
     return args
 
 
-def make_drafter(args: Namespace) -> Drafter:
+def make_drafter(
+    args: Namespace, draft: Llama | None = None, evidence: Evidence | None = None
+) -> Drafter:
     from nanolook.drafters.adaptive import Adaptive
     from nanolook.drafters.draft import Drafter
+    from nanolook.drafters.draft_model import DraftModel
     from nanolook.lookahead import POOLS, Lookahead
 
     if args.decode == "lookahead":
         return Lookahead(**args.lookahead | {"pool": POOLS[args.pool or "recent"]})
-    return Adaptive(rows=args.rows) if args.decode == "auto" else Drafter()
+    if args.decode == "drafter":
+        return drafting.find_drafter(args.drafter)()
+    if draft:
+        return DraftModel(draft, args.rows, evidence=evidence)
+    return Adaptive(args.rows, evidence=evidence) if args.decode == "auto" else Drafter()
 
 
 @command
@@ -107,9 +124,10 @@ def main(argv: list[str] | None = None) -> None:
     from nanolook.cli.summary import describe
     from nanolook.decoding.decode import Decoder
     from nanolook.decoding.generation import Sampling
+    from nanolook.drafters.tables_file import load_tables, save_tables
     from nanolook.text.chat import ChatTemplate
 
-    drafter = make_drafter(args)
+    drafter = make_drafter(args)  # a mistake fails before any download
     streaming = options.streaming_of(args)
     prefill = options.prefill_of(args)
     settings = Sampling(
@@ -119,6 +137,13 @@ def main(argv: list[str] | None = None) -> None:
     model, tokenizer, eos = options.load(args, decoding=True)
     options.require_effect(prefill, model.config)
     settings = replace(settings, eos=() if args.ignore_eos else eos)
+    evidence = None
+    if args.tables:
+        vocabulary = drafting.vocabulary_of(args.ckpt, model, tokenizer)
+        evidence = load_tables(args.tables, vocabulary)
+    draft = None if args.draft is None else drafting.load_draft(args, model, tokenizer)
+    if draft or evidence:
+        drafter = make_drafter(args, draft, evidence)
     batch_size = 1 if args.interactive else args.batch_size
     decoder = Decoder(
         model,
@@ -157,11 +182,15 @@ def main(argv: list[str] | None = None) -> None:
         notice("note: APPROXIMATE decoding; the text may differ from plain decoding's")
     elif model.config.layout.spans and args.decode == "lookahead":
         notice("note: on a cyclic layout each guess costs a pass; --decode auto is likely faster")
-    if args.interactive and template:
-        converse(decoder, template, settings, args.json)
-    else:
-        echoes = [p if isinstance(p, str) and not template else "" for _, p, _ in prompts]
-        answer(decoder, encoded, settings, args.json, echoes, said=[])
+    try:
+        if args.interactive and template:
+            converse(decoder, template, settings, args.json)
+        else:
+            echoes = [p if isinstance(p, str) and not template else "" for _, p, _ in prompts]
+            answer(decoder, encoded, settings, args.json, echoes, said=[])
+    finally:  # after Ctrl-C too
+        if evidence:
+            save_tables(args.tables, evidence, vocabulary)
 
 
 def answer(

@@ -3,7 +3,7 @@ the N-grams that it leaves behind.
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from nanolook.drafters.draft import MAX_ROWS, Drafter, Prediction, Tree
 from nanolook.errors import require
@@ -74,7 +74,7 @@ class Window:
             rows = [tree.scratch(row, token, top) for row, token in zip(rows, level, strict=True)]
         self.top_rows = rows
 
-    def advance(self, predicted: dict[int, Prediction]) -> list[Tail]:
+    def advance(self, predicted: Mapping[int, Prediction]) -> list[Tail]:
         """Moves up one level, and returns each column's N-gram."""
         # Columns that the end of the context cut off are the last ones, and keep their token.
         new = [predicted[row].tokens[0] for row in self.top_rows if row is not None]
@@ -134,7 +134,7 @@ class Lookahead(Drafter):
             tree.guess(tail)
         return tree
 
-    def observe(self, text: list[int], tree: Tree, predicted: dict[int, Prediction]) -> None:
+    def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
         for gram in self.window.advance(predicted):
             self.pool.add(gram)
         self.seed(text)

@@ -27,14 +27,16 @@ from nanolook.kernels import (
     rope,
     store,
     swiglu,
+    tables,
     top_k,
 )
 from nanolook.kernels.causal import causal_attention
 from nanolook.kernels.mask import Mask, TextMask, TreeMask
 
 TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy"})
-# For decoding on a CPU. pack: packed weights, and their products. c: the other C kernels.
-C_KERNELS = frozenset({"pack", "c", "replay"})
+# For decoding. pack: packed weights, and their products. c: the model's other C kernels.
+# tables: the drafter's, which run on the host beside a GPU too.
+C_KERNELS = frozenset({"pack", "c", "replay", "tables"})
 # graphs: static decode steps. chunked_loss: cross_entropy's chunks, in PyTorch.
 # onednn: float32 products on a CPU, for weights that are not packed.
 FAST_PATHS = TRITON_KERNELS | C_KERNELS | {"graphs", "chunked_loss", "onednn"}
@@ -48,6 +50,7 @@ FINGERPRINTS = {
     "head_loss": "638d8742",
     "pick": "196b8cb9",
     "likeliest": "11864f67",
+    "tables": "e1272798",
 }
 
 
@@ -73,7 +76,7 @@ def fast_paths(kernels: str, device: torch.device) -> frozenset[str]:
         or (installed and (cuda or os.environ.get("TRITON_INTERPRET") == "1")),
         "Triton kernels need triton and a GPU (or TRITON_INTERPRET=1); use --kernels auto",
     )
-    return chosen - C_KERNELS if cuda else chosen
+    return chosen - (C_KERNELS - {"tables"}) if cuda else chosen
 
 
 def usable(fast: frozenset[str]) -> frozenset[str]:
@@ -129,6 +132,9 @@ class Ops:
         self.pick: Callable[..., Tensor] = copies.pick
         self.likeliest: Callable[..., tuple[Tensor, Tensor]] = top_k.likeliest
         self.head_loss: Callable[..., Tensor] = cross_entropy.head_loss
+        self.record: Callable[..., None] = tables.record
+        self.grow: Callable[..., tables.Growth] = tables.grow
+        self.learn: Callable[..., None] = tables.learn
 
         if "onednn" in fast:
             self.linear = linear.linear_onednn
@@ -151,6 +157,10 @@ class Ops:
             self.pick = copies.pick_c
         if "c" in fast and _unedited("likeliest", self.likeliest):
             self.likeliest = top_k.likeliest_c
+        if "tables" in fast and _unedited("tables", *tables.TWINS):
+            self.record = tables.record_c
+            self.grow = tables.grow_c
+            self.learn = tables.learn_c
         if fast & {"cross_entropy", "chunked_loss"} and _unedited("head_loss", self.head_loss):
             triton = "cross_entropy" in fast
             self.head_loss = partial(cross_entropy.head_loss_chunked, triton=triton)

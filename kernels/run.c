@@ -11,6 +11,7 @@
 #include "rope.c"
 #include "store.c"
 #include "swiglu.c"
+#include "tables.c"
 #include "top_k.c"
 
 enum { MAX_TENSORS = 12, MAX_NUMBERS = 4 };  // as in launch.py

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from nanolook.cli import options
+from nanolook.cli import drafting, options
 from nanolook.config import MAX_SIZE, at_least, at_most
 from nanolook.errors import Parser, command
 from nanolook.measuring.plots import require_plotting
@@ -42,11 +42,14 @@ def make_parser() -> Parser:
 
     add = decoding("decode", "our three modes beside transformers and llama.cpp", 3)
     add("--only", nargs="+", metavar="SYSTEM", help="time only these rows beside plain decoding")
+    add("--tables", type=user_path, metavar="FILE", help="time auto from these too; only read")
+    drafting.add_flags(add)
     add("--gguf", type=user_path, help="the same model for llama.cpp, at the same precision")
     add("--quantized-gguf", type=user_path, help="and a smaller one, such as Q8_0")
     add("--no-llama-prefill", action="store_true", help="save the time that timing it takes")
     add("--llama-bench", default="llama-bench", metavar="PATH", help="a native build")
     add = decoding("sweep", "lookahead over W, N and G, and auto over fixed tree sizes", 1)
+    add("--tables", type=user_path, metavar="FILE", help="time each --rows from these too")
     for name, default in {"W": [1, 5, 15], "N": [3, 5], "G": [1, 5], "rows": []}.items():
         add(f"--{name}", type=int, nargs="*", default=default)
     decoding("switches", "what each of lookahead's research switches does", 1)

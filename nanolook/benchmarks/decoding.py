@@ -14,13 +14,15 @@ from nanolook.benchmarks import peers
 from nanolook.benchmarks.race import Peer, Rounds, race, rates, shared, standings, without_loops
 from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import alone, bandwidth, ratio
-from nanolook.cli import options
+from nanolook.cli import drafting, options
 from nanolook.cli.summary import count_parameters
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Sampling
 from nanolook.decoding.tuning import weight_dtype
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
+from nanolook.drafters.draft_model import DraftModel
+from nanolook.drafters.tables_file import load_tables
 from nanolook.errors import notice, require
 from nanolook.hardware import pick_dtype
 from nanolook.lookahead import FifoPool, FrequentPool, Lookahead
@@ -34,6 +36,8 @@ MODES: Drafters = {
     "auto": Adaptive,
     "auto, empty tables": partial(Adaptive, keep=False),
 }
+WARM = "auto, warm tables"
+DRAFTED = "auto, draft model"
 LOOKUPS = {"transformers": None, "transformers, prompt lookup": 10}
 LLAMA = "llama.cpp"
 QUANTIZED = "llama.cpp, quantized"
@@ -60,6 +64,13 @@ class Contest:
 
     def decoder(self, drafter: Callable[[], Drafter]) -> Decoder:
         return Decoder(self.model, self.tokenizer, drafter(), self.args.batch_size)
+
+    def warm(self, rows: int | None = None) -> Drafter:
+        """It reads the file anew, so that no round has seen the prompts that it is timed on."""
+        path = self.args.tables
+        require(path.exists(), f"{path}: no such file; make it with generate.py --tables")
+        vocabulary = drafting.vocabulary_of(self.args.ckpt, self.model, self.tokenizer)
+        return Adaptive(rows, evidence=load_tables(path, vocabulary))
 
     def run(
         self, drafters: Drafters, rivals: Mapping[str, Peer] | None = None
@@ -130,17 +141,27 @@ def decode(args: Namespace, device: torch.device) -> Result:
         require(gguf.exists(), f"{gguf}: no such file; check the path")
         require(shutil.which(args.llama_bench), "llama-bench is not found; give --llama-bench")
         require(args.batch_size == 1, "llama.cpp is timed at batch 1; drop --gguf or --batch-size")
-    names = [*MODES, *LOOKUPS, LLAMA, QUANTIZED]
+    tables_file, draft, own = (getattr(args, name, None) for name in ("tables", "draft", "drafter"))
+    modes = dict(MODES) | ({} if own is None else {own: drafting.find_drafter(own)})
+    names = [*modes, WARM, DRAFTED, *LOOKUPS, LLAMA, QUANTIZED]
     chosen = args.only or names
     for name in chosen:
         require(name in names, f"no system is called {name}; use {' or '.join(map(repr, names))}")
-    for name, gguf, flag in (
+    for name, given, flag in (
+        (WARM, tables_file, "--tables"),
+        (DRAFTED, draft, "--draft"),
+        (own, own, "--drafter"),
         (LLAMA, args.gguf, "--gguf"),
         (QUANTIZED, quantized, "--quantized-gguf"),
     ):
-        require(gguf or name not in (args.only or ()), f"{name} needs {flag} too")
-        require(name in chosen or not gguf, f"{flag} is for {name!r}, which --only leaves out")
+        require(given or name not in (args.only or ()), f"{name} needs {flag} too")
+        require(name in chosen or not given, f"{flag} is for {name!r}, which --only leaves out")
     contest = Contest(args)
+    if tables_file:
+        modes[WARM] = contest.warm
+    if draft is not None:
+        small = drafting.load_draft(args, contest.model, contest.tokenizer)
+        modes[DRAFTED] = partial(DraftModel, small)
     rivals: dict[str, Peer] = {
         name: partial(contest.transformers, n) for name, n in LOOKUPS.items() if name in chosen
     }
@@ -153,7 +174,7 @@ def decode(args: Namespace, device: torch.device) -> Result:
         rivals[LLAMA] = contest.llama_cpp
     if quantized:
         rivals[QUANTIZED] = contest._quantized
-    results = contest.run({name: mode for name, mode in MODES.items() if name in chosen}, rivals)
+    results = contest.run({name: mode for name, mode in modes.items() if name in chosen}, rivals)
     config = contest.model.config
 
     rows = standings(results)
@@ -163,7 +184,7 @@ def decode(args: Namespace, device: torch.device) -> Result:
         steps_a_second = row["tokens/s"] / row["tokens/step"] / args.batch_size
         if row["system"] != QUANTIZED:
             row["% of bandwidth"] = 100 * steps_a_second / limit
-        if row["system"] not in (LLAMA, QUANTIZED):
+        if row["system"] in (*MODES, *LOOKUPS):
             row["peak MiB"] = alone(
                 run_once, row["system"], args, device, longest, contest.settings
             )[1]
@@ -198,8 +219,13 @@ def sweep(args: Namespace, device: torch.device) -> Result:
     drafters: dict[str, Any] = {
         f"W={W} N={N} G={G}": partial(Lookahead, W, N, G) for W, N, G in sizes
     }
-    drafters |= {f"auto, {rows} rows": partial(Adaptive, rows) for rows in args.rows}
-    results = Contest(args).run(drafters)
+    contest = Contest(args)
+    for rows in args.rows:
+        drafters[f"auto, {rows} rows"] = partial(Adaptive, rows)
+        if getattr(args, "tables", None):
+            drafters[f"auto, {rows} rows, empty tables"] = partial(Adaptive, rows, keep=False)
+            drafters[f"auto, {rows} rows, warm tables"] = partial(contest.warm, rows)
+    results = contest.run(drafters)
     return {"sweep": standings(results), "without looping outputs": without_loops(results)}, PLOTTED
 
 

@@ -6,7 +6,7 @@ propose trees -> stage them -> walk the accepted path -> commit it -> tell the d
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nanolook.decoding.approximate import warm_start
 from nanolook.decoding.generation import Completion, Generation, Sampling, Token
-from nanolook.drafters.draft import Drafter, Prediction, Tree
+from nanolook.drafters.draft import Drafter, Prediction, Predictions, Tree
 from nanolook.errors import UserError, require
 from nanolook.kernels.graphs import Graphs, padded_size
 from nanolook.kernels.jit import cdiv, power_of_two
@@ -326,6 +326,7 @@ class Decoder:
                 tokens, shares = self.model.ops.likeliest(logits, top_k)
                 predicted += map(Prediction, tokens.tolist(), shares.tolist())
         token = generation.emit(int(generation.sampler.choose(logits[-1:], [[]])), guessed=False)
+        generation.guesser.on_generation(self, generation)
         generation.guesser.start(text)
         generation.guesser.observe_prompt(text, predicted)
         generation.result.prefill_s = time.perf_counter() - started
@@ -359,6 +360,8 @@ class Decoder:
 
         seconds = time.perf_counter() - started
         once = replays.recording_s - recorded  # it says nothing of what this shape will cost
+        if once:
+            self.drafter.on_setup(once)
         self.drafter.timed(max(seconds - once, 0.0), len(emitted))
         self.decode_s += seconds
         for generation, tree in zip(active, trees, strict=True):
@@ -371,19 +374,17 @@ class Decoder:
 
     def read(
         self, logits: Tensor, active: list[Generation], trees: list[Tree]
-    ) -> tuple[list[Callable[[int], int]], list[dict[int, Prediction]]]:
+    ) -> tuple[list[Callable[[int], int]], Sequence[Mapping[int, Prediction]]]:
         """For each sequence: its next token after any candidate row, and what was predicted."""
         top_k = self.drafter.top_k
         if top_k:  # on their way to the host while the tokens are drawn
             likeliest = self.model.ops.likeliest(logits, top_k)
             tokens, shares = (each.to("cpu", non_blocking=True) for each in likeliest)
         choices = self._choices(logits, active, trees)
-        predictions: list[dict[int, Prediction]] = [{} for _ in trees]
-        if top_k:
-            for b, tree in enumerate(trees):
-                predicted = map(Prediction, tokens[b].tolist(), shares[b].tolist())
-                predictions[b] = dict(zip(tree.wanted, predicted, strict=False))  # less padding
-        return choices, predictions
+        if not top_k:
+            return choices, [{} for _ in trees]
+        wanted = [tree.wanted for tree in trees]
+        return choices, list(map(Predictions, wanted, tokens.numpy(), shares.numpy()))
 
     def _choices(
         self, logits: Tensor, active: list[Generation], trees: list[Tree]

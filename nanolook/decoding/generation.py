@@ -67,6 +67,9 @@ class Sampler:
         self.key = digest(settings.seed, text, repeat)
         self.seen: Tensor | None = None  # [V], for the first `counted` tokens of the text
         self.counted = 0
+        self._noises: dict[int, Tensor] = {}  # [V] by position: a drafter may ask before the draw
+        self._on_host: dict[int, np.ndarray] = {}
+        self._like = torch.empty(0, 0)  # the logits' width and device
 
     def choose(self, logits: Tensor, paths: Sequence[list[int]]) -> Tensor:
         """A token for each row of logits [R, V]. Row r follows the text and then `paths[r]`."""
@@ -84,10 +87,28 @@ class Sampler:
         return best.indices.where(best.values.isfinite(), _NO_TOKEN)
 
     def noise(self, depth: int, logits: Tensor) -> Tensor:
-        generator = torch.Generator(logits.device)
-        generator.manual_seed(digest(self.key, len(self.text) + depth))
-        uniform = torch.rand(logits.shape[1], generator=generator, device=logits.device)
-        return uniform.clamp_(min=MIN_UNIFORM).log_().neg_().log_().neg_()
+        position = len(self.text) + depth
+        if position not in self._noises:
+            self._like = logits.new_empty(0, logits.shape[1])
+            self._noises = {at: each for at, each in self._noises.items() if at >= len(self.text)}
+            generator = torch.Generator(logits.device)
+            generator.manual_seed(digest(self.key, position))
+            uniform = torch.rand(logits.shape[1], generator=generator, device=logits.device)
+            self._noises[position] = uniform.clamp_(min=MIN_UNIFORM).log_().neg_().log_().neg_()
+        return self._noises[position]
+
+    def upcoming_noise(self, count: int) -> list[np.ndarray]:
+        """What the next few draws will add to their logits. Ask once a step, after a first draw.
+        From a GPU it gives only what the last call sent for, so that nothing waits.
+        """
+        positions = range(len(self.text), len(self.text) + count)
+        arrived = self._on_host
+        self._on_host = {}
+        for depth, position in enumerate(positions):
+            if (noise := arrived.get(position)) is None:
+                noise = self.noise(depth, self._like).to("cpu", torch.float32, True).numpy()
+            self._on_host[position] = noise
+        return [self._on_host[at] for at in positions if self._like.is_cpu or at in arrived]
 
     def process(self, logits: Tensor, paths: Sequence[list[int]]) -> Tensor:
         settings = self.settings

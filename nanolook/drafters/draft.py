@@ -1,8 +1,16 @@
 """A step is a tree of tokens hung on the cached prefix, and a drafter is whatever grows it."""
 
 import copy
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import UserDict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from nanolook.decoding.decode import Decoder
+    from nanolook.decoding.generation import Generation
 
 MAX_ROWS = 1024
 
@@ -12,6 +20,28 @@ class Prediction(NamedTuple):
 
     tokens: list[int]
     shares: list[float]  # of the probability that these few tokens have between them
+
+
+class Predictions(UserDict[int, Prediction]):
+    """Each wanted row's. Nothing is made of the arrays [wanted, K] until a row is looked up."""
+
+    def __init__(self, rows: list[int], tokens: np.ndarray, shares: np.ndarray) -> None:
+        self.rows = rows
+        self.tokens = tokens
+        self.shares = shares
+
+    @cached_property
+    def data(self) -> dict[int, Prediction]:  # type: ignore[override]
+        predicted = map(Prediction, self.tokens.tolist(), self.shares.tolist())
+        return dict(zip(self.rows, predicted, strict=False))  # less padding
+
+    @staticmethod
+    def arrays(predicted: Mapping[int, Prediction]) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and shares of these, or of a plain dictionary."""
+        if isinstance(predicted, Predictions):
+            return predicted.tokens, predicted.shares
+        tokens, shares = zip(*(predicted[row] for row in sorted(predicted)), strict=True)
+        return np.array(tokens), np.array(shares)
 
 
 class Tree:
@@ -34,6 +64,19 @@ class Tree:
         for parent, token in enumerate(tokens[1:]):
             tree.scratch(parent, token)
         tree.wanted = list(range(len(tokens) - wanted, len(tokens)))
+        return tree
+
+    @classmethod
+    def of(cls, tokens: list[int], parents: list[int], max_depth: int = MAX_ROWS) -> "Tree":
+        """One whose rows are all candidates. Siblings must differ, and none may be too deep."""
+        tree = cls(tokens[0], max_depth)
+        tree.tokens = tokens
+        tree.parents = parents
+        tree.wanted = list(range(len(tokens)))
+        for row, parent in enumerate(parents[1:], 1):
+            tree.depths.append(tree.depths[parent] + 1)
+            tree.candidates[parent][tokens[row]] = row
+            tree.candidates[row] = {}
         return tree
 
     def __len__(self) -> int:
@@ -106,6 +149,9 @@ class Tree:
 class Guesser:
     """Guesses for one sequence. `text` is its prompt and output so far, and must not be changed."""
 
+    def on_generation(self, decoder: "Decoder", generation: "Generation") -> None:
+        """Before `start`, for a guesser that needs the model, the sampler or the last length."""
+
     def start(self, text: list[int]) -> None:
         """Before the first step: makes this sequence's own state."""
 
@@ -115,7 +161,7 @@ class Guesser:
     def propose(self, text: list[int], max_depth: int) -> Tree:
         return Tree(text[-1], max_depth)
 
-    def observe(self, text: list[int], tree: Tree, predicted: dict[int, Prediction]) -> None:
+    def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
         """After a step. `text` now ends with the tokens that it emitted."""
 
 
@@ -146,3 +192,6 @@ class Drafter(Guesser):
 
     def timed(self, seconds: float, emitted: int) -> None:
         """What the batch's last step took and gave, drafting included."""
+
+    def on_setup(self, seconds: float) -> None:
+        """What a new shape of step has just cost, once. `timed` leaves that out."""

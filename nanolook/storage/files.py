@@ -79,10 +79,12 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which takes the place of `path` only once it is whole."""
+def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
+    """Yields a scratch path, which takes the place of `path` only once it is whole.
+    If the file is `shared`, other processes may be writing it too, and the last one wins.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
+    partial = path.with_name(path.name + f".{os.getpid()}" * shared + ".partial")
     try:
         yield partial
         sync(partial)

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -104,6 +105,15 @@ class Tokenizer:
         wanted = self.settings.get("add_bos_token", self.add_bos) and bos is not None
         return [bos, *ids] if wanted and bos is not None and ids[:1] != [bos] else ids
 
+    def spellings(self) -> dict[str, int]:
+        """Every token's id."""
+        raise NotImplementedError
+
+    @property
+    def vocabulary_fingerprint(self) -> str:
+        """Equal for tokenizers whose ids mean the same, however their files were saved."""
+        return hashlib.sha256(json.dumps(self.spellings(), sort_keys=True).encode()).hexdigest()
+
     def require_fits(self, vocab_size: int) -> None:
         require(
             self.size <= vocab_size,
@@ -148,6 +158,9 @@ class JsonTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids))
+
+    def spellings(self) -> dict[str, int]:
+        return self.backend.get_vocab()
 
 
 class PieceTokenizer(Tokenizer):
@@ -194,6 +207,9 @@ class PieceTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([i for i in ids if i < self.pieces and i not in self.silent])
+
+    def spellings(self) -> dict[str, int]:
+        return {self.backend.id_to_piece(i): i for i in range(self.pieces)} | self.special
 
 
 class TextStream:
