@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Protocol
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from nanolook.config import ModelConfig
@@ -99,6 +100,10 @@ class KVCache:
             for i, pair in zip(producers, self.storage[ring], strict=True):
                 self.kv[i] = pair[0], pair[1]
 
+    @cached_property
+    def _bytes(self) -> list[ndarray]:
+        return [each.view(torch.uint8).numpy() for each in self.storage.values()]
+
     @classmethod
     def empty(cls, config: ModelConfig) -> "KVCache":
         """Holds no sequence, and takes no memory."""
@@ -112,7 +117,12 @@ class KVCache:
             for depth, row in enumerate(path)
             if row != depth  # a chain is already in place
         ]
-        if moves:
+        if moves and self.device.type == "cpu" and not self.wrapping:  # numpy is five times as fast
+            for stored in self._bytes:
+                copies = [stored[:, :, b, :, staged].copy() for b, staged, _ in moves]
+                for (b, _, place), moved in zip(moves, copies, strict=True):
+                    stored[:, :, b, :, place] = moved
+        elif moves:
             sequence, staged, final = torch.tensor(moves).to(self.device, non_blocking=True).T
             for ring, stored in self.storage.items():
                 rows = stored[:, :, sequence, :, ring.slot(staged)]

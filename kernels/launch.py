@@ -38,6 +38,11 @@ def describe(tensor: Tensor | None, address: int | None = None) -> bytes:
     return TENSOR.pack(address, DTYPES[tensor.dtype], *sizes, *(0,) * missing, *tensor.stride())
 
 
+def address_of(array: Any) -> int:
+    """Of a dense numpy array. It is far quicker than `array.ctypes`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+
+
 @cache
 def _address(library: Any, kernel: str) -> int | None:
     return ctypes.cast(library[kernel], ctypes.c_void_p).value

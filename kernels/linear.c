@@ -20,8 +20,7 @@ INLINE bool in_pairs(long dtype) { return HAS_PAIR_PRODUCTS && dtype == BFLOAT16
 INLINE long chunk_floats(long dtype) { return in_pairs(dtype) ? CHUNK / 2 : CHUNK; }
 
 // With few rows, a tile takes several panels. Memory delivers several runs faster than one.
-// Where rows make several tiles, each has at least TILE / 2, and so takes one panel as they do.
-INLINE int panels_for(long rows) { return rows == 1 ? STREAMS : 2 * rows < TILE ? 2 : 1; }
+INLINE int panels_for(long rows) { return rows == 1 ? STREAMS : 2 * rows <= TILE ? 2 : 1; }
 
 // From the weights of two inputs, those of one input for one half of the panel.
 INLINE Floats widen(long dtype, const char *two_inputs, int input, int half) {
@@ -83,8 +82,7 @@ INLINE void add_pair(Floats (*sums)[2], const char *weights, const float *x, lon
     }
 }
 
-INLINE void multiply(Tile *tile, const long dtype, const int rows) {
-    const int panels = panels_for(rows);
+INLINE void multiply(Tile *tile, const long dtype, const int rows, const int panels) {
     const long pair_bytes = 2 * PANEL * bytes_of(dtype);
     const long pair_floats = in_pairs(dtype) ? 1 : 2;
     const long ahead = tile->ahead;
@@ -108,14 +106,16 @@ INLINE void multiply(Tile *tile, const long dtype, const int rows) {
     }
 }
 
-// One copy of `multiply` for each dtype and number of rows.
-static void multiply_any(Tile *tile, long dtype, long rows) {
-#define ROWS(n)                                             \
-    if (rows == n && n <= TILE) {                           \
-        if (dtype == FLOAT32) multiply(tile, FLOAT32, n);   \
-        if (dtype == BFLOAT16) multiply(tile, BFLOAT16, n); \
-        if (dtype == FLOAT16) multiply(tile, FLOAT16, n);   \
+// One copy of `multiply` for each dtype and shape of tile.
+static void multiply_any(Tile *tile, long dtype, long rows, long panels) {
+#define SHAPE(n, p)                                            \
+    if (rows == n && panels == p && n <= TILE) {               \
+        if (dtype == FLOAT32) multiply(tile, FLOAT32, n, p);   \
+        if (dtype == BFLOAT16) multiply(tile, BFLOAT16, n, p); \
+        if (dtype == FLOAT16) multiply(tile, FLOAT16, n, p);   \
     }
+#define ROWS(n) SHAPE(n, panels_for(n))
+    SHAPE(TILE / 2, 1)  // the least of several tiles, which all take one panel
     ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
     ROWS(7) ROWS(8) ROWS(9) ROWS(10) ROWS(11) ROWS(12)
 }
@@ -153,7 +153,7 @@ void linear(Worker *worker, const Tensor *const *tensors, const double *numbers)
             tile.x = mine;
             // Later tiles find this panel in the cache, so they ask for the next one.
             tile.ahead = t ? panel_bytes : AHEAD / panels;
-            multiply_any(&tile, dtype, height);
+            multiply_any(&tile, dtype, height, panels);
             for (long p = 0; p < panels; p++) {
                 for (long half = 0; half < 2; half++) {
                     long column = (group + p * groups) * PANEL + half * LANES;

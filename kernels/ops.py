@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from numpy import ndarray
 from torch import Tensor
 
 from nanolook.errors import notice_once, require
@@ -31,6 +32,7 @@ from nanolook.kernels import (
     top_k,
 )
 from nanolook.kernels.causal import causal_attention
+from nanolook.kernels.launch import suits
 from nanolook.kernels.mask import Mask, TextMask, TreeMask
 
 TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy"})
@@ -50,7 +52,8 @@ FINGERPRINTS = {
     "head_loss": "638d8742",
     "pick": "196b8cb9",
     "likeliest": "11864f67",
-    "tables": "e1272798",
+    "greedy": "53d09a68",
+    "tables": "a529fc4e",
 }
 
 
@@ -91,6 +94,10 @@ def _fingerprint(*definitions: Any) -> str:
     except (OSError, TypeError):  # put there at run time
         return "unknown"
     return hashlib.sha256(source.encode()).hexdigest()[:8]
+
+
+def matches(name: str, *definitions: Any) -> bool:
+    return _fingerprint(*definitions) == FINGERPRINTS[name]
 
 
 def _unedited(name: str, *definitions: Any) -> bool:
@@ -134,7 +141,7 @@ class Ops:
         self.head_loss: Callable[..., Tensor] = cross_entropy.head_loss
         self.record: Callable[..., None] = tables.record
         self.grow: Callable[..., tables.Growth] = tables.grow
-        self.learn: Callable[..., None] = tables.learn
+        self.absorb: Callable[..., None] = tables.absorb
 
         if "onednn" in fast:
             self.linear = linear.linear_onednn
@@ -157,13 +164,20 @@ class Ops:
             self.pick = copies.pick_c
         if "c" in fast and _unedited("likeliest", self.likeliest):
             self.likeliest = top_k.likeliest_c
-        if "tables" in fast and _unedited("tables", *tables.TWINS):
+        if "tables" in fast and _unedited("tables", tables):
             self.record = tables.record_c
             self.grow = tables.grow_c
-            self.learn = tables.learn_c
+            self.absorb = tables.absorb_c
         if fast & {"cross_entropy", "chunked_loss"} and _unedited("head_loss", self.head_loss):
             triton = "cross_entropy" in fast
             self.head_loss = partial(cross_entropy.head_loss_chunked, triton=triton)
+
+    def send_likeliest(self, logits: Tensor, k: int) -> tuple[ndarray, ndarray]:
+        """`likeliest`, on the host. From a GPU, they have arrived once it is next waited for."""
+        if self.likeliest is top_k.likeliest_c and suits(logits) and logits.is_contiguous():
+            return top_k.likeliest_arrays(logits, k)
+        tokens, shares = (each.to("cpu", non_blocking=True) for each in self.likeliest(logits, k))
+        return tokens.numpy(), shares.numpy()
 
     def attend(
         self, q: Tensor, keys: Tensor, values: Tensor, mask: Mask, q_sink: Tensor | None = None

@@ -4,9 +4,10 @@
 
 enum { CONTEXT = 8, WIDTH = 16, WAYS = 8, KEPT_WAYS = 6 };
 enum { TEXT, ROW, ACCEPTED, DRAFT };
-enum { MAX_COUNT = 1 << 20, LEASE = 4096, MAX_LEASES = 32 };
+enum { MAX_COUNT = 1 << 20, LEASE = 1024, MAX_LEASES = 32 };
 static const float MIN_SHARE = 0.003f;
 static const float MAX_SCORE = 30;
+static const float LEARNING_RATE = 0.02f;
 static const uint64_t MIXER = 0x9E3779B97F4A7C15;
 enum { MAX_SOURCES = 32, MAX_CANDIDATES = MAX_SOURCES * WIDTH };
 
@@ -112,7 +113,7 @@ void record(const View *view, int kind, int rows, int k, const Context *contexts
             }
             long seen = min(view->counts[entry].count + 1L, MAX_COUNT);
             long lease = place->source->kept * LEASE * min(seen - 1, MAX_LEASES);
-            view->counts[entry] = (Counts){seen, view->clock + 1 + lease};
+            view->counts[entry] = (Counts){seen, view->clock + lease};
             blend(view->tokens[entry], view->shares[entry], tokens + row * k, shares + row * k, k,
                   1.0f / min(seen, place->source->memory));
         }
@@ -221,32 +222,47 @@ int grow(const View *view, int rows, int max_depth, Context *contexts, int32_t *
     return count;
 }
 
-void learn(const View *view, int rows, const Context *contexts, const int64_t *tokens, float rate) {
+static void learn(const View *view, const Context context, int depth, int64_t token) {
     Expectation expected;
-    for (int depth = 0; depth < rows; depth++) {
-        expect(&expected, view, contexts[depth], depth);
-        Weights *weights = expected.weights;
-        float *steps = expected.chances;  // each candidate's error, times the rate
-        float none = 0;
-        for (int i = 0; i < expected.count; i++) {
-            steps[i] = rate * ((expected.tokens[i] == tokens[depth]) - expected.chances[i]);
-            none -= steps[i];
-            weights[view->source_count][0][0] += steps[i] * noise_of(view, depth, expected.tokens[i]);
+    expect(&expected, view, context, depth);
+    Weights *weights = expected.weights;
+    float *last = weights[view->source_count][0];
+    float *steps = expected.chances;  // each candidate's error, times the rate
+    float none = 0;
+    for (int i = 0; i < expected.count; i++) {
+        steps[i] = LEARNING_RATE * ((expected.tokens[i] == token) - expected.chances[i]);
+        none -= steps[i];
+        last[0] += steps[i] * noise_of(view, depth, expected.tokens[i]);
+    }
+    last[2] += none;
+    for (int s = 0; s < view->source_count; s++) {
+        long entry = expected.places[s].entry;
+        if (entry < 0) continue;
+        float step[3] = {0, 0, none};
+        for (int j = 0; j < WIDTH; j++) {
+            if (expected.candidates[s][j] < 0) continue;
+            step[0] += steps[expected.candidates[s][j]];
+            step[1] += steps[expected.candidates[s][j]] * sqrtf(view->shares[entry][j]);
         }
-        weights[view->source_count][0][2] += none;
-        for (int s = 0; s < view->source_count; s++) {
-            long entry = expected.places[s].entry;
-            if (entry < 0) continue;
-            float step[3] = {0, 0, none};
-            for (int j = 0; j < WIDTH; j++) {
-                if (expected.candidates[s][j] < 0) continue;
-                step[0] += steps[expected.candidates[s][j]];
-                step[1] += steps[expected.candidates[s][j]] * sqrtf(view->shares[entry][j]);
-            }
-            for (int i = 0; i < 3; i++) {
-                weights[s][0][i] += step[i];
-                weights[s][1][i] += step[i] * sureness(view, entry);
-            }
+        for (int i = 0; i < 3; i++) {
+            weights[s][0][i] += step[i];
+            weights[s][1][i] += step[i] * sureness(view, entry);
         }
+    }
+}
+
+// `path` holds `depths` rows, and then the token that followed each.
+void absorb(const View *view, int rows, int k, const Context *contexts, const int64_t *tokens,
+            const float *shares, int depths, const int64_t *path) {
+    const int64_t *new = path + depths;
+    const float CERTAIN = 1;
+    for (int depth = 0; depth < depths; depth++) learn(view, contexts[path[depth]], depth, new[depth]);
+    for (int depth = 0; depth < depths; depth++) {
+        long row = path[depth];
+        record(view, TEXT, 1, 1, contexts + row, new + depth, &CERTAIN);
+        record(view, ACCEPTED, 1, k, contexts + row, tokens + row * k, shares + row * k);
+    }
+    for (long row = rows - 1; row >= 0; row--) {
+        record(view, ROW, 1, k, contexts + row, tokens + row * k, shares + row * k);
     }
 }

@@ -1,6 +1,6 @@
 """The arrays behind `auto`: what followed each context, and the tree that this suggests.
 
-`record`, `grow` and `learn` are the twins of tables.c. They run on the host, whatever the device.
+`record`, `grow` and `absorb` are the twins of tables.c. They run on the host, whatever the device.
 drafters/evidence.py says which contexts are kept, and drafters/adaptive.py when these are called.
 
 Shapes: S sources, R rows, K predicted tokens, V vocabulary.
@@ -17,6 +17,7 @@ import numpy as np
 from numpy import ndarray
 
 from nanolook.kernels import build
+from nanolook.kernels.launch import address_of
 
 # As in tables.c.
 CONTEXT = 8  # tokens, newest last
@@ -26,9 +27,10 @@ KEPT_WAYS = 6  # those that outlive a sequence, so that a long prompt cannot pus
 TEXT, ROW, ACCEPTED, DRAFT = range(4)  # what a source is written from
 MIN_SHARE = 0.003
 MAX_COUNT = 1 << 20
-LEASE = 4096  # writes; a kept entry counts as this much newer each time that it is seen again
+LEASE = 1024  # steps; a kept entry counts as this much newer each time that it is seen again
 MAX_LEASES = 32
 MAX_SCORE = 30.0
+LEARNING_RATE = 0.02
 MAX_SOURCES = 32
 MIXER = 0x9E3779B97F4A7C15  # 2^64 over the golden ratio
 
@@ -47,7 +49,7 @@ class Tables:
     counts: ndarray  # [buckets, WAYS, 2] uint32: how often it was written, and when
     tokens: ndarray  # [buckets, WAYS, WIDTH] int32
     shares: ndarray  # [buckets, WAYS, WIDTH] float32; 0 is free
-    clock: int = 0
+    clock: int = 1  # in steps; the drafter moves it on
 
 
 class View(NamedTuple):
@@ -98,10 +100,9 @@ def record(view: View, kind: int, contexts: ndarray, tokens: ndarray, shares: nd
                 tables.counts[bucket, way] = 0
             entry = bucket, way
             count = min(int(tables.counts[bucket, way, 0]) + 1, MAX_COUNT)
-            written = tables.clock + 1 + kept * LEASE * min(count - 1, MAX_LEASES)
+            written = tables.clock + kept * LEASE * min(count - 1, MAX_LEASES)
             tables.counts[entry] = count, written % 2**32
             _blend(tables.tokens[entry], tables.shares[entry], seen, 1 / min(count, memory))
-    tables.clock += 1
 
 
 def _blend(tokens: ndarray, shares: ndarray, seen: list[Any], rate: float) -> None:
@@ -180,20 +181,26 @@ def grow(view: View, context: list[int], rows: int, max_depth: int) -> Growth:
     return Growth(np.array(contexts, np.int32), parents, depths, chances)
 
 
-def learn(view: View, contexts: ndarray, tokens: ndarray, rate: float) -> None:
-    """For each row of an accepted path, a gradient step on the log-chance of the next token."""
-    for depth, (context, token) in enumerate(zip(contexts.tolist(), tokens.flat, strict=True)):
-        expected = expect(view, context, depth)
-        errors = (expected.tokens == token) - expected.chances
-        errors = np.append(errors, -errors.sum())
-        view.weights[expected.drafted] += rate * np.tensordot(errors, expected.features, 1)
+def _learn(view: View, context: list[int], depth: int, token: int) -> None:
+    """A gradient step on the log-chance of the token that followed."""
+    expected = expect(view, context, depth)
+    errors = (expected.tokens == token) - expected.chances
+    errors = np.append(errors, -errors.sum())
+    view.weights[expected.drafted] += LEARNING_RATE * np.tensordot(errors, expected.features, 1)
 
 
-TWINS = _locate, record, _blend, expect, grow, learn
-
-
-def _address(array: ndarray) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # far quicker than `array.ctypes`
+def absorb(
+    view: View, contexts: ndarray, tokens: ndarray, shares: ndarray, path: list[int], new: list[int]
+) -> None:
+    """All that a step taught: the predictions [R, K] at its rows, and the `new` token that
+    followed each row of the accepted `path`.
+    """
+    for depth, row in enumerate(path):
+        _learn(view, contexts[row].tolist(), depth, new[depth])
+    for row, token in zip(path, new, strict=True):
+        record(view, TEXT, contexts[[row]], np.array([[token]]), np.ones((1, 1)))
+        record(view, ACCEPTED, contexts[[row]], tokens[[row]], shares[[row]])
+    record(view, ROW, contexts[::-1], tokens[::-1], shares[::-1])  # the likeliest count most
 
 
 def _describe(view: View) -> bytes:
@@ -201,17 +208,25 @@ def _describe(view: View) -> bytes:
     tables = view.tables
     arrays = tables.sources, tables.keys, tables.counts, tables.tokens, tables.shares, view.weights
     sizes = len(tables.sources), len(tables.keys), view.vocabulary, len(view.noise)
-    noise = struct.pack(f"{len(view.noise)}P", *map(_address, view.noise))
+    noise = struct.pack(f"{len(view.noise)}P", *map(address_of, view.noise))
     numbers = *sizes, view.owner, tables.clock, view.temperature
-    return _VIEW.pack(*map(_address, arrays), *numbers) + noise
+    return _VIEW.pack(*map(address_of, arrays), *numbers) + noise
+
+
+def _predictions(contexts: ndarray, tokens: ndarray, shares: ndarray) -> tuple[object, ...]:
+    if not (len(contexts) == len(tokens) and tokens.shape == shares.shape):
+        raise ValueError("each context needs one row of tokens, and one of shares")
+    arrays = (
+        np.asarray(contexts, np.int32),
+        np.asarray(tokens, np.int64),
+        np.asarray(shares, np.float32),
+    )
+    return *tokens.shape, *map(ndarray.tobytes, arrays)
 
 
 def record_c(view: View, kind: int, contexts: ndarray, tokens: ndarray, shares: ndarray) -> None:
     library: Any = build.library()
-    seen = tokens.astype(np.int64, copy=False), shares.astype(np.float32, copy=False)
-    arrays = map(ndarray.tobytes, (contexts, *seen))
-    library.record(_describe(view), kind, *tokens.shape, *arrays)
-    view.tables.clock += 1
+    library.record(_describe(view), kind, *_predictions(contexts, tokens, shares))
 
 
 def grow_c(view: View, context: list[int], rows: int, max_depth: int) -> Growth:
@@ -221,13 +236,15 @@ def grow_c(view: View, context: list[int], rows: int, max_depth: int) -> Growth:
     parents = (ctypes.c_int32 * rows)()
     depths = (ctypes.c_int32 * rows)()
     chances = (ctypes.c_float * rows)()
-    start = ctypes.c_void_p(_address(contexts))
+    start = ctypes.c_void_p(address_of(contexts))
     max_depth = min(max_depth, rows)
     rows = library.grow(_describe(view), rows, max_depth, start, parents, depths, chances)
     return Growth(contexts[:rows], parents[:rows], depths[:rows], chances[:rows])
 
 
-def learn_c(view: View, contexts: ndarray, tokens: ndarray, rate: float) -> None:
+def absorb_c(
+    view: View, contexts: ndarray, tokens: ndarray, shares: ndarray, path: list[int], new: list[int]
+) -> None:
     library: Any = build.library()
-    arrays = contexts.tobytes(), tokens.astype(np.int64, copy=False).tobytes()
-    library.learn(_describe(view), len(contexts), *arrays, ctypes.c_float(rate))
+    steps = struct.pack(f"{2 * len(path)}q", *path, *new)
+    library.absorb(_describe(view), *_predictions(contexts, tokens, shares), len(path), steps)

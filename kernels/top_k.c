@@ -6,10 +6,10 @@ enum { SCAN = 8 * LANES };  // logits that one test can pass over
 // As in PyTorch, NaN beats every number. Among equals, the lowest token wins.
 INLINE bool beats(float a, float b) { return a > b || (isnan(a) && !isnan(b)); }
 
-INLINE bool any_above(const float *logits, float bar) {
-    Ints above = {0};
-    UNROLL for (int i = 0; i < SCAN; i += LANES) above |= ~(load(logits + i, LANES) <= bar);
-    return any(above);
+INLINE bool any_above(const float *logits, int count, float bar) {
+    Ints below = ~(Ints){0};
+    UNROLL for (int i = 0; i < count; i += LANES) below &= load(logits + i, LANES) <= bar;
+    return any(~below);
 }
 
 void top_k(Worker *worker, const Tensor *const *tensors, const double *numbers) {
@@ -23,8 +23,12 @@ void top_k(Worker *worker, const Tensor *const *tensors, const double *numbers) 
         for (long start = 0; start < vocabulary; start += SCAN) {
             long stop = min(start + SCAN, vocabulary);
             bool has_bar = start >= k && stop - start == SCAN;
-            if (has_bar && !any_above(logits + start, best[k - 1])) continue;
+            if (has_bar && !any_above(logits + start, SCAN, best[k - 1])) continue;
             for (long token = start; token < stop; token++) {
+                if (has_bar && token % LANES == 0 && !any_above(logits + token, LANES, best[k - 1])) {
+                    token += LANES - 1;
+                    continue;
+                }
                 if (token >= k && !beats(logits[token], best[k - 1])) continue;
                 long place = min(token, k - 1);
                 for (; place > 0 && beats(logits[token], best[place - 1]); place--) {

@@ -1,10 +1,13 @@
 """The likeliest few tokens of each row, which drafters learn from."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from nanolook.kernels import launch
 from nanolook.kernels.launch import run_kernel, stands_in_for, suits
 
 BLOCK = 128  # tokens
@@ -33,4 +36,21 @@ def likeliest_c(logits: Tensor, k: int) -> Any:
     shares = logits.new_empty(*logits.shape[:-1], min(k, logits.shape[-1]))
     tokens = torch.empty_like(shares, dtype=torch.int64)
     run_kernel("top_k", [tokens, shares], [logits.contiguous()])
+    return tokens, shares
+
+
+def likeliest_arrays(logits: Tensor, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """`likeliest_c` of dense logits, with no PyTorch operator. Once a step has swept their code
+    out of the chip's cache, each of those takes longer than this kernel does.
+    """
+    *rows, vocabulary = logits.shape
+    k = min(k, vocabulary)
+    tokens = np.empty((*rows, k), np.int64)
+    shares = np.empty((*rows, k), np.float32)
+    matrices = (launch.address_of(tokens), k), (launch.address_of(shares), k)
+    table = [
+        launch.TENSOR.pack(address, 0, 1, 1, math.prod(rows), width, 0, 0, width, 1)
+        for address, width in (*matrices, (logits.data_ptr(), vocabulary))
+    ]
+    launch.run(launch.encode("top_k", range(3), (), waits=False), b"".join(table))
     return tokens, shares

@@ -80,9 +80,15 @@ INLINE Floats where(Ints mask, Floats yes, Floats no) {
 }
 
 INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps((__m256)mask);
+#else
     int32_t found = 0;
     for (int lane = 0; lane < LANES; lane++) found |= mask[lane];
     return found;
+#endif
 }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
@@ -122,7 +128,16 @@ INLINE void scale_add_both(Floats *sums, Floats low, Floats high, const float *b
 
 // A pair of bfloat16s shares a lane. Each is the upper half of the float that it stands for.
 INLINE Floats first_of(Words pairs) { return (Floats)(pairs << 16); }
-INLINE Floats second_of(Words pairs) { return (Floats)(pairs & 0xffff0000); }
+INLINE Floats second_of(Words pairs) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // The mask stays in memory. In a register it would leave a full tile none to spare.
+    static const uint32_t UPPER[LANES] = {[0 ... LANES - 1] = 0xffff0000};
+    __asm__("vpand %1, %0, %0" : "+x"(pairs) : "m"(UPPER));
+    return (Floats)pairs;
+#else
+    return (Floats)(pairs & 0xffff0000);
+#endif
+}
 
 #if defined(__AVX512BF16__)
 enum { HAS_PAIR_PRODUCTS = true };

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -376,27 +377,37 @@ class Decoder:
         self, logits: Tensor, active: list[Generation], trees: list[Tree]
     ) -> tuple[list[Callable[[int], int]], Sequence[Mapping[int, Prediction]]]:
         """For each sequence: its next token after any candidate row, and what was predicted."""
-        top_k = self.drafter.top_k
-        if top_k:  # on their way to the host while the tokens are drawn
-            likeliest = self.model.ops.likeliest(logits, top_k)
-            tokens, shares = (each.to("cpu", non_blocking=True) for each in likeliest)
-        choices = self._choices(logits, active, trees)
-        if not top_k:
-            return choices, [{} for _ in trees]
-        wanted = [tree.wanted for tree in trees]
-        return choices, list(map(Predictions, wanted, tokens.numpy(), shares.numpy()))
+        predictions: list[Any] = [{} for _ in trees]
+        if top_k := self.drafter.top_k:  # on their way to the host while the tokens are drawn
+            likeliest = self.model.ops.send_likeliest(logits, top_k)
+            predictions = list(map(Predictions, [tree.wanted for tree in trees], *likeliest))
+        if logits.is_cuda or self.runner.static:
+            return _draw_all(logits, active, trees), predictions
+        sequences = enumerate(zip(active, trees, predictions, strict=True))
+        return [partial(_draw, logits, b, *sequence) for b, sequence in sequences], predictions
 
-    def _choices(
-        self, logits: Tensor, active: list[Generation], trees: list[Tree]
-    ) -> list[Callable[[int], int]]:
-        sequences = list(zip(active, trees, logits, strict=True))
-        if not (logits.is_cuda or self.runner.static):  # draw only where the walk goes
-            return [partial(each.draw_one, tree, own) for each, tree, own in sequences]
-        # Draw after every candidate now, so that the step waits for the device once.
-        drawn = [each.draw(tree, own, list(tree.candidates)) for each, tree, own in sequences]
-        tokens = iter(torch.cat(drawn).tolist())
-        tables = [{row: next(tokens) for row in tree.candidates} for tree in trees]
-        return [table.__getitem__ for table in tables]
+
+def _draw(
+    logits: Tensor, b: int, generation: Generation, tree: Tree, predicted: object, row: int
+) -> int:
+    """Only where the walk goes. A greedy choice is at hand, if it is a clear one."""
+    if generation.sampler.takes_likeliest and isinstance(predicted, Predictions):
+        place = tree.wanted.index(row)
+        first, *others = predicted.shares[place].tolist()
+        if others and first > others[0]:
+            return predicted.tokens.item(place, 0)
+    return generation.draw_one(tree, logits[b], row)
+
+
+def _draw_all(
+    logits: Tensor, active: list[Generation], trees: list[Tree]
+) -> list[Callable[[int], int]]:
+    """After every candidate at once, so that a step waits for the device once."""
+    sequences = zip(active, trees, logits, strict=True)
+    drawn = [each.draw(tree, own, list(tree.candidates)) for each, tree, own in sequences]
+    tokens = iter(torch.cat(drawn).tolist())
+    tables = [{row: next(tokens) for row in tree.candidates} for tree in trees]
+    return [table.__getitem__ for table in tables]
 
 
 def walk(tree: Tree, choose: Callable[[int], int]) -> tuple[list[int], list[int]]:

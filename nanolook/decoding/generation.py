@@ -16,6 +16,7 @@ from torch import Tensor
 from nanolook.config import at_least
 from nanolook.drafters.draft import Tree
 from nanolook.errors import UserError, require
+from nanolook.kernels.ops import matches
 from nanolook.text.tokenizer import TextStream
 
 if TYPE_CHECKING:
@@ -67,6 +68,11 @@ class Sampler:
         self.key = digest(settings.seed, text, repeat)
         self.seen: Tensor | None = None  # [V], for the first `counted` tokens of the text
         self.counted = 0
+        # The drafter's top token then stands in for `choose`, unless that or `process` is edited.
+        untouched = not settings.temperature and settings.repetition_penalty == 1
+        self.takes_likeliest = untouched and matches(
+            "greedy", type(self).choose, type(self).process
+        )
         self._noises: dict[int, Tensor] = {}  # [V] by position: a drafter may ask before the draw
         self._on_host: dict[int, np.ndarray] = {}
         self._like = torch.empty(0, 0)  # the logits' width and device

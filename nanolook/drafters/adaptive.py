@@ -17,7 +17,7 @@ from nanolook.drafters.evidence import Evidence
 from nanolook.drafters.pacing import FREE_ROWS, SIZES, Pacer, Shape
 from nanolook.errors import require
 from nanolook.kernels.ops import Ops
-from nanolook.kernels.tables import ACCEPTED, CONTEXT, ROW, TEXT, Growth, View
+from nanolook.kernels.tables import CONTEXT, ROW, TEXT, Growth, View
 
 if TYPE_CHECKING:
     from nanolook.decoding.decode import Decoder
@@ -27,7 +27,6 @@ TOP_K = 8
 LARGE = 32  # rows; trees of this size repay the logits of a whole prompt
 MAX_READ = 10_000  # tokens of a prompt, from its end; the tables hold no more
 HORIZON = 4  # positions whose noise is asked for; deeper rows gain next to nothing from it
-LEARNING_RATE = 0.02
 NO_TOKEN = -1  # stands before a text's start
 
 
@@ -80,11 +79,9 @@ class Adaptive(Drafter):
 
     def catch_up(self, text: list[int]) -> None:
         if count := min(len(text) - self.read, MAX_READ):
-            self._record_text(_contexts(text, count), np.array(text[-count:])[:, None])
+            tokens = np.array(text[-count:])[:, None]
+            self.ops.record(self.view, TEXT, _contexts(text, count), tokens, np.ones(tokens.shape))
         self.read = len(text)
-
-    def _record_text(self, contexts: np.ndarray, tokens: np.ndarray) -> None:
-        self.ops.record(self.view, TEXT, contexts, tokens, np.ones(tokens.shape, np.float32))
 
     def observe_prompt(self, text: list[int], predicted: list[Prediction]) -> None:
         if latest := predicted[-MAX_READ:]:
@@ -143,16 +140,10 @@ class Adaptive(Drafter):
         path = [0]
         for token in new[:-1]:
             path.append(tree.candidates[path[-1]][token])
-        tokens, shares = Predictions.arrays(predicted)  # [rows, K]
-        contexts = growth.contexts.take(path, 0)
-        emitted = np.array(new)[:, None]
-        self.ops.learn(self.view, contexts, emitted, LEARNING_RATE)
-        self._record_text(contexts, emitted)
-        self.ops.record(self.view, ACCEPTED, contexts, tokens.take(path, 0), shares.take(path, 0))
-        backwards = slice(len(tree.candidates) - 1, None, -1)  # so that the likeliest count most
-        self.ops.record(
-            self.view, ROW, growth.contexts[backwards], tokens[backwards], shares[backwards]
-        )
+        rows = len(tree.candidates)
+        tokens, shares = Predictions.arrays(predicted)  # [rows and padding, K]
+        self.ops.absorb(self.view, growth.contexts[:rows], tokens[:rows], shares[:rows], path, new)
+        self.view.tables.clock += 1
         self.observing_s = time.perf_counter() - started
 
     def timed(self, seconds: float, emitted: int) -> None:

@@ -10,10 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-SIZES = (1, 2, 3, 6, 12, 24, 48, 96)  # rows: whole tiles in linear.c, and shapes in graphs.py
+SIZES = (1, 2, 3, 5, 8, 12, 24, 48, 96)  # rows
 # Until they are timed: about how many rows cost as much as reading the weights, and a pass's share.
-FREE_ROWS = {"cpu": 8, "cuda": 64}
+FREE_ROWS = {"cpu": 7, "cuda": 64}
 PASS_COST = 0.7
+STEEPENING = 3.0  # how much faster cost may rise past the sizes that were timed
 MEMORY = 16  # timings of one shape
 DRIFT = 0.4  # the share of a surprise in a step's time that is put down to the machine
 MAX_SURPRISE = 2.0  # a step that takes longer than this many times its cost met another process
@@ -57,10 +58,12 @@ class Costs:
         assumed = self._assumed(shape)
         near = min(self.timed, key=lambda each: abs(math.log(self._assumed(each) / assumed)))
         ratio = assumed / self._assumed(near)
-        half = near._replace(rows=near.rows // 2)
-        if shape == near._replace(rows=2 * near.rows) and half in self.timed:
-            # Where doubling has cost little, it may do so again.
-            ratio = min(ratio, max(self.timed[near] / self.timed[half], 1.0) ** 3)
+        smaller = [s for s in self.timed if s.rows < near.rows and s.passes == near.passes]
+        if smaller and shape.rows > near.rows and shape.passes == near.passes:
+            # Where more rows have cost little, they may do so again.
+            below = max(smaller)
+            slope = math.log(self.timed[near] / self.timed[below], near.rows / below.rows)
+            ratio = min(ratio, (shape.rows / near.rows) ** max(STEEPENING * slope, 0.0))
         return self.timed[near] * ratio
 
     def record(self, shape: Shape, seconds: float) -> None:
