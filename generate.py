@@ -61,7 +61,7 @@ def parse(argv: list[str] | None) -> Namespace:
     add("--trim", type=int, metavar="K", help="lookahead: skip window attention in K last layers")
     add("--rows", type=int, help="auto: fix the tree at this many rows")
     add("--tables", type=output_file, metavar="FILE",
-        help="auto: start from what it learned before, and save it; it holds your text")  # fmt: skip
+        help="auto: start from these, and save them again; they hold your text")  # fmt: skip
     drafting.add_flags(add)
     add("--approximate", type=int, default=0, metavar="P",
         help="cyclic layouts: at most P passes a step; this CHANGES the output")  # fmt: skip

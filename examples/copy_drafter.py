@@ -1,4 +1,7 @@
-"""A new drafter, touching no other file: python -m examples.copy_drafter CKPT PROMPT"""
+"""A new drafter, touching no other file: python -m examples.copy_drafter CKPT PROMPT
+
+generate.py and `bench.py decode` take it as `--drafter examples.copy_drafter:CopyDrafter`.
+"""
 
 import sys
 

@@ -53,7 +53,7 @@ FINGERPRINTS = {
     "pick": "196b8cb9",
     "likeliest": "11864f67",
     "greedy": "53d09a68",
-    "tables": "a529fc4e",
+    "tables": "6b39ef66",
 }
 
 
@@ -140,7 +140,7 @@ class Ops:
         self.likeliest: Callable[..., tuple[Tensor, Tensor]] = top_k.likeliest
         self.head_loss: Callable[..., Tensor] = cross_entropy.head_loss
         self.record: Callable[..., None] = tables.record
-        self.grow: Callable[..., tables.Growth] = tables.grow
+        self.grow: Callable[..., tables.Guesses] = tables.grow
         self.absorb: Callable[..., None] = tables.absorb
 
         if "onednn" in fast:

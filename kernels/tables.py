@@ -63,7 +63,7 @@ class View(NamedTuple):
     temperature: float = 0.0
 
 
-class Growth(NamedTuple):
+class Guesses(NamedTuple):
     """A tree's possible rows, likeliest first, so that every prefix is a tree."""
 
     contexts: ndarray  # [R, CONTEXT] int32; each ends with its row's token
@@ -158,7 +158,7 @@ def expect(view: View, context: list[int], depth: int) -> _Expectation:
     return _Expectation(tokens, odds / (1 + odds.sum()), drafted, features)
 
 
-def grow(view: View, context: list[int], rows: int, max_depth: int) -> Growth:
+def grow(view: View, context: list[int], rows: int, max_depth: int) -> Guesses:
     """The likeliest tree of at most `rows` rows after a context."""
     contexts = [context]
     parents = [-1]
@@ -178,7 +178,7 @@ def grow(view: View, context: list[int], rows: int, max_depth: int) -> Growth:
         parents.append(parent)
         chances.append(-chance)
         depths.append(depths[parent] + 1)
-    return Growth(np.array(contexts, np.int32), parents, depths, chances)
+    return Guesses(np.array(contexts, np.int32), parents, depths, chances)
 
 
 def _learn(view: View, context: list[int], depth: int, token: int) -> None:
@@ -229,7 +229,7 @@ def record_c(view: View, kind: int, contexts: ndarray, tokens: ndarray, shares: 
     library.record(_describe(view), kind, *_predictions(contexts, tokens, shares))
 
 
-def grow_c(view: View, context: list[int], rows: int, max_depth: int) -> Growth:
+def grow_c(view: View, context: list[int], rows: int, max_depth: int) -> Guesses:
     library: Any = build.library()
     contexts = np.empty((rows, CONTEXT), np.int32)
     contexts[0] = context
@@ -239,7 +239,7 @@ def grow_c(view: View, context: list[int], rows: int, max_depth: int) -> Growth:
     start = ctypes.c_void_p(address_of(contexts))
     max_depth = min(max_depth, rows)
     rows = library.grow(_describe(view), rows, max_depth, start, parents, depths, chances)
-    return Growth(contexts[:rows], parents[:rows], depths[:rows], chances[:rows])
+    return Guesses(contexts[:rows], parents[:rows], depths[:rows], chances[:rows])
 
 
 def absorb_c(

@@ -6,7 +6,8 @@ import pytest
 from forks import SERVER, exit_code, start
 from helpers import TINY_RUN
 
-from nanolook import bench
+from nanolook import bench, generate
+from nanolook.benchmarks.decoding import DRAFTED, WARM
 from nanolook.benchmarks.race import loops
 
 
@@ -19,6 +20,21 @@ def tables(capsys, tmp_path):
         return json.loads((tmp_path / "out.json").read_text())["tables"]
 
     return call
+
+
+def test_decode_with_tables_a_draft_model_and_a_users_drafter(tables, trained, tmp_path, refusal):
+    file, own = tmp_path / "warm.tables", "examples.copy_drafter:CopyDrafter"
+    flags = "--ckpt", trained, "--max-new-tokens", 12, "--tables", file
+    assert "make it with generate.py" in refusal(bench, "decode", *flags, "--only", WARM)
+    generate.main([*map(str, flags), "--prompts", str(bench.PROMPTS), "--rows", "4"])
+    before = file.read_bytes()
+    names = ["plain", own, WARM, DRAFTED]
+    found = tables("decode", *flags, "--draft", trained, "--drafter", own, "--only", *names)
+    assert [(row["system"], row["same text"]) for row in found["all prompts"]] == [
+        (name, "12/12") for name in names
+    ]
+    _, _, empty, warm = tables("sweep", *flags, "--W", "--rows", 4)["sweep"]
+    assert warm["tokens/step"] > empty["tokens/step"] and file.read_bytes() == before
 
 
 def test_decode_beside_its_peers(tables, trained, tmp_path):

@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,6 +24,7 @@ from nanolook.config import ModelConfig
 from nanolook.decoding.decode import Decoder, Prefill
 from nanolook.decoding.generation import Sampler, Sampling
 from nanolook.decoding.tuning import tune
+from nanolook.drafters import evidence
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter, Tree
 from nanolook.kernels import (
@@ -36,6 +38,7 @@ from nanolook.kernels import (
     rope,
     store,
     swiglu,
+    tables,
     top_k,
 )
 from nanolook.kernels.mask import Ring, Rule, TreeMask
@@ -171,6 +174,48 @@ def check_indices_out_of_range(_):
             store.store_c(x, x, cache, cache, index)
         with pytest.raises(IndexError):
             copies.pick_c(cache[0], index)
+
+
+def check_top_k_as_arrays(_):
+    for vocabulary in (3, 70, 1000):
+        logits = torch.randn(2, 3, vocabulary)
+        close(
+            [*map(torch.tensor, top_k.likeliest_arrays(logits, 8))], [*top_k.likeliest(logits, 8)]
+        )
+
+
+def check_the_drafters_tables(_):
+    """Few buckets and more tokens than an entry holds, so that both kinds of eviction happen."""
+    draw, first = np.random.default_rng(0), evidence.Evidence()
+    arrays = first.tables.keys, first.tables.counts, first.tables.tokens, first.tables.shares
+    noise = list(draw.gumbel(size=(2, 38)).astype(np.float32))
+    ours, twin = (
+        tables.View(
+            tables.Tables(first.tables.sources, *(each[:7].copy() for each in arrays)),
+            *(3, first.weights.copy(), 38, noise, 0.8),
+        )
+        for _ in range(2)
+    )
+    for step in range(40):
+        context, rows = draw.integers(-1, 2, 8).tolist(), int(draw.integers(1, 12))
+        found = tables.grow_c(ours, context, rows, step % 5)
+        wanted = tables.grow(twin, context, rows, step % 5)
+        close(found.chances, wanted.chances)
+        assert (found.parents, found.depths) == (wanted.parents, wanted.depths)
+        assert (found.contexts == wanted.contexts).all()
+        tokens = np.array([draw.permutation(40)[:9] for _ in found.parents])
+        shares = draw.dirichlet([0.5] * 9, len(tokens)).astype(np.float32)
+        path = [0, 1][: len(tokens)]
+        seen = found.contexts, tokens, shares
+        tables.absorb_c(ours, *seen, path, [step % 3, 1][: len(path)])
+        tables.absorb(twin, *seen, path, [step % 3, 1][: len(path)])
+        if step % 4 == 0:
+            tables.record_c(ours, tables.DRAFT, *seen)
+            tables.record(twin, tables.DRAFT, *seen)
+        ours.tables.clock = twin.tables.clock = step + 2
+        close(ours.weights, twin.weights)
+        close(vars(ours.tables), vars(twin.tables))
+    assert ours.tables.keys.all() and (ours.weights[0] != first.weights[0]).any()
 
 
 CHECKS = [function for name, function in list(globals().items()) if name.startswith("check_")]

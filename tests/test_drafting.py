@@ -2,23 +2,29 @@
 
 import itertools
 import random
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from helpers import LAYOUTS, ROOT, Oracle, tiny_model
 
 from nanolook.decoding.approximate import warm_start
 from nanolook.decoding.decode import Decoder, Prefill, walk
-from nanolook.decoding.generation import Sampling
-from nanolook.drafters.adaptive import WIDTH, WINDOW_W, Adaptive
+from nanolook.decoding.generation import Sampler, Sampling
+from nanolook.decoding.tuning import tune
+from nanolook.drafters import evidence
+from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter, Prediction, Tree
 from nanolook.errors import UserError
 from nanolook.examples.copy_drafter import CopyDrafter
+from nanolook.kernels import tables
 
 
 def simulate(drafter, answer, cost):
     """Decodes a known text with no model. Returns the time that it took, and each tree's size."""
     text, seconds, sizes = answer[:20], 0.0, []
+    drafter.ops.use(frozenset({"tables"}))
     drafter.start(text)
     while len(text) < len(answer) - 50:
         (tree,) = drafter.propose_batch([drafter], [text], [40])
@@ -30,6 +36,13 @@ def simulate(drafter, answer, cost):
         seconds += cost(tree)
         sizes.append(len(tree))
     return seconds / (len(text) - 20), sizes
+
+
+def expected_after(drafter, *context):
+    """Each token's chance, to a new sequence."""
+    drafter.start([0])
+    found = tables.expect(drafter.view, [-1] * (tables.CONTEXT - len(context)) + [*context], 0)
+    return dict(zip(found.tokens.tolist(), found.chances.tolist(), strict=True))
 
 
 def phrases(length):
@@ -76,15 +89,42 @@ def test_it_rests_where_drafting_loses():
     assert simulate(cyclic, phrases(2000), lambda tree: tree.passes)[0] < 1.03
 
 
-def test_its_tables_and_its_trees_are_bounded():
+def test_it_finds_the_edge_of_a_stair():
+    draw = random.Random(0)
+    text = [token if draw.random() < 0.6 else draw.randrange(300) for token in phrases(1500)]
+    sizes = simulate(Adaptive(), text, lambda tree: 1 if len(tree) <= 12 else 3)[1]
+    assert Counter(sizes[-200:])[12] > 180
+
+
+def test_a_short_answer_is_drafted_from_its_first_step_and_in_few_shapes():
+    drafter = Adaptive()
+    drafter.on_setup(3.0)
+    sizes = simulate(drafter, phrases(130), lambda tree: 1 + len(tree) / 50)[1]
+    assert sizes[0] > 3 and sizes.count(1) <= 2 and len(set(sizes)) <= 4
+
+
+def test_a_slow_first_call_does_not_condemn_a_size():
+    seen = set()
+
+    def cost(tree):
+        first = len(tree) not in seen
+        seen.add(len(tree))
+        return 50 if first else 1 + len(tree) / 1000
+
+    assert min(simulate(Adaptive(), phrases(1500), cost)[1][-20:]) > 1
+
+
+def test_full_tables_keep_their_size_and_what_recurs(monkeypatch):
+    monkeypatch.setattr(evidence, "BUCKETS", 64)
     drafter = Adaptive(rows=8)
-    drafter.predictions.limit = 500
-    sizes = simulate(drafter, random.Random(0).choices(range(9999), k=19000), lambda tree: 1)[1]
-    assert max(sizes) == 8 and not drafter.expected
-    for name in ("model", "text"):
-        assert len(drafter.tables[name].entries) == drafter.tables[name].limit
-    assert max(len(shares) for _, shares in drafter.predictions.entries.values()) <= WIDTH
-    assert all(len(table.entries) <= table.limit for table in drafter.tables.values())
+    noise = random.Random(0).choices(range(100, 9999), k=3000)
+    sizes = simulate(drafter, [1, 2, 3, 4] * 60 + noise, lambda tree: 1)[1]
+    assert max(sizes) == 8
+    assert drafter.evidence.tables.keys.shape == (64, tables.WAYS)
+    assert drafter.evidence.tables.keys.all()
+    drafter.start(noise)  # nor can a long prompt push it out
+    after = expected_after(drafter, 1, 2)
+    assert max(after, key=after.get) == 3
 
 
 def test_large_trees_learn_from_the_prompts_own_logits():
@@ -94,8 +134,8 @@ def test_large_trees_learn_from_the_prompts_own_logits():
     for drafter in (small, large):
         decoder = Decoder(model, None, drafter, prefill=Prefill(chunk=4))
         assert decoder.generate([prompt], Sampling(1))[0].ids == expected[-1:]
-    assert not small.predictions.entries
-    learned = [large.predictions.entries[token,][1] for token in prompt]
+    assert not any(expected_after(small, token) for token in prompt)
+    learned = [expected_after(large, token) for token in prompt]
     assert [max(shares, key=shares.get) for shares in learned] == expected
 
 
@@ -156,17 +196,46 @@ def test_what_one_prompt_taught_serves_the_next_only_if_kept(keep):
     assert again < first / 2 if keep else again == first
 
 
-def test_autos_window_gets_idle_rows_and_its_grams_become_guesses():
-    drafter, text = Adaptive(rows=16), [*range(20)]
-    drafter.start(text)
-    (tree,) = drafter.propose_batch([drafter], [text], [9])
-    top = [row for row in tree.wanted if row not in tree.candidates]
-    assert len(top) == WINDOW_W
-    text.append(tree.tokens[top[0]])
-    predicted = {row: Prediction([777 if row in top else text[-1]], [1.0]) for row in tree.wanted}
-    drafter.observe(text, tree, predicted)
-    (tree,) = drafter.propose_batch([drafter], [text], [9])
-    assert 777 in tree.candidates[0]
+def test_knowing_the_noise_it_guesses_what_is_drawn(monkeypatch):
+    model = tune(tiny_model(num_hidden_layers=1, initializer_range=0.02))  # all are about as likely
+    settings = Sampling(250, temperature=1.0)
+    (plain,) = Decoder(model).generate([[1]], settings)
+    (knowing,) = Decoder(model, None, Adaptive(2)).generate([[1]], settings)
+    monkeypatch.setattr(Sampler, "upcoming_noise", lambda *_: [])
+    (blind,) = Decoder(model, None, Adaptive(2)).generate([[1]], settings)
+    assert knowing.ids == blind.ids == plain.ids
+    assert knowing.steps < 160 and blind.steps > 210  # with every guess right, 125
+
+
+def test_an_edited_sampler_chooses_in_every_mode(monkeypatch):
+    model, process = tune(tiny_model()), Sampler.process
+    assert Sampler(Sampling(), [1]).takes_likeliest  # or renew FINGERPRINTS["greedy"]
+    (before,) = Decoder(model).generate([[1]], Sampling(30))
+    banned = Counter(before.ids).most_common(1)[0][0]
+
+    def banning(self, logits, paths):
+        logits[:, banned] = -100
+        return process(self, logits, paths)
+
+    monkeypatch.setattr(Sampler, "process", banning)
+    (done,) = Decoder(model, None, Adaptive(4)).generate([[1]], Sampling(30))
+    assert banned not in done.ids
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_an_exact_tie_goes_as_in_plain_decoding(kernels):
+    model = tiny_model(vocab_size=40, tie_word_embeddings=False)
+    model.lm_head.weight.data = model.lm_head.weight.data[:4].repeat(10, 1)
+    (done,) = Decoder(tune(model, kernels), None, Adaptive(4)).generate([[1]], Sampling(30))
+    assert max(done.ids) < 4
+
+
+def test_tables_from_a_larger_vocabulary_suggest_no_token_outside_this_one():
+    drafter, settings = Adaptive(rows=8), Sampling(40, temperature=1.0)
+    Decoder(tune(tiny_model(vocab_size=5000)), None, drafter).generate([[1, 2, 3]], settings)
+    model = tune(tiny_model())
+    (done,) = Decoder(model, None, drafter).generate([[1, 2, 3]], settings)
+    assert done.ids == Decoder(model).generate([[1, 2, 3]], settings)[0].ids
 
 
 def test_auto_learns_how_far_to_trust_its_evidence():
@@ -174,17 +243,20 @@ def test_auto_learns_how_far_to_trust_its_evidence():
     simulate(drafter, noise, lambda tree: 1)
 
     def surest():
-        return sum(max(drafter.expect((token,), False)[0].values()) for token in range(50)) / 50
+        return np.mean([tables.expect(drafter.view, [t] * 8, 0).chances.max() for t in range(50)])
 
     learned = surest()
-    drafter.weights = Adaptive().weights  # the same tables, trusted as at the start
+    drafter.evidence.weights[:] = evidence.Evidence().weights  # trusted as at the start
     assert learned < surest() / 2  # in noise, no guess deserves to be sure
 
 
-def test_auto_learns_which_rows_keep_their_promise():
-    drafter = Adaptive(rows=8)
-    simulate(drafter, [*range(30)] * 20, lambda tree: 1)
-    assert drafter.trust.of(4) > 0.95 > Adaptive().trust.of(4)
+def test_auto_learns_whether_its_trees_keep_their_promise():
+    drafter, text = Adaptive(rows=8), [*range(30)] * 20
+    simulate(drafter, text, lambda tree: 1)
+    assert 0.95 < drafter.pacer.trust < 1.2
+    for _ in range(300):
+        drafter.timed(1.0, emitted=1)
+    assert drafter.pacer.trust < 0.2
 
 
 def test_each_sequence_has_the_guesser_that_its_drafter_made():

@@ -92,6 +92,27 @@ def test_a_subclass_that_uses_the_released_methods(layout, monkeypatch):
     torch.testing.assert_close(results(), wanted)
 
 
+def test_the_released_parts_of_auto():
+    from nanolook import drafting, evidence, pacing
+    from nanolook.draft import Prediction, Tree
+
+    table = evidence.Table(limit=1, memory=2)
+    for token in (4, 5):
+        table.add("key", {token: 1.0})
+    assert table.entries["key"] == (2, {4: 0.5, 5: 0.5})
+    assert evidence.chances([([0.0, 0.0, 0.0], {4: 1.0})]) == ({4: 0.5}, 0.5)
+    assert pacing.Pacer().should_rest(1)
+
+    drafter, tree = drafting.Adaptive(), Tree(1)
+    drafter.start([1])
+    drafter.remember((1,), Prediction([7, 8], [0.9, 0.1]))
+    chances, miss = drafter.expect((1,), True)
+    assert chances[7] > chances[8] and miss > 0
+    assert drafter.best_shape([drafting.Growth(drafter, (1,), 9)]) == pacing.Shape(1, 3)
+    drafter.fill(tree, 3, [1])
+    assert tree.tokens == [1, 7, 8]
+
+
 def test_the_retired_kernels():
     from nanolook.kernels import cross_entropy, linear, rmsnorm, rope
 

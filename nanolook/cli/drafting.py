@@ -40,7 +40,7 @@ def load_draft(args: Namespace, model: Llama, tokenizer: Tokenizer | None) -> Ll
         theirs = vocabulary_of(args.draft, draft, tokenizer and own)
         require(
             ours["fingerprint"] == theirs["fingerprint"],
-            f"{theirs['name']} has another tokenizer than {ours['name']}; use a model that shares it",
+            f"{theirs['name']} has another tokenizer than {ours['name']}; use one that shares it",
         )
     return draft
 

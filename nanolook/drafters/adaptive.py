@@ -17,7 +17,7 @@ from nanolook.drafters.evidence import Evidence
 from nanolook.drafters.pacing import FREE_ROWS, SIZES, Pacer, Shape
 from nanolook.errors import require
 from nanolook.kernels.ops import Ops
-from nanolook.kernels.tables import CONTEXT, ROW, TEXT, Growth, View
+from nanolook.kernels.tables import CONTEXT, ROW, TEXT, Guesses, View
 
 if TYPE_CHECKING:
     from nanolook.decoding.decode import Decoder
@@ -73,7 +73,7 @@ class Adaptive(Drafter):
         evidence.sequences += 1
         self.view = View(evidence.tables, evidence.sequences, evidence.weights, self.vocabulary)
         self.read = 1  # the tables hold the tokens before this
-        self.growth: Growth | None = None
+        self.guesses: Guesses | None = None
         self.observing_s = 0.0
         self.catch_up(text)
 
@@ -100,24 +100,19 @@ class Adaptive(Drafter):
         most = self.rows or self.pacer.most_rows(batch)
         for guesser, text, depth in zip(drafters, texts, max_depths, strict=True):
             guesser.catch_up(text)
-            guesser.growth = guesser.grow(text, most, depth)
-        growths = [guesser.growth for guesser in drafters]
-        if self.rows:
-            self.pacer.fix(*self._promise(growths, self.rows))
-        else:
-            sizes = [size for size in SIZES if size <= max(len(each.parents) for each in growths)]
-            self.pacer.choose(dict(self._promise(growths, size) for size in sizes))
-        rows = self.pacer.shape.rows
+            guesser.guesses = guesser.grow(text, most, depth)
+        grown = [guesser.guesses for guesser in drafters]
+        rows = self._choose(grown).rows
         self.top_k = TOP_K
         self.prompt_top_k = TOP_K if rows >= LARGE else 0
         trees = [
-            Tree.of(growth.contexts[:rows, -1].tolist(), growth.parents[:rows], depth)
-            for growth, depth in zip(growths, max_depths, strict=True)
+            Tree.of(guesses.contexts[:rows, -1].tolist(), guesses.parents[:rows], depth)
+            for guesses, depth in zip(grown, max_depths, strict=True)
         ]
         self.proposing_s = time.perf_counter() - started
         return trees
 
-    def grow(self, text: list[int], rows: int, max_depth: int) -> Growth:
+    def grow(self, text: list[int], rows: int, max_depth: int) -> Guesses:
         if self.sampler:
             noise = self.sampler.upcoming_noise(HORIZON)
             self.view = self.view._replace(
@@ -125,14 +120,21 @@ class Adaptive(Drafter):
             )
         return self.ops.grow(self.view, _last(text, CONTEXT), rows, max_depth)
 
-    def _promise(self, growths: list[Growth], rows: int) -> tuple[Shape, float]:
+    def _choose(self, grown: list[Guesses]) -> Shape:
+        if self.rows:
+            self.pacer.fix(*self._promise(grown, self.rows))
+            return self.pacer.shape
+        most = max(len(each.parents) for each in grown)
+        return self.pacer.choose(dict(self._promise(grown, size) for size in SIZES if size <= most))
+
+    def _promise(self, grown: list[Guesses], rows: int) -> tuple[Shape, float]:
         """Every tree of a batch gets the same size, because a smaller one would be padded."""
-        passes = 1 + max(max(each.depths[:rows]) for each in growths) if self.cyclic else 1
-        return Shape(len(growths), rows, passes), sum(sum(each.chances[:rows]) for each in growths)
+        passes = 1 + max(max(each.depths[:rows]) for each in grown) if self.cyclic else 1
+        return Shape(len(grown), rows, passes), sum(sum(each.chances[:rows]) for each in grown)
 
     def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
-        growth, self.growth = self.growth, None
-        if growth is None:  # a resting step
+        guesses, self.guesses = self.guesses, None
+        if guesses is None:  # a resting step
             return
         started = time.perf_counter()
         new = text[self.read :]
@@ -142,7 +144,7 @@ class Adaptive(Drafter):
             path.append(tree.candidates[path[-1]][token])
         rows = len(tree.candidates)
         tokens, shares = Predictions.arrays(predicted)  # [rows and padding, K]
-        self.ops.absorb(self.view, growth.contexts[:rows], tokens[:rows], shares[:rows], path, new)
+        self.ops.absorb(self.view, guesses.contexts[:rows], tokens[:rows], shares[:rows], path, new)
         self.view.tables.clock += 1
         self.observing_s = time.perf_counter() - started
 

@@ -70,8 +70,8 @@ class Tree:
     def of(cls, tokens: list[int], parents: list[int], max_depth: int = MAX_ROWS) -> "Tree":
         """One whose rows are all candidates. Siblings must differ, and none may be too deep."""
         tree = cls(tokens[0], max_depth)
-        tree.tokens = tokens
-        tree.parents = parents
+        tree.tokens = list(tokens)
+        tree.parents = list(parents)
         tree.wanted = list(range(len(tokens)))
         for row, parent in enumerate(parents[1:], 1):
             tree.depths.append(tree.depths[parent] + 1)

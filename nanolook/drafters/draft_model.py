@@ -19,7 +19,7 @@ from nanolook.drafters.draft import Tree
 from nanolook.drafters.evidence import Evidence
 from nanolook.drafters.pacing import SIZES
 from nanolook.errors import naming
-from nanolook.kernels.tables import DRAFT, Growth
+from nanolook.kernels.tables import DRAFT, Guesses
 from nanolook.model import Llama
 
 MIN_ROWS = 3  # of a call; fewer cost no less
@@ -72,14 +72,14 @@ class _Follower:
             behind = behind[-1:]
         return behind
 
-    def predict(self, text: list[int], growth: Growth, rows: int) -> torch.Tensor:
-        """Logits [some, V] after the first rows of `growth`: as many as fit in a call of `rows`."""
+    def predict(self, text: list[int], guesses: Guesses, rows: int) -> torch.Tensor:
+        """Logits [some, V] after as many of the first guesses as fit in a call of `rows`."""
         behind = self.catch_up(text)
         lag = len(behind) - 1
         rows = max(rows, min(size for size in SIZES if size > lag))
-        guesses = self._known(growth.contexts[1 : rows - lag, -1].tolist())
-        parents = [*range(-1, lag), *(lag + parent for parent in growth.parents[1 : rows - lag])]
-        self.staged = tree = Tree.of(behind + guesses, parents)
+        tokens = self._known(guesses.contexts[1 : rows - lag, -1].tolist())
+        parents = [*range(-1, lag), *(lag + parent for parent in guesses.parents[1 : rows - lag])]
+        self.staged = tree = Tree.of(behind + tokens, parents)
         while len(tree) < rows:  # each new shape would have to be recorded
             tree.scratch(0, 0, wanted=True)
         return self.runner.step([tree])[0][0, lag : len(parents)]
@@ -142,26 +142,26 @@ class DraftModel(Adaptive):
         with naming("the draft model"):
             self.follower.start(text, self.end)
 
-    def grow(self, text: list[int], rows: int, max_depth: int) -> Growth:
-        growth = super().grow(text, rows, max_depth)
+    def grow(self, text: list[int], rows: int, max_depth: int) -> Guesses:
+        guesses = super().grow(text, rows, max_depth)
         usual = self.rows or self.pacer.usual_rows(MIN_ROWS)  # of the tree that will be verified
         replays = self.follower.runner.replays
         self.worth.age()
         asked: set[bytes] = set()
         for _ in range(min(usual - 1, max_depth)):
-            doubt = _doubt(growth, usual, max_depth, asked)
+            doubt = _doubt(guesses, usual, max_depth, asked)
             if not self.worth.pays(doubt, self.pacer.rate):
                 break
             started = time.perf_counter() - replays.recording_s
-            logits = self.follower.predict(text, growth, usual)
-            contexts = growth.contexts[: len(logits)]
-            self.ops.record(self.view, DRAFT, contexts, *self._likeliest(logits, growth.depths))
+            logits = self.follower.predict(text, guesses, usual)
+            contexts = guesses.contexts[: len(logits)]
+            self.ops.record(self.view, DRAFT, contexts, *self._likeliest(logits, guesses.depths))
             asked.update(map(np.ndarray.tobytes, contexts))
-            before = sum(growth.chances[:usual])
-            growth = self.ops.grow(self.view, contexts[0].tolist(), rows, max_depth)
+            before = sum(guesses.chances[:usual])
+            guesses = self.ops.grow(self.view, contexts[0].tolist(), rows, max_depth)
             seconds = time.perf_counter() - replays.recording_s - started
-            self.worth.record(seconds, doubt, abs(sum(growth.chances[:usual]) - before))
-        return growth
+            self.worth.record(seconds, doubt, abs(sum(guesses.chances[:usual]) - before))
+        return guesses
 
     def _likeliest(self, logits: torch.Tensor, depths: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and shares [rows, K], as they stand once the sampler has added its noise."""
@@ -176,13 +176,13 @@ class DraftModel(Adaptive):
         return tokens, shares
 
 
-def _doubt(growth: Growth, rows: int, max_depth: int, asked: set[bytes]) -> float:
-    """The chance of reaching a row that the small model has not seen, and missing its best child."""
+def _doubt(guesses: Guesses, rows: int, max_depth: int, asked: set[bytes]) -> float:
+    """The chance of reaching a row that the small model has not seen, but not its best child."""
     best: dict[int, float] = {}
-    for parent, chance in zip(growth.parents[:rows], growth.chances, strict=False):
+    for parent, chance in zip(guesses.parents[:rows], guesses.chances, strict=False):
         best.setdefault(parent, chance)
     return sum(
         chance - best.get(row, 0.0)
-        for row, chance in enumerate(growth.chances[: rows - 1])  # the last has no room for one
-        if growth.depths[row] < max_depth and growth.contexts[row].tobytes() not in asked
+        for row, chance in enumerate(guesses.chances[: rows - 1])  # the last has no room for one
+        if guesses.depths[row] < max_depth and guesses.contexts[row].tobytes() not in asked
     )

@@ -13,7 +13,7 @@ from nanolook.drafters.evidence import Evidence
 from nanolook.errors import naming, parsing, require
 from nanolook.kernels.tables import KEPT_WAYS, WIDTH
 from nanolook.storage.files import parse_object, replacing
-from nanolook.storage.typed import Count, typed
+from nanolook.storage.typed import typed
 
 VERSION = 1
 MAX_BYTES = 256 << 20  # several times what full tables take
@@ -26,6 +26,7 @@ _ENTRIES = {
     "shares": ("float32", (WIDTH,)),
 }
 _WEIGHTS = {"seeds": ("int64", ()), "weights": ("float32", (2, 2, 3))}
+_CLOCK = {"clock": ("uint32", ())}
 
 
 class Vocabulary(TypedDict):
@@ -37,14 +38,13 @@ class Vocabulary(TypedDict):
 
 class _Header(TypedDict):
     vocabulary: Vocabulary
-    clock: Count
     sha256: str
 
 
 def _checksum(arrays: dict[str, ndarray]) -> str:
     digest = hashlib.sha256()
     for name in sorted(arrays):
-        digest.update(arrays[name].data)
+        digest.update(arrays[name].ravel())
     return digest.hexdigest()
 
 
@@ -59,9 +59,10 @@ def save_tables(path: Path, evidence: Evidence, vocabulary: Vocabulary) -> None:
     used = tables.keys[:, :KEPT_WAYS].nonzero()
     arrays = {name: getattr(tables, name)[used] for name in _ENTRIES}
     arrays["tokens"] *= arrays["shares"] > 0  # a free place may still hold an evicted token
+    arrays["clock"] = np.array([tables.clock % 2**32], np.uint32)
     arrays["seeds"] = np.array(_seeds(evidence), np.int64)
     arrays["weights"] = evidence.weights.swapaxes(0, 1).copy()
-    header = {"vocabulary": vocabulary, "clock": tables.clock, "sha256": _checksum(arrays)}
+    header = {"vocabulary": vocabulary, "sha256": _checksum(arrays)}
     metadata = {"nanolook_tables": str(VERSION), "header": json.dumps(header)}
     with replacing(path.resolve(), shared=True) as partial:
         partial.write_bytes(safetensors.numpy.save(arrays, metadata))
@@ -80,7 +81,7 @@ def load_tables(path: Path, vocabulary: Vocabulary) -> Evidence:
         "another; name another file",
     )
     tables = evidence.tables
-    tables.clock = header["clock"] % 2**32
+    tables.clock = int(arrays["clock"].max(initial=1))
     # As kernels/tables.py places them. If BUCKETS has shrunk, the newest of each bucket stay.
     buckets = (arrays["keys"] >> 32).astype(np.int64) % len(tables.keys)
     order = np.lexsort((~arrays["counts"][:, 1], buckets))
@@ -108,11 +109,11 @@ def _read(path: Path) -> tuple[_Header, dict[str, ndarray]]:
         f"version {VERSION}; upgrade nanolook",
     )
     with parsing(path, _HINT):
-        arrays = {name: file.get_tensor(name) for name in _ENTRIES | _WEIGHTS}
+        arrays = {name: file.get_tensor(name) for name in _ENTRIES | _WEIGHTS | _CLOCK}
     with naming(f"{path} is damaged"):
         header = typed(parse_object(metadata.get("header", ""), "its header"), _Header, "")
         require(header["sha256"] == _checksum(arrays), f"its checksum is wrong; {_HINT}")
-        for group in (_ENTRIES, _WEIGHTS):
+        for group in (_ENTRIES, _WEIGHTS, _CLOCK):
             length = arrays[next(iter(group))].size
             for name, (dtype, shape) in group.items():
                 array = arrays[name]

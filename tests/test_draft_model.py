@@ -1,0 +1,139 @@
+"""`--draft` and `--drafter`: guesses from a second model, and from a user's class."""
+
+import itertools
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import LAYOUTS, json_lines, naive_logits, tiny_model
+
+from nanolook import generate
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.tuning import tune
+from nanolook.drafters import draft_model
+from nanolook.drafters.adaptive import Adaptive
+from nanolook.drafters.draft_model import DraftModel
+from nanolook.kvcache import Streaming
+
+VARIED = {"vocab_size": 500, "initializer_range": 0.4}  # so that tables alone guess nothing
+PROMPTS = [[1, 2, 3] * 5, [7], [4, 9, 9, 4, 6]]
+
+
+@pytest.fixture
+def free_calls(monkeypatch):
+    """No test may depend on the clock."""
+    monkeypatch.setattr(draft_model._Worth, "pays", lambda self, doubt, rate: doubt > 0)
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.8])
+def test_a_perfect_draft_is_nearly_always_accepted(free_calls, temperature):
+    model, settings = tune(tiny_model(**VARIED)), Sampling(60, temperature)
+    plain, tables, drafted = (
+        Decoder(model, None, drafter).generate(PROMPTS[:1], settings)[0]
+        for drafter in (None, Adaptive(8), DraftModel(model, 8))
+    )
+    assert drafted.ids == plain.ids
+    assert drafted.steps < 22 and tables.steps > 50
+
+
+@pytest.mark.parametrize(
+    "layout, small, how",
+    [
+        ("standard", {}, {"batch_size": 2}),
+        ("lckv", {"vocab_size": 12}, {"keep_cache": True}),
+        ("cla", {"vocab_size": 600}, {"streaming": Streaming(2, 9)}),
+        ("standard", LAYOUTS["yoco"] | {"max_position_embeddings": 20}, {}),
+    ],
+)
+def test_any_draft_leaves_the_text_as_it_is(free_calls, layout, small, how):
+    model, draft = (
+        tune(tiny_model(**VARIED | LAYOUTS[layout])),
+        tune(tiny_model(1, **VARIED | small)),
+    )
+    settings, drafter = Sampling(20, temperature=0.7), DraftModel(draft, 3)
+    plain, drafted = (
+        Decoder(model, None, d, **how).generate(PROMPTS, settings) for d in (None, drafter)
+    )
+    assert [each.ids for each in drafted] == [each.ids for each in plain]
+    assert len(drafter.followers) == how.get("batch_size", 1)
+
+
+def test_the_small_models_cache_follows_the_text_through_pauses_and_turns(monkeypatch):
+    model, reference = tune(tiny_model(**VARIED)), tiny_model(**VARIED)
+    predict, texts = draft_model._Follower.predict, []
+
+    def checked(self, text, guesses, rows):
+        logits = predict(self, text, guesses, rows)
+        wanted = naive_logits(reference, text)[-1]
+        torch.testing.assert_close(logits[0], wanted, atol=2e-3, rtol=0)
+        texts.append(len(text))
+        return logits
+
+    calls = iter([True] * 5 + [False] * 3 + [True] * 3 + [False] * 14 + [True] * 999)
+    monkeypatch.setattr(draft_model._Follower, "predict", checked)
+    monkeypatch.setattr(draft_model._Worth, "pays", lambda *_: next(calls))
+    decoder = Decoder(model, None, DraftModel(model, 3), keep_cache=True)
+    (first,) = decoder.generate([[1, 2]], Sampling(32))
+    decoder.generate([[1, 2, *first.ids[:9], 5, 5]], Sampling(4))
+    assert max(b - a for a, b in itertools.pairwise(texts)) > draft_model.MAX_BEHIND
+
+
+def test_a_call_is_made_only_where_it_is_worth_its_time():
+    worth = draft_model._Worth()
+    worth.record(seconds=0.01, doubt=1.0, gain=0.5)
+    assert worth.pays(doubt=1.0, rate=20) and not worth.pays(doubt=0.1, rate=20)
+    assert not worth.pays(doubt=1.0, rate=100)
+    for _ in range(100):
+        worth.record(seconds=0.01, doubt=1.0, gain=0.0)
+    assert not worth.pays(doubt=1.0, rate=20)
+    for _ in range(100):
+        worth.age()
+    assert worth.pays(doubt=1.0, rate=20)
+
+
+def test_from_the_command_line(trained, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "elsewhere")  # so that sys.path is put back
+    (tmp_path / "my_drafter.py").write_text(
+        "from nanolook.drafters.draft import Drafter\nclass Mine(Drafter):\n    name = 'mine'\n"
+    )
+    found = []
+    for flags, name in (
+        (["--decode", "plain"], "[plain]"),
+        (["--draft", str(trained)], "[auto, draft model]"),
+        (["--drafter", "my_drafter:Mine"], "[mine]"),
+        (["--drafter", "nanolook.examples.copy_drafter:CopyDrafter"], "[copy]"),
+    ):
+        generate.main(["--ckpt", str(trained), "--json", "--max-new-tokens", "20", *flags])
+        out, err = capsys.readouterr()
+        assert name in err
+        found.append(json_lines(out)[0]["ids"])
+    assert found == found[:1] * 4
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        ("--drafter examples/copy_drafter.py:CopyDrafter", "use module:Class"),
+        ("--drafter examples.copy_drafter", "use module:Class"),
+        ("--drafter no_such_module:X", "No module named 'no_such_module'"),
+        ("--drafter json:Missing", "no attribute 'Missing'"),
+        ("--drafter json:JSONDecoder", "no subclass"),
+        ("--drafter nanolook.drafters.draft_model:DraftModel", "give each argument a default"),
+        ("--drafter a:B --W 3", "--drafter replaces --decode"),
+        ("--drafter a:B --draft x", "--draft belongs to --decode auto"),
+        ("--tables x --decode plain", "--tables belongs to --decode auto"),
+        ("--draft ./absent", "--draft: "),
+    ],
+)
+def test_a_mistake_is_named(trained, refusal, flags, cause):
+    assert cause in refusal(generate, "--ckpt", trained, *flags.split())
+
+
+def test_a_draft_with_another_tokenizer_is_refused(trained, refusal, tmp_path):
+    other = shutil.copytree(trained, tmp_path / "other")
+    (other / "added_tokens.json").write_text(json.dumps({"<tool>": 5}))
+    line = refusal(generate, "--ckpt", trained, "--draft", other)
+    assert f"{other} has another tokenizer than {trained}" in line
