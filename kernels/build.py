@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -20,8 +21,10 @@ FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-sh
 # Best first. Each has the features that it needs, as PyTorch names them, and their flags.
 AVX2 = {"avx2": "-mavx2", "fma3": "-mfma", "f16c": "-mf16c"}
 AVX512 = AVX2 | {f"avx512_{part}": f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")}
+BFLOAT16 = AVX512 | {"avx512_bf16": "-mavx512bf16"}
 VARIANTS = {
-    "avx512_bf16": AVX512 | {"avx512_bf16": "-mavx512bf16"},
+    "amx": BFLOAT16 | {"amx_tile": "-mamx-tile", "amx_bf16": "-mamx-bf16"},
+    "avx512_bf16": BFLOAT16,
     "avx512": AVX512,
     "avx2": AVX2,
     "portable": {},
@@ -30,7 +33,9 @@ VARIANTS = {
 
 def runnable_variants() -> list[str]:
     chip = torch.cpu.get_capabilities()
-    return [name for name, features in VARIANTS.items() if all(map(chip.get, features))]
+    names = [name for name, features in VARIANTS.items() if all(map(chip.get, features))]
+    # A process must ask its system for AMX's registers, and may be refused.
+    return [name for name in names if name != "amx" or torch.cpu._init_amx()]
 
 
 def chosen_variant() -> str:
@@ -67,7 +72,12 @@ def build(variant: str, more_flags: Sequence[str] = ()) -> Path:
 def library() -> ctypes.CDLL | None:
     """The C kernels. If they cannot be had, one line says why."""
     try:
-        return ctypes.CDLL(str(build(chosen_variant())))
+        variant = chosen_variant()
+        if variant == "amx":
+            with suppress(subprocess.CalledProcessError):  # it needs gcc 11 or clang 12
+                return ctypes.CDLL(str(build(variant)))
+            variant = "avx512"
+        return ctypes.CDLL(str(build(variant)))
     except subprocess.CalledProcessError as error:
         causes = [line for line in error.stderr.splitlines() if "error" in line]
         cause = causes[0] if causes else f"{error.cmd[0]} gave exit code {error.returncode}"

@@ -14,9 +14,11 @@ enum { AHEAD = 3072 };  // bytes; memory is asked for weights this far ahead, ov
 
 const long panel_outputs = PANEL;
 const long chunk_inputs = CHUNK;
+const bool has_matrices = HAS_MATRICES;
 
 INLINE long bytes_of(long dtype) { return dtype == FLOAT32 ? 4 : 2; }
 INLINE bool in_pairs(long dtype) { return HAS_PAIR_PRODUCTS && dtype == BFLOAT16; }
+INLINE bool in_matrices(long dtype) { return HAS_MATRICES && dtype == BFLOAT16; }
 INLINE long chunk_floats(long dtype) { return in_pairs(dtype) ? CHUNK / 2 : CHUNK; }
 
 // With few rows, a tile takes several panels. Memory delivers several runs faster than one.
@@ -43,6 +45,9 @@ static void gather(float *to, const Tensor *x, long first, long rows, long dtype
                 Floats high = load(from + i + LANES, left - i - LANES);
                 if (in_pairs(dtype)) {
                     save(to + i / 2, to_pairs(low, high), LANES);
+                } else if (in_matrices(dtype)) {
+                    save(to, to_pairs(low, high), LANES);
+                    save(to + LANES, to_pairs(remainder_of(low), remainder_of(high)), LANES);
                 } else {
                     save(to + i, low, LANES);
                     save(to + i + LANES, high, LANES);
@@ -58,7 +63,7 @@ typedef struct {
     long chunks;
     const char *weights[STREAMS];
     long ahead;  // bytes from the weights being read to those that memory is asked for
-    Floats sums[TILE][2];  // [panel * rows + row, half of the panel]
+    Floats sums[2 * MATRIX_ROWS][2];  // [panel * rows + row, half of the panel]
 } Tile;
 
 // Adds what two inputs give one panel, for each of the rows.
@@ -106,6 +111,36 @@ INLINE void multiply(Tile *tile, const long dtype, const int rows, const int pan
     }
 }
 
+// Two panels on the matrix unit. It takes only bfloat16, so each input has two parts: a rounded
+// one, and the remainder. Registers 0 to 3 hold sums, 4 and 5 those parts, and 6 and 7 weights.
+static void multiply_matrices(Tile *tile, long rows, long turn, long tiles) {
+    const long chunk_bytes = CHUNK * PANEL * bytes_of(BFLOAT16);
+    // Several tiles each ask memory for a share of the next panels, so that it never idles.
+    const long share = cdiv(chunk_bytes / 2 / CACHE_LINE, tiles) * CACHE_LINE;
+    long next = tiles == 1 ? chunk_bytes : tile->chunks * (chunk_bytes + turn * 2 * share);
+#define ADD_HALF(sums, pairs, p, half)                                                  \
+    for (long i = half * share; i < (half + 1) * share; i += CACHE_LINE) {              \
+        __builtin_prefetch(tile->weights[p] + next + i);                                \
+    }                                                                                   \
+    LOAD_MATRIX(pairs, tile->weights[p] + chunk * chunk_bytes + half * sizeof(Floats)); \
+    MULTIPLY_ADD_MATRICES(sums, 4, pairs);                                              \
+    MULTIPLY_ADD_MATRICES(sums, 5, pairs)
+    start_matrices(rows);
+    for (long chunk = 0; chunk < tile->chunks; chunk++, next += 2 * share) {
+        LOAD_MATRIX(4, tile->x + chunk * rows * CHUNK);
+        LOAD_MATRIX(5, tile->x + chunk * rows * CHUNK + LANES);
+        ADD_HALF(0, 6, 0, 0);
+        ADD_HALF(1, 7, 0, 1);
+        ADD_HALF(2, 6, 1, 0);
+        ADD_HALF(3, 7, 1, 1);
+    }
+    SAVE_MATRIX(tile->sums[0], 0);
+    SAVE_MATRIX(tile->sums[0] + 1, 1);
+    SAVE_MATRIX(tile->sums[rows], 2);
+    SAVE_MATRIX(tile->sums[rows] + 1, 3);
+    end_matrices();
+}
+
 // One copy of `multiply` for each dtype and shape of tile.
 static void multiply_any(Tile *tile, long dtype, long rows, long panels) {
 #define SHAPE(n, p)                                            \
@@ -126,7 +161,7 @@ void linear(Worker *worker, const Tensor *const *tensors, const double *numbers)
     long dtype = weight->dtype;
     long panel_bytes = weight->stride[0] * bytes_of(dtype);
     long rows = rows_of(x);
-    long panels = panels_for(rows);
+    long panels = in_matrices(dtype) ? 2 : panels_for(rows);
     long groups = cdiv(weight->size[0], panels);
     long blocks = cdiv(rows, BLOCK);
     Tile tile = {.chunks = cdiv(width_of(x), CHUNK)};
@@ -140,7 +175,7 @@ void linear(Worker *worker, const Tensor *const *tensors, const double *numbers)
         long group = task % groups;
         long start = rows * block / blocks;
         long count = rows * (block + 1) / blocks - start;
-        long tiles = cdiv(count, TILE);
+        long tiles = cdiv(count, in_matrices(dtype) ? MATRIX_ROWS : TILE);
         for (long p = 0; p < panels; p++) {  // the last group may repeat a panel, for nothing
             long panel = min(group + p * groups, weight->size[0] - 1);
             tile.weights[p] = (const char *)weight->data + panel * panel_bytes;
@@ -151,9 +186,13 @@ void linear(Worker *worker, const Tensor *const *tensors, const double *numbers)
             float *mine = gathered + first * row_floats;
             if (block != gathered_block) gather(mine, x, start + first, height, dtype);
             tile.x = mine;
-            // Later tiles find this panel in the cache, so they ask for the next one.
-            tile.ahead = t ? panel_bytes : AHEAD / panels;
-            multiply_any(&tile, dtype, height, panels);
+            if (in_matrices(dtype)) {
+                multiply_matrices(&tile, height, t, tiles);
+            } else {
+                // Later tiles find this panel in the cache, so they ask for the next one.
+                tile.ahead = t ? panel_bytes : AHEAD / panels;
+                multiply_any(&tile, dtype, height, panels);
+            }
             for (long p = 0; p < panels; p++) {
                 for (long half = 0; half < 2; half++) {
                     long column = (group + p * groups) * PANEL + half * LANES;

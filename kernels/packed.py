@@ -92,6 +92,13 @@ def _panels_shape(weight: Tensor) -> tuple[int, int, int, int]:
     return cdiv(outputs, panel), cdiv(inputs, chunk) * chunk // together, panel, together
 
 
+def on_matrix_unit(weight: Tensor) -> bool:
+    if not isinstance(weight, Packed) or weight.panels.dtype != torch.bfloat16:
+        return False
+    library: Any = build.library()
+    return ctypes.c_bool.in_dll(library, "has_matrices").value
+
+
 def can_pack(weights: Sequence[Tensor]) -> bool:
     dtypes = torch.float32, torch.bfloat16, torch.float16
     return all(each.dtype in dtypes and suits(each, dtype=each.dtype) for each in weights)

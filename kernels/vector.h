@@ -139,8 +139,41 @@ INLINE Floats second_of(Words pairs) {
 #endif
 }
 
+// Intel's matrix unit, AMX. Each of its eight registers holds up to 16 vectors.
+enum { MATRIX_ROWS = 16 };
+#if defined(__AMX_BF16__)
+enum { HAS_MATRICES = true };
+
+// Zeroes all eight. The first six get `rows` rows.
+INLINE void start_matrices(int rows) {
+    struct { uint8_t palette, unused[15]; uint16_t bytes[16]; uint8_t rows[16]; } shapes = {1};
+    for (int i = 0; i < 8; i++) shapes.bytes[i] = sizeof(Floats);
+    for (int i = 0; i < 8; i++) shapes.rows[i] = i < 6 ? rows : MATRIX_ROWS;
+    __asm__ volatile("ldtilecfg %0" : : "m"(shapes) : "memory");
+}
+INLINE void end_matrices(void) { __asm__ volatile("tilerelease" : : : "memory"); }
+
+// In memory, a matrix is every second vector. These are macros, as a register must be a literal.
+#define LOAD_MATRIX(number, from) _tile_loadd(number, from, 2 * sizeof(Floats))
+#define SAVE_MATRIX(to, number) _tile_stored(number, to, 2 * sizeof(Floats))
+#define MULTIPLY_ADD_MATRICES(sums, x, pairs) _tile_dpbf16ps(sums, x, pairs)
+
+// What rounding to bfloat16 leaves out.
+INLINE Floats remainder_of(Floats x) {
+    return x - (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)_mm512_cvtneps_pbh(x)) << 16);
+}
+#else
+enum { HAS_MATRICES = false };
+INLINE void start_matrices(int rows) { __builtin_trap(); }
+INLINE void end_matrices(void) {}
+#define LOAD_MATRIX(number, from) (void)(from)
+#define SAVE_MATRIX(to, number) (void)(to)
+#define MULTIPLY_ADD_MATRICES(sums, x, pairs)
+INLINE Floats remainder_of(Floats x) { __builtin_trap(); }
+#endif
+
 #if defined(__AVX512BF16__)
-enum { HAS_PAIR_PRODUCTS = true };
+enum { HAS_PAIR_PRODUCTS = !HAS_MATRICES };
 
 // 2 * LANES floats, rounded to bfloat16.
 INLINE Floats to_pairs(Floats low, Floats high) { return (Floats)_mm512_cvtne2ps_pbh(high, low); }

@@ -51,6 +51,22 @@ def test_with_no_build_one_line_says_so_and_pytorch_runs(fault, compiler, traine
     assert "PyTorch runs" in note and json_lines(out)[0]["ids"] == wanted
 
 
+def test_a_compiler_too_old_for_amx_builds_avx512(compiler, monkeypatch):
+    compiler(f'case "$*" in *-mamx*) exit 1;; esac; {writes("library")}')
+    monkeypatch.setattr(build, "chosen_variant", lambda: "amx")
+    monkeypatch.setattr(build.ctypes, "CDLL", os.path.basename)
+    assert build.library().startswith("avx512-")
+
+
+@pytest.mark.parametrize("granted, wanted", [(True, "amx"), (False, "avx512")])
+def test_amx_is_chosen_only_if_the_system_grants_it(monkeypatch, granted, wanted):
+    chip = dict.fromkeys(build.VARIANTS["amx"], True) | {"sse4a": False}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: chip)
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: granted)
+    monkeypatch.delenv("NANOLOOK_VARIANT", raising=False)
+    assert build.chosen_variant() == wanted
+
+
 def test_two_processes_build_once(compiler, tmp_path):
     compiler(f"echo ran >> '{tmp_path}/log'; {writes('half')}; sleep 1; {writes('whole')}")
     script = tmp_path / "script.py"

@@ -84,7 +84,7 @@ def check_products(variant):
         whole = in_c(linear.linear_c, x, weight)
         close(whole, wanted)
         close(in_c(linear.linear_c, x[None, :5], weight, bias)[0], wanted[:5] + bias)
-        for rows in (*range(15), 25, 31, 49, 97):
+        for rows in (*range(19), 25, 31, 49, 97):
             assert in_c(linear.linear_c, x[3 : 3 + rows], weight).equal(whole[3 : 3 + rows])
         ids = torch.arange(outputs).repeat(2, 1)
         assert packed.embedding_c(ids, weight).equal(values[ids].float())

@@ -17,6 +17,7 @@ from nanolook.drafters.evidence import Evidence
 from nanolook.drafters.pacing import FREE_ROWS, SIZES, Pacer, Shape
 from nanolook.errors import require
 from nanolook.kernels.ops import Ops
+from nanolook.kernels.packed import on_matrix_unit
 from nanolook.kernels.tables import CONTEXT, ROW, TEXT, Guesses, View
 
 if TYPE_CHECKING:
@@ -61,7 +62,9 @@ class Adaptive(Drafter):
         self.ops = decoder.model.ops
         self.sampler = generation.sampler if generation.sampler.settings.temperature else None
         self.vocabulary = decoder.model.config.vocab_size
-        self.pacer.free_rows = FREE_ROWS[decoder.model.device.type]
+        weight = next(decoder.model.parameters())
+        unit = "matrix unit" if on_matrix_unit(weight) else weight.device.type
+        self.pacer.free_rows = FREE_ROWS[unit]
 
     def on_setup(self, seconds: float) -> None:
         self.pacer.setup_s = seconds

@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-SIZES = (1, 2, 3, 5, 8, 12, 24, 48, 96)  # rows
+SIZES = (1, 2, 3, 5, 8, 12, 16, 32, 48, 96)  # rows
 # Until they are timed: about how many rows cost as much as reading the weights, and a pass's share.
-FREE_ROWS = {"cpu": 7, "cuda": 64}
+FREE_ROWS = {"cpu": 7, "matrix unit": 24, "cuda": 64}
 PASS_COST = 0.7
 STEEPENING = 3.0  # how much faster cost may rise past the sizes that were timed
 MEMORY = 16  # timings of one shape
