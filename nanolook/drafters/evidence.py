@@ -40,29 +40,32 @@ class Source(NamedTuple):
     @property
     def seed(self) -> int:
         """Names it in a file, wherever it stands in SOURCES."""
-        return zlib.crc32(bytes([self.kind, self.length, self.skip, self.kept]))
+        return zlib.crc32(np.array(self, "<i8").tobytes())
 
 
 # Where each source's two (a, b, c) start: `expect`, in kernels/tables.py, says what they mean.
+# One event reaches several sources, so some weights are negative: they undo counting it twice.
 SOURCES = {
-    Source(TEXT, 1): (1.3, 1.3, -0.2, -0.5, -1.2, -0.5),
-    Source(TEXT, 2): (0.5, 0.9, -0.3, -0.5, -0.9, 0.4),
-    Source(TEXT, 4): (0.5, 1.2, 0.1, -0.5, -0.6, 0.1),
-    Source(TEXT, 8): (0.8, 1.6, 0.8, -0.1, -0.1, 0.0),
-    Source(ROW, 1): (0.8, 1.8, 0.1, 0.4, 2.5, 0.4),
-    Source(ROW, 1, skip=1, memory=2): (0.0, 0.4, 0.1, 0.3, 0.2, -0.1),  # runners-up come late
-    Source(ROW, 2, skip=2, memory=2): (0.3, 0.9, 0.0, 0.0, 0.5, 0.0),
-    Source(ACCEPTED, 0, memory=32): (-0.5, 0.3, 0.3, 0.4, 0.3, 0.2),  # this text's common tokens
-    Source(ACCEPTED, 1): (0.7, -4.3, 0.3, 0.3, -0.7, -0.2),
-    Source(ROW, 1, memory=32, kept=True): (0.3, 1.9, 0.0, -0.6, 2.1, 0.3),
-    Source(ROW, 2, memory=16, kept=True): (0.7, -0.1, 0.1, -0.3, 1.0, 0.0),
-    Source(ROW, 2, skip=1, memory=8, kept=True): (-0.3, 1.3, -0.2, 0.3, 1.7, 0.3),  # a wrong guess
-    Source(ACCEPTED, 3, memory=16, kept=True): (0.8, -0.9, 0.5, 0.1, 0.6, 0.2),
-    Source(DRAFT, CONTEXT, memory=1): (1.0, 5.0, 0.0, 0.0, 0.0, 0.0),
+    Source(TEXT, 1): (1.2, 0.4, -0.2, -0.1, -1.4, -0.3),
+    Source(TEXT, 2): (0.7, 1.5, -0.3, 0.2, -0.2, 0.4),
+    Source(TEXT, 4): (0.2, 1.5, 0.2, -0.7, -0.7, 0.5),
+    Source(TEXT, 8): (0.4, 1.6, 0.3, -0.7, -0.5, 0.0),
+    Source(ROW, 0, memory=16): (-0.4, 2.8, 0.2, 0.2, 2.5, 0.1),  # what the last tree had in mind
+    Source(ROW, 1): (0.7, 2.5, 0.3, 0.2, 2.0, 0.1),
+    Source(ROW, 2): (0.6, -1.3, 0.0, 0.1, -1.0, 0.3),
+    Source(ROW, 2, skip=1, memory=2): (0.2, 1.8, -0.1, 0.2, 0.0, 0.1),  # after a wrong guess
+    Source(ACCEPTED, 0, memory=1): (0.4, -1.0, -0.1, 0.5, -0.9, 0.0),  # runners-up come late
+    Source(ACCEPTED, 1): (0.4, -2.8, -0.1, 0.4, -1.0, 0.2),
+    Source(ACCEPTED, 3): (-0.4, -3.9, 0.0, -0.4, -0.3, 0.2),
+    Source(ROW, 1, memory=32, kept=True): (0.5, 0.9, -0.2, -0.1, 0.6, 0.3),
+    Source(ROW, 2, memory=16, kept=True): (0.4, 1.0, 0.2, -0.2, 1.3, 0.1),
+    Source(ACCEPTED, 3, memory=16, kept=True): (0.9, 0.8, 0.0, -0.4, 1.2, -0.1),
+    Source(ACCEPTED, 6, kept=True): (0.1, 3.2, 0.9, -1.2, -0.1, 0.5),
+    Source(DRAFT, CONTEXT, memory=1): (2.5, 5.0, 0.0, 0.0, 0.0, 0.0),
 }
 NOISE_WEIGHT = 0.5
 NONE_WEIGHT = 3.2
-BESIDE_DRAFT = 0.3  # of their usual weights, what the others start with where a draft has spoken
+BESIDE_DRAFT = 0.25  # of their usual weights, what the others start with where a draft has spoken
 
 
 class Evidence:
