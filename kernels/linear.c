@@ -15,6 +15,7 @@ enum { AHEAD = 3072 };  // bytes; memory is asked for weights this far ahead, ov
 const long panel_outputs = PANEL;
 const long chunk_inputs = CHUNK;
 const bool has_matrices = HAS_MATRICES;
+const bool has_pairs = HAS_PAIR_PRODUCTS;
 
 INLINE long bytes_of(long dtype) { return dtype == FLOAT32 ? 4 : 2; }
 INLINE bool in_pairs(long dtype) { return HAS_PAIR_PRODUCTS && dtype == BFLOAT16; }

@@ -92,11 +92,14 @@ def _panels_shape(weight: Tensor) -> tuple[int, int, int, int]:
     return cdiv(outputs, panel), cdiv(inputs, chunk) * chunk // together, panel, together
 
 
-def on_matrix_unit(weight: Tensor) -> bool:
-    if not isinstance(weight, Packed) or weight.panels.dtype != torch.bfloat16:
-        return False
-    library: Any = build.library()
-    return ctypes.c_bool.in_dll(library, "has_matrices").value
+def product_unit(weight: Tensor) -> str:
+    """What multiplies by it: a CPU's bfloat16 "matrices" or "pairs", or else its kind of device."""
+    if isinstance(weight, Packed) and weight.panels.dtype == torch.bfloat16:
+        library: Any = build.library()
+        for unit in ("matrices", "pairs"):
+            if ctypes.c_bool.in_dll(library, f"has_{unit}").value:
+                return unit
+    return weight.device.type
 
 
 def can_pack(weights: Sequence[Tensor]) -> bool:

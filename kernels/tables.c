@@ -51,7 +51,8 @@ INLINE long find(const View *view, const Place *place) {
 // The model has swept the tables out of the chip's cache, so memory is asked for all at once.
 static int locate(Place *places, const View *view, long kind, const Context context) {
     int count = 0;
-    for (const Source *source = view->sources; source < view->sources + view->source_count; source++) {
+    const Source *end = view->sources + view->source_count;
+    for (const Source *source = view->sources; source < end; source++) {
         if (kind >= 0 && source->kind != kind) continue;
         uint64_t key = stir(source->seed + (source->kept ? 0 : view->owner << 32), 0);
         long stop = CONTEXT - source->skip;
@@ -209,7 +210,8 @@ int grow(const View *view, int rows, int max_depth, Context *contexts, int32_t *
         if (row == rows - 1 || node.depth >= max_depth) continue;
         expect(&expected, view, contexts[row], node.depth);
         for (int i = 0; i < expected.count; i++) {
-            Node child = {node.chance * expected.chances[i], row, expected.tokens[i], node.depth + 1};
+            float chance = node.chance * expected.chances[i];
+            Node child = {chance, row, expected.tokens[i], node.depth + 1};
             if (count == rows && !precedes(child, nodes[rows - 1])) continue;
             count += count < rows;
             int place = count - 1;
@@ -256,7 +258,9 @@ void absorb(const View *view, int rows, int k, const Context *contexts, const in
             const float *shares, int depths, const int64_t *path) {
     const int64_t *new = path + depths;
     const float CERTAIN = 1;
-    for (int depth = 0; depth < depths; depth++) learn(view, contexts[path[depth]], depth, new[depth]);
+    for (int depth = 0; depth < depths; depth++) {
+        learn(view, contexts[path[depth]], depth, new[depth]);
+    }
     for (int depth = 0; depth < depths; depth++) {
         long row = path[depth];
         record(view, TEXT, 1, 1, contexts + row, new + depth, &CERTAIN);

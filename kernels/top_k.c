@@ -25,7 +25,8 @@ void top_k(Worker *worker, const Tensor *const *tensors, const double *numbers) 
             bool has_bar = start >= k && stop - start == SCAN;
             if (has_bar && !any_above(logits + start, SCAN, best[k - 1])) continue;
             for (long token = start; token < stop; token++) {
-                if (has_bar && token % LANES == 0 && !any_above(logits + token, LANES, best[k - 1])) {
+                bool may_skip = has_bar && token % LANES == 0;
+                if (may_skip && !any_above(logits + token, LANES, best[k - 1])) {
                     token += LANES - 1;
                     continue;
                 }

@@ -286,8 +286,8 @@ def _remember(drafter: Any, context: Context, prediction: Prediction) -> None:
 
 def _best_shape(drafter: Any, growths: list[Growth]) -> Shape:
     for growth in growths:
-        growth.grow(drafter.pacer.most_rows(len(growths)))
-    return Shape(*drafter._choose(growths))
+        growth.grow(drafter.rows or drafter.pacer.most_rows(len(growths)))
+    return Shape(*drafter._choose(growths, max(len(growth.parents) for growth in growths)))
 
 
 def _fill(drafter: Any, tree: Tree, rows: int, text: list[int]) -> None:

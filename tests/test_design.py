@@ -40,4 +40,4 @@ def test_a_decode_step_crosses_eight_files_outside_the_kernels(trained, layout):
     ours = {
         file.name for file in files if PACKAGE in file.parents and file.parent.name != "kernels"
     }
-    assert {"model.py", "lookahead.py", "tokenizer.py"} <= ours and len(ours) <= 8, ours
+    assert {"model.py", "adaptive.py", "tokenizer.py"} <= ours and len(ours) <= 8, ours

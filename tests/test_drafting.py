@@ -16,6 +16,7 @@ from nanolook.decoding.tuning import tune
 from nanolook.drafters import evidence
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter, Prediction, Tree
+from nanolook.drafters.pacing import Costs, Shape
 from nanolook.errors import UserError
 from nanolook.examples.copy_drafter import CopyDrafter
 from nanolook.kernels import tables
@@ -34,7 +35,7 @@ def simulate(drafter, answer, cost):
         drafter.observe(text, tree, {row: Prediction([after[row]], [1.0]) for row in tree.wanted})
         drafter.timed(cost(tree), len(tokens))
         seconds += cost(tree)
-        sizes.append(len(tree))
+        sizes.append(max(len(tree), tree.padded))
     return seconds / (len(text) - 20), sizes
 
 
@@ -81,6 +82,19 @@ def test_a_machine_that_slows_down_does_not_stop_it_drafting():
     assert sizes.count(1) < len(sizes) / 4
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_prices_are_found_on_a_machine_whose_speed_wanders(seed):
+    draw, costs, slowdown = random.Random(seed), Costs(1, free_rows=9), 1.0
+    true = {Shape(1, 1): 1.0, Shape(1, 3): 1.02, Shape(1, 8): 1.1, Shape(1, 8, passes=4): 2.2}
+    for shape in draw.choices(list(true), weights=[1, 1, 6, 1], k=600):
+        slowdown *= draw.lognormvariate(0, 0.04)
+        stall = 20 if draw.random() < 0.01 else 1
+        costs.record(shape, 0.01 * true[shape] * slowdown * stall * draw.lognormvariate(0, 0.08))
+    found = {shape: costs.seconds(shape) / costs.seconds(Shape(1, 1)) for shape in true}
+    assert found == pytest.approx(true, rel=0.1)
+    assert 1 < costs.seconds(Shape(1, 5)) / costs.seconds(Shape(1, 1)) < 1.15  # it was never timed
+
+
 def test_it_rests_where_drafting_loses():
     noise = random.Random(0).choices(range(50), k=2000)
     assert simulate(Adaptive(), noise, lambda tree: 0.5 + len(tree) / 2)[0] < 1.03
@@ -101,6 +115,16 @@ def test_a_short_answer_is_drafted_from_its_first_step_and_in_few_shapes():
     drafter.on_setup(3.0)
     sizes = simulate(drafter, phrases(130), lambda tree: 1 + len(tree) / 50)[1]
     assert sizes[0] > 3 and sizes.count(1) <= 2 and len(set(sizes)) <= 4
+
+
+def test_a_first_and_a_last_step_with_no_guesses_need_no_shape_of_their_own(monkeypatch):
+    model, drafter, shapes = tune(tiny_model()), Adaptive(), set()
+    monkeypatch.setattr(drafter, "timed", lambda seconds, emitted: None)
+    decoder = Decoder(model, None, drafter)
+    decoder.on_step = lambda tree: shapes.add(len(tree))
+    (done,) = decoder.generate([[1]], Sampling(12))
+    assert done.ids == Decoder(model).generate([[1]], Sampling(12))[0].ids
+    assert len(shapes) > 1 and len(decoder.runner.replays.recordings) == 1
 
 
 def test_a_slow_first_call_does_not_condemn_a_size():
@@ -239,8 +263,8 @@ def test_tables_from_a_larger_vocabulary_suggest_no_token_outside_this_one():
 
 
 def test_auto_learns_how_far_to_trust_its_evidence():
-    noise, drafter = random.Random(0).choices(range(50), k=1500), Adaptive(rows=8)
-    simulate(drafter, noise, lambda tree: 1)
+    noise, drafter = random.Random(0).choices(range(50), k=1500), Adaptive(rows=1)
+    simulate(drafter, noise, lambda tree: 1)  # deeper rows would give the future away
 
     def surest():
         return np.mean([tables.expect(drafter.view, [t] * 8, 0).chances.max() for t in range(50)])
@@ -253,7 +277,7 @@ def test_auto_learns_how_far_to_trust_its_evidence():
 def test_auto_learns_whether_its_trees_keep_their_promise():
     drafter, text = Adaptive(rows=8), [*range(30)] * 20
     simulate(drafter, text, lambda tree: 1)
-    assert 0.95 < drafter.pacer.trust < 1.2
+    assert drafter.pacer.trust > 0.98
     for _ in range(300):
         drafter.timed(1.0, emitted=1)
     assert drafter.pacer.trust < 0.2

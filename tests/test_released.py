@@ -108,9 +108,10 @@ def test_the_released_parts_of_auto():
     drafter.remember((1,), Prediction([7, 8], [0.9, 0.1]))
     chances, miss = drafter.expect((1,), True)
     assert chances[7] > chances[8] and miss > 0
-    assert drafter.best_shape([drafting.Growth(drafter, (1,), 9)]) == pacing.Shape(1, 3)
+    growth = drafting.Growth(drafter, (1,), 9)
+    assert drafter.best_shape([growth]) == pacing.Shape(1, 5) and len(growth.parents) >= 5
     drafter.fill(tree, 3, [1])
-    assert tree.tokens == [1, 7, 8]
+    assert len(tree) == 3 and tree.path(1) == [7]
 
 
 def test_the_retired_kernels():

@@ -151,8 +151,8 @@ class Runner:
         """Stages a tree on each of the first sequences. Returns logits [B, wanted, V], and the
         number of passes that cyclic spans took. `max_passes` belongs to approximate.py.
         """
-        rows = max(map(len, trees))
-        wanted = max(len(tree.wanted) for tree in trees)
+        rows = max(max(len(tree), tree.padded) for tree in trees)
+        wanted = max(max(len(tree.wanted), tree.padded) for tree in trees)
         if rows > self.max_rows:
             raise UserError(f"a tree has {rows} rows; raise the drafter's max_rows")
         if self.static:

@@ -6,6 +6,7 @@ The tree stops at the size with the most expected tokens a second (pacing.py).
 """
 
 import time
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from nanolook.drafters.evidence import Evidence
 from nanolook.drafters.pacing import FREE_ROWS, SIZES, Pacer, Shape
 from nanolook.errors import require
 from nanolook.kernels.ops import Ops
-from nanolook.kernels.packed import on_matrix_unit
+from nanolook.kernels.packed import product_unit
 from nanolook.kernels.tables import CONTEXT, ROW, TEXT, Guesses, View
 
 if TYPE_CHECKING:
@@ -62,9 +63,7 @@ class Adaptive(Drafter):
         self.ops = decoder.model.ops
         self.sampler = generation.sampler if generation.sampler.settings.temperature else None
         self.vocabulary = decoder.model.config.vocab_size
-        weight = next(decoder.model.parameters())
-        unit = "matrix unit" if on_matrix_unit(weight) else weight.device.type
-        self.pacer.free_rows = FREE_ROWS[unit]
+        self.pacer.free_rows = FREE_ROWS[product_unit(next(decoder.model.parameters()))]
 
     def on_setup(self, seconds: float) -> None:
         self.pacer.setup_s = seconds
@@ -105,13 +104,14 @@ class Adaptive(Drafter):
             guesser.catch_up(text)
             guesser.guesses = guesser.grow(text, most, depth)
         grown = [guesser.guesses for guesser in drafters]
-        rows = self._choose(grown).rows
+        rows = self._choose(grown, most).rows
         self.top_k = TOP_K
         self.prompt_top_k = TOP_K if rows >= LARGE else 0
         trees = [
             Tree.of(guesses.contexts[:rows, -1].tolist(), guesses.parents[:rows], depth)
             for guesses, depth in zip(grown, max_depths, strict=True)
         ]
+        trees[0].padded = 1 if self.rows else rows
         self.proposing_s = time.perf_counter() - started
         return trees
 
@@ -123,17 +123,18 @@ class Adaptive(Drafter):
             )
         return self.ops.grow(self.view, _last(text, CONTEXT), rows, max_depth)
 
-    def _choose(self, grown: list[Guesses]) -> Shape:
-        if self.rows:
-            self.pacer.fix(*self._promise(grown, self.rows))
-            return self.pacer.shape
-        most = max(len(each.parents) for each in grown)
-        return self.pacer.choose(dict(self._promise(grown, size) for size in SIZES if size <= most))
-
-    def _promise(self, grown: list[Guesses], rows: int) -> tuple[Shape, float]:
+    def _choose(self, grown: list[Guesses], most: int) -> Shape:
         """Every tree of a batch gets the same size, because a smaller one would be padded."""
-        passes = 1 + max(max(each.depths[:rows]) for each in grown) if self.cyclic else 1
-        return Shape(len(grown), rows, passes), sum(sum(each.chances[:rows]) for each in grown)
+        trust = self.pacer.trust
+        tokens = [0.0] * most  # that each row adds
+        for each in grown:
+            for row, depth in enumerate(each.depths[:most]):
+                tokens[row] += each.chances[row] * trust**depth
+        promises = {}
+        for rows in [most] if self.rows else SIZES[: bisect_right(SIZES, most)]:
+            passes = 1 + max(max(each.depths[:rows]) for each in grown) if self.cyclic else 1
+            promises[Shape(len(grown), rows, passes)] = sum(tokens[:rows])
+        return self.pacer.choose(promises)
 
     def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
         guesses, self.guesses = self.guesses, None

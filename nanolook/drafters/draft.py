@@ -49,6 +49,8 @@ class Tree:
     the prefix and its ancestors. Parents come before their children.
     """
 
+    padded = 1  # its step has at least this many rows, since each new shape of step costs time
+
     def __init__(self, token: int, max_depth: int = MAX_ROWS) -> None:
         self.max_depth = max_depth
         self.tokens = [token]

@@ -80,8 +80,7 @@ class _Follower:
         tokens = self._known(guesses.contexts[1 : rows - lag, -1].tolist())
         parents = [*range(-1, lag), *(lag + parent for parent in guesses.parents[1 : rows - lag])]
         self.staged = tree = Tree.of(behind + tokens, parents)
-        while len(tree) < rows:  # each new shape would have to be recorded
-            tree.scratch(0, 0, wanted=True)
+        tree.padded = rows
         return self.runner.step([tree])[0][0, lag : len(parents)]
 
 

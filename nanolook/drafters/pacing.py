@@ -1,27 +1,38 @@
 """What a step of each shape costs here, and so which tree pays best, or whether none does.
 
 Cost rises in stairs, not along a line: a few rows hide behind the wait for the weights, and one
-more may start a new tile. So each shape is timed for itself, and there are few of them, since a
+more may start a new tile. So each size has a price of its own, and there are few of them, since a
 shape's first step must also be recorded.
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 SIZES = (1, 2, 3, 5, 8, 12, 16, 32, 48, 96)  # rows
-# Until they are timed: about how many rows cost as much as reading the weights, and a pass's share.
-FREE_ROWS = {"cpu": 7, "matrix unit": 24, "cuda": 64}
-PASS_COST = 0.7
-STEEPENING = 3.0  # how much faster cost may rise past the sizes that were timed
-MEMORY = 16  # timings of one shape
-DRIFT = 0.4  # the share of a surprise in a step's time that is put down to the machine
-MAX_SURPRISE = 2.0  # a step that takes longer than this many times its cost met another process
-TABLE_BONUS = 0.05  # rejected rows fill the tables too, which is worth this * log(rows) tokens
+# Until they are timed: about how many rows cost as much as reading the weights, and what passes add.
+FREE_ROWS = {"cpu": 9, "pairs": 16, "matrices": 24, "cuda": 64}
+PASS_EXPONENT = 0.8
+FIRST_SHARE = 0.6  # of those rows, at most, in the first tree
+# Standard deviations, of log-seconds.
+STAIR_DOUBT = 0.02  # from one size to the next
+RISE_DOUBT = 0.5  # the same, as a share of the rise that was assumed
+PASS_DOUBT = 0.3
+NOISE = 0.08  # of one timing
+DRIFT = 0.04  # of the machine, in a step
+MEMORY = 2000  # steps, in which the stairs may change by as much as was doubted at first
+MAX_SURPRISE = 2.5  # deviations; a step that is later than that met another process
+FIRST_TRUST = 0.9
+TRUST_RATE = 0.01
+TABLE_BONUS = 0.07  # rejected rows fill the tables too, which is worth this * log(rows) tokens
 # Shares of the time. The first is for each shape that is passed over, to time it again.
-PROBING = 0.002
-FIRST_PROBING = 0.1  # for plain steps, until they have been timed
+PROBING = 0.001
+FIRST_PROBING = 0.2  # for plain steps, until they have been timed; less where a new shape is dear
+FIRST_TIMINGS = 2
 RETRYING = 0.004  # for drafting that has not paid
 # In plain steps: what drafting may lose before it rests, at first and at most, and when it wakes.
 FIRST_CREDIT = 0.5
@@ -36,48 +47,54 @@ class Shape(NamedTuple):
 
 
 class Costs:
-    """Each shape's seconds at one batch size, as they would be if the machine kept its speed."""
+    """Each shape's seconds at one batch size, by a Kalman filter over their logarithms.
 
-    def __init__(self, free_rows: int) -> None:
-        self.free_rows = free_rows
-        self.timed: dict[Shape, float] = {}
+    Timings are noisy, and the machine's speed drifts by more than sizes differ. The filter puts a
+    surprise down to each cause as far as it is unsure of that one, so only a change of shape tells
+    shapes apart, and one timing also prices the sizes next to it.
+    """
+
+    def __init__(self, batch: int, free_rows: int) -> None:
         self.counts = Counter[Shape]()
-        self.slowdown = 1.0  # of all shapes alike, just now: a longer text, or a busy machine
-        self.last: Shape | None = None
-
-    def _assumed(self, shape: Shape) -> float:
-        rows = math.hypot(1, shape.batch * shape.rows / self.free_rows)
-        return rows * (1 + PASS_COST * (shape.passes - 1))
+        # The state is the log-seconds of each size, and then the exponent of the passes.
+        assumed = np.log(np.hypot(1, batch * np.array(SIZES) / free_rows))
+        self.mean = np.append(assumed, PASS_EXPONENT)
+        # Each cause of doubt is a row: how far it may move each part of the state.
+        machine = np.append(np.ones(len(SIZES)), 0)
+        rises = np.diff(assumed, prepend=assumed[0])[:, None]
+        stairs = np.triu(machine[None].repeat(len(SIZES), 0)) * (STAIR_DOUBT + RISE_DOUBT * rises)
+        slope = RISE_DOUBT * machine * (self.mean - assumed[0])
+        causes = np.vstack([stairs, slope, PASS_DOUBT * (1 - machine)])
+        self.covariance = np.outer(machine, machine) + causes.T @ causes
+        self.drift = DRIFT**2 * np.outer(machine, machine) + causes.T @ causes / MEMORY
+        self.logs: list[float] = self.mean.tolist()  # quicker to read
 
     def seconds(self, shape: Shape) -> float:
-        """One that was never timed is priced from the nearest that was."""
-        if shape in self.timed:
-            return self.timed[shape]
-        if not self.timed:
-            return self._assumed(shape)
-        assumed = self._assumed(shape)
-        near = min(self.timed, key=lambda each: abs(math.log(self._assumed(each) / assumed)))
-        ratio = assumed / self._assumed(near)
-        smaller = [s for s in self.timed if s.rows < near.rows and s.passes == near.passes]
-        if smaller and shape.rows > near.rows and shape.passes == near.passes:
-            # Where more rows have cost little, they may do so again.
-            below = max(smaller)
-            slope = math.log(self.timed[near] / self.timed[below], near.rows / below.rows)
-            ratio = min(ratio, (shape.rows / near.rows) ** max(STEEPENING * slope, 0.0))
-        return self.timed[near] * ratio
+        return math.exp(self.logs[_stair(shape)]) * shape.passes ** self.logs[-1]
 
     def record(self, shape: Shape, seconds: float) -> None:
-        cost = self.seconds(shape) if self.timed else seconds
-        count = self.counts[shape]
-        # A first call is slow, as when it captures a graph, so it can only lower the price.
-        surprise = min(seconds / self.slowdown / cost, MAX_SURPRISE if count else 1.0)
-        own = 1 / min(max(count, 1), MEMORY)
-        if shape == self.last and count > 2:  # only a change of shape tells shapes apart
-            own = 0.0
-        self.timed[shape] = cost * surprise**own
-        self.slowdown *= surprise ** (DRIFT * (1 - own))
+        surprise = math.log(seconds / self.seconds(shape))
+        if not self.counts:
+            self.mean[:-1] += surprise
+        elif shape in self.counts:  # a first call is slow, as when it captures a graph
+            passes = math.log(shape.passes)
+            stair = _stair(shape)
+            self.covariance += self.drift
+            spread = self.covariance[stair] + passes * self.covariance[-1]
+            variance = spread.item(stair) + passes * spread.item(-1) + NOISE**2
+            gain = spread / variance
+            self.mean += gain * min(surprise, MAX_SURPRISE * math.sqrt(variance))
+            self.covariance -= gain[:, None] * spread
         self.counts[shape] += 1
-        self.last = shape
+        self.logs = self.mean.tolist()
+
+
+def _at_most(rows: float) -> int:
+    return max(size for size in SIZES if size <= max(rows, 1))
+
+
+def _stair(shape: Shape) -> int:
+    return min(bisect_left(SIZES, shape.rows), len(SIZES) - 1)
 
 
 class Pacer:
@@ -90,74 +107,74 @@ class Pacer:
         self.promised = 0.0  # tokens, by that step's tree
         self.resting = False
         self.credit = FIRST_CREDIT
-        # Running means of a step: the guesses accepted and promised, and its tokens and seconds.
-        self.accepted = self.hoped = 0.2
+        # The share of a tree's chances that comes true, at each level: long chains promise most.
+        self.trust = FIRST_TRUST
+        # Running means of a step: a sequence's tokens, and the time in plain steps.
         self.emitted = self.spent = 0.0
-
-    @property
-    def trust(self) -> float:
-        """The share of a tree's promise that comes true."""
-        return self.accepted / self.hoped
 
     @property
     def rate(self) -> float:
         """Tokens a second, lately. It is what time is worth."""
-        return self.emitted / self.spent if self.spent else 0.0
+        batch = self.shape.batch
+        return self._rate(batch) if batch in self.costs else 0.0
+
+    def _rate(self, batch: int) -> float:
+        return (
+            batch * max(self.emitted / self.spent, 1) / self.costs[batch].seconds(Shape(batch, 1))
+        )
 
     def should_rest(self, batch: int) -> bool:
         self.resting = self.credit < (WAKING_CREDIT if self.resting else 0.0)
         if self.resting:
-            self.fix(Shape(batch, 1), batch)
+            self.shape = Shape(batch, 1)
         return self.resting
 
     def most_rows(self, batch: int) -> int:
         """Trees at most double."""
-        reach = max(2 * self.shape.rows, self.free_rows // batch)
-        return max(size for size in SIZES if size <= reach)
+        return _at_most(max(2 * self.shape.rows, self.free_rows / batch))
+
+    def _first_rows(self, batch: int) -> int:
+        return _at_most(FIRST_SHARE * self.free_rows / batch)
 
     def usual_rows(self, least: int) -> int:
         """The size that is chosen most."""
         counts = self.costs[self.shape.batch].counts if self.costs else {}
-        free = max(size for size in SIZES if size <= self.free_rows)
         sizes = [shape for shape in counts if shape.rows >= least]
-        return max(sizes, key=counts.__getitem__).rows if sizes else free
-
-    def fix(self, shape: Shape, promised: float) -> None:
-        self.shape = shape
-        self.promised = promised
+        return max(sizes, key=counts.__getitem__).rows if sizes else self._first_rows(1)
 
     def choose(self, promises: Mapping[Shape, float]) -> Shape:
-        """From each shape's expected tokens; the first shape is a plain step's."""
+        """From each shape's expected tokens; the first of several is a plain step's."""
         plain = next(iter(promises))
-        costs = self.costs.get(plain.batch)
-        if costs:
-            shape = self._best(costs, promises)
-        else:
-            free = [each for each in promises if each.batch * each.rows <= self.free_rows]
-            shape = max((each for each in free if each.passes == 1), default=plain)
-        self.fix(shape, promises[shape])
+        shape = first = Shape(plain.batch, self._first_rows(plain.batch))
+        if plain.batch in self.costs and len(promises) > 1:
+            shape = self._best(promises, first)
+        elif len(promises) == 1 or first not in promises:
+            shape = plain
+        self.shape = shape
+        self.promised = promises[shape]
         return shape
 
-    def _best(self, costs: Costs, promises: Mapping[Shape, float]) -> Shape:
+    def _best(self, promises: Mapping[Shape, float], first: Shape) -> Shape:
         """The timed shape whose tokens exceed its price by most, unless another has saved up
         enough to be tried: by what it would have gained, and by an allowance.
         """
         plain = next(iter(promises))
         batch = plain.batch
-        rate = max(self.rate * costs.slowdown, batch / costs.seconds(plain))
-        trust = self.trust
+        costs = self.costs[batch]
+        rate = self._rate(batch)
         gains = {}
         for shape, tokens in promises.items():
-            guesses = trust * (tokens - batch) + batch * TABLE_BONUS * math.log(shape.rows)
-            gains[shape] = guesses - rate * costs.seconds(shape)
-        best = chosen = max(
-            (s for s in gains if s in costs.timed), key=gains.__getitem__, default=plain
-        )
+            bonus = batch * TABLE_BONUS * math.log(shape.rows)
+            gains[shape] = tokens + bonus - rate * costs.seconds(shape)
+        known = [shape for shape in gains if shape in costs.counts or shape == first]
+        best = chosen = max(known or [plain], key=gains.__getitem__)
+        setup = rate * self.setup_s  # in tokens
         for shape, gain in gains.items():
-            is_new = shape not in costs.timed
-            allowance = FIRST_PROBING if is_new and shape == plain else PROBING
+            allowance = PROBING
+            if shape == plain and costs.counts[plain] < FIRST_TIMINGS:
+                allowance = FIRST_PROBING / (1 + setup / batch)
             self.regrets[shape] += max(gain - gains[best], 0.0) + batch * allowance
-            stake = gains[best] - gain + is_new * rate * self.setup_s / costs.slowdown
+            stake = gains[best] - gain + (shape not in costs.counts) * setup
             if shape != best and self.regrets[shape] >= max(stake, 0.0):
                 chosen = shape
         self.regrets[chosen] = 0.0
@@ -168,18 +185,17 @@ class Pacer:
         shape = self.shape
         batch = shape.batch
         if batch not in self.costs:
-            self.costs[batch] = Costs(self.free_rows)
+            self.costs[batch] = Costs(batch, self.free_rows)
         costs = self.costs[batch]
         costs.record(shape, max(seconds - drafting_s, seconds / 100, 1e-9))
-        spent = costs.timed[shape] * costs.slowdown + drafting_s  # less noisy than `seconds`
-        self.emitted += (emitted - self.emitted) / 50
-        self.spent += (spent - self.spent) / 50
+        # Less noisy than `seconds`.
+        plain_steps = (costs.seconds(shape) + drafting_s) / costs.seconds(Shape(batch, 1))
+        self.emitted += (emitted / batch - self.emitted) / 50
+        self.spent += (plain_steps - self.spent) / 50
         if self.resting:
             self.credit += RETRYING
             return
-        self.accepted += (emitted - batch + 0.01 - self.accepted) / 100
-        self.hoped += (self.promised - batch + 0.01 - self.hoped) / 100
+        self.trust = min(self.trust * math.exp(TRUST_RATE * (emitted / self.promised - 1)), 1.0)
         # By what was expected, since luck would swing the credit far more than drafting costs.
-        tokens = 1 + self.trust * (self.promised / batch - 1)
-        plain_steps = spent / costs.slowdown / costs.seconds(Shape(batch, 1))
+        tokens = self.promised / batch
         self.credit = min(max(self.credit + tokens - plain_steps, -WAKING_CREDIT), MAX_CREDIT)
