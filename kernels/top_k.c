@@ -22,6 +22,9 @@ void top_k(Worker *worker, const Tensor *const *tensors, const double *numbers) 
         float *best = row_of(shares, row);  // their logits, for now
         for (long start = 0; start < vocabulary; start += SCAN) {
             long stop = min(start + SCAN, vocabulary);
+            UNROLL for (int i = 0; i < SCAN * sizeof(float); i += CACHE_LINE) {
+                __builtin_prefetch((const char *)(logits + start) + AHEAD + i);
+            }
             bool has_bar = start >= k && stop - start == SCAN;
             if (has_bar && !any_above(logits + start, SCAN, best[k - 1])) continue;
             for (long token = start; token < stop; token++) {

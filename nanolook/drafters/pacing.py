@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 SIZES = (1, 2, 3, 5, 8, 12, 16, 32, 48, 96)  # rows
-# Until they are timed: about how many rows cost as much as reading the weights, and what passes add.
+# Until they are timed: how many rows cost as much as reading the weights, and what passes add.
 FREE_ROWS = {"cpu": 9, "pairs": 16, "matrices": 24, "cuda": 64}
 PASS_EXPONENT = 0.8
 FIRST_SHARE = 0.6  # of those rows, at most, in the first tree
@@ -58,35 +58,38 @@ class Costs:
         self.counts = Counter[Shape]()
         # The state is the log-seconds of each size, and then the exponent of the passes.
         assumed = np.log(np.hypot(1, batch * np.array(SIZES) / free_rows))
-        self.mean = np.append(assumed, PASS_EXPONENT)
         # Each cause of doubt is a row: how far it may move each part of the state.
         machine = np.append(np.ones(len(SIZES)), 0)
         rises = np.diff(assumed, prepend=assumed[0])[:, None]
-        stairs = np.triu(machine[None].repeat(len(SIZES), 0)) * (STAIR_DOUBT + RISE_DOUBT * rises)
-        slope = RISE_DOUBT * machine * (self.mean - assumed[0])
+        stairs = np.triu(np.tile(machine, (len(SIZES), 1))) * (STAIR_DOUBT + RISE_DOUBT * rises)
+        slope = RISE_DOUBT * np.append(assumed - assumed[0], 0)
         causes = np.vstack([stairs, slope, PASS_DOUBT * (1 - machine)])
-        self.covariance = np.outer(machine, machine) + causes.T @ causes
-        self.drift = DRIFT**2 * np.outer(machine, machine) + causes.T @ causes / MEMORY
-        self.logs: list[float] = self.mean.tolist()  # quicker to read
+        alike = np.outer(machine, machine)
+        # Lists: a step sweeps numpy's code out of the chip's cache, and it is then the slower.
+        self.logs: list[float] = [*assumed.tolist(), PASS_EXPONENT]
+        self.covariance: list[list[float]] = (alike + causes.T @ causes).tolist()
+        self.drift: list[list[float]] = (DRIFT**2 * alike + causes.T @ causes / MEMORY).tolist()
 
     def seconds(self, shape: Shape) -> float:
-        return math.exp(self.logs[_stair(shape)]) * shape.passes ** self.logs[-1]
+        return math.exp(self.logs[_stair(shape)] + self.logs[-1] * math.log(shape.passes))
 
     def record(self, shape: Shape, seconds: float) -> None:
         surprise = math.log(seconds / self.seconds(shape))
         if not self.counts:
-            self.mean[:-1] += surprise
+            self.logs[:-1] = [log + surprise for log in self.logs[:-1]]
         elif shape in self.counts:  # a first call is slow, as when it captures a graph
-            passes = math.log(shape.passes)
-            stair = _stair(shape)
-            self.covariance += self.drift
-            spread = self.covariance[stair] + passes * self.covariance[-1]
-            variance = spread.item(stair) + passes * spread.item(-1) + NOISE**2
-            gain = spread / variance
-            self.mean += gain * min(surprise, MAX_SURPRISE * math.sqrt(variance))
-            self.covariance -= gain[:, None] * spread
+            self._update(_stair(shape), math.log(shape.passes), surprise)
         self.counts[shape] += 1
-        self.logs = self.mean.tolist()
+
+    def _update(self, stair: int, log_passes: float, surprise: float) -> None:
+        spread = [row[stair] + log_passes * row[-1] for row in self.covariance]
+        variance = spread[stair] + log_passes * spread[-1] + NOISE**2
+        surprise = min(surprise, MAX_SURPRISE * math.sqrt(variance))
+        for i, (row, drift) in enumerate(zip(self.covariance, self.drift, strict=True)):
+            gain = spread[i] / variance
+            self.logs[i] += gain * surprise
+            for j, each in enumerate(spread):
+                row[j] += drift[j] - gain * each
 
 
 def _at_most(rows: float) -> int:
