@@ -62,7 +62,9 @@ class Adaptive(Drafter):
     def on_generation(self, decoder: "Decoder", generation: "Generation") -> None:
         self.ops = decoder.model.ops
         self.sampler = generation.sampler if generation.sampler.settings.temperature else None
-        self.vocabulary = decoder.model.config.vocab_size
+        config = decoder.model.config
+        self.vocabulary = config.vocab_size
+        self.pacer.pass_share = sum(map(len, config.layout.spans)) / config.num_hidden_layers
         self.pacer.free_rows = FREE_ROWS[product_unit(next(decoder.model.parameters()))]
 
     def on_setup(self, seconds: float) -> None:
@@ -97,6 +99,8 @@ class Adaptive(Drafter):
         if self.may_rest and self.pacer.should_rest(batch):
             self.top_k = 0
             return [Tree(text[-1], depth) for text, depth in zip(texts, max_depths, strict=True)]
+        for guesser in drafters:  # no cost of drafting: plain decoding makes the same noise
+            guesser._fetch_noise()
         started = time.perf_counter()
         self.guessers = drafters
         most = self.rows or self.pacer.most_rows(batch)
@@ -111,16 +115,16 @@ class Adaptive(Drafter):
             Tree.of(guesses.contexts[:rows, -1].tolist(), guesses.parents[:rows], depth)
             for guesses, depth in zip(grown, max_depths, strict=True)
         ]
-        trees[0].padded = 1 if self.rows else rows
+        trees[0].padded = 1 if self.rows or self.cyclic else rows
         self.proposing_s = time.perf_counter() - started
         return trees
 
+    def _fetch_noise(self) -> None:
+        if sampler := self.sampler:
+            noise = sampler.upcoming_noise(HORIZON)
+            self.view = self.view._replace(noise=noise, temperature=sampler.settings.temperature)
+
     def grow(self, text: list[int], rows: int, max_depth: int) -> Guesses:
-        if self.sampler:
-            noise = self.sampler.upcoming_noise(HORIZON)
-            self.view = self.view._replace(
-                noise=noise, temperature=self.sampler.settings.temperature
-            )
         return self.ops.grow(self.view, _last(text, CONTEXT), rows, max_depth)
 
     def _choose(self, grown: list[Guesses], most: int) -> Shape:
@@ -132,7 +136,9 @@ class Adaptive(Drafter):
                 tokens[row] += each.chances[row] * trust**depth
         promises = {}
         for rows in [most] if self.rows else SIZES[: bisect_right(SIZES, most)]:
-            passes = 1 + max(max(each.depths[:rows]) for each in grown) if self.cyclic else 1
+            passes = 1
+            if self.cyclic and rows > 1:
+                passes += max(1, *(max(each.depths[:rows]) for each in grown))
             promises[Shape(len(grown), rows, passes)] = sum(tokens[:rows])
         return self.pacer.choose(promises)
 

@@ -14,14 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 SIZES = (1, 2, 3, 5, 8, 12, 16, 32, 48, 96)  # rows
-# Until they are timed: how many rows cost as much as reading the weights, and what passes add.
+# Until they are timed: about how many rows cost as much as reading the weights.
 FREE_ROWS = {"cpu": 9, "pairs": 16, "matrices": 24, "cuda": 64}
-PASS_EXPONENT = 0.8
 FIRST_SHARE = 0.6  # of those rows, at most, in the first tree
 # Standard deviations, of log-seconds.
 STAIR_DOUBT = 0.02  # from one size to the next
 RISE_DOUBT = 0.5  # the same, as a share of the rise that was assumed
-PASS_DOUBT = 0.3
+PASS_DOUBT = 0.2
 NOISE = 0.08  # of one timing
 DRIFT = 0.04  # of the machine, in a step
 MEMORY = 2000  # steps, in which the stairs may change by as much as was doubted at first
@@ -54,7 +53,7 @@ class Costs:
     shapes apart, and one timing also prices the sizes next to it.
     """
 
-    def __init__(self, batch: int, free_rows: int) -> None:
+    def __init__(self, batch: int, free_rows: int, pass_share: float = 1.0) -> None:
         self.counts = Counter[Shape]()
         # The state is the log-seconds of each size, and then the exponent of the passes.
         assumed = np.log(np.hypot(1, batch * np.array(SIZES) / free_rows))
@@ -66,7 +65,7 @@ class Costs:
         causes = np.vstack([stairs, slope, PASS_DOUBT * (1 - machine)])
         alike = np.outer(machine, machine)
         # Lists: a step sweeps numpy's code out of the chip's cache, and it is then the slower.
-        self.logs: list[float] = [*assumed.tolist(), PASS_EXPONENT]
+        self.logs: list[float] = [*assumed.tolist(), math.log2(1 + pass_share)]
         self.covariance: list[list[float]] = (alike + causes.T @ causes).tolist()
         self.drift: list[list[float]] = (DRIFT**2 * alike + causes.T @ causes / MEMORY).tolist()
 
@@ -103,6 +102,7 @@ def _stair(shape: Shape) -> int:
 class Pacer:
     def __init__(self) -> None:
         self.free_rows = FREE_ROWS["cpu"]
+        self.pass_share = 1.0  # of the layers, which a second pass runs again
         self.setup_s = 0.0  # what a shape's first step costs on top
         self.costs: dict[int, Costs] = {}
         self.regrets = defaultdict[Shape, float](float)  # tokens that each could have added
@@ -176,8 +176,12 @@ class Pacer:
             allowance = PROBING
             if shape == plain and costs.counts[plain] < FIRST_TIMINGS:
                 allowance = FIRST_PROBING / (1 + setup / batch)
-            self.regrets[shape] += max(gain - gains[best], 0.0) + batch * allowance
-            stake = gains[best] - gain + (shape not in costs.counts) * setup
+            is_new = shape not in costs.counts
+            lead = gain - gains[best]
+            if is_new and shape.rows > best.rows:  # the bonus comes too late to repay a setup
+                lead -= batch * TABLE_BONUS * math.log(shape.rows / best.rows)
+            self.regrets[shape] += max(lead, 0.0) + batch * allowance
+            stake = is_new * setup - lead
             if shape != best and self.regrets[shape] >= max(stake, 0.0):
                 chosen = shape
         self.regrets[chosen] = 0.0
@@ -188,7 +192,7 @@ class Pacer:
         shape = self.shape
         batch = shape.batch
         if batch not in self.costs:
-            self.costs[batch] = Costs(batch, self.free_rows)
+            self.costs[batch] = Costs(batch, self.free_rows, self.pass_share)
         costs = self.costs[batch]
         costs.record(shape, max(seconds - drafting_s, seconds / 100, 1e-9))
         # Less noisy than `seconds`.
