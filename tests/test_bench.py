@@ -24,7 +24,7 @@ def tables(capsys, tmp_path):
 
 def test_decode_with_tables_a_draft_model_and_a_users_drafter(tables, trained, tmp_path, refusal):
     file, own = tmp_path / "warm.tables", "examples.copy_drafter:CopyDrafter"
-    flags = "--ckpt", trained, "--max-new-tokens", 12, "--tables", file
+    flags = "--ckpt", trained, "--max-new-tokens", 12, "--temperature", 1, "--tables", file
     assert "make it with generate.py" in refusal(bench, "decode", *flags, "--only", WARM)
     generate.main([*map(str, flags), "--prompts", str(bench.PROMPTS), "--rows", "4"])
     before = file.read_bytes()

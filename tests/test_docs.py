@@ -16,7 +16,7 @@ from nanolook import train
 from nanolook.checkpoint import load_model
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-CHECKPOINT = re.compile(r"HuggingFaceTB/[\w-]+|out/tiny_lckv")
+CHECKPOINT = re.compile(r"HuggingFaceTB/[\w.-]+|out/tiny_lckv")
 
 
 def blocks(language):
