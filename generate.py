@@ -90,6 +90,7 @@ def parse(argv: list[str] | None) -> Namespace:
     for unused, flags, why in (
         (not args.temperature, parser.given(args, "--top-k --top-p"), "at --temperature 0"),
         (args.decode == "plain", args.lookahead and "lookahead's flags", "with --decode plain"),
+        (args.rows == 1, parser.given(args, "--draft"), "at --rows 1"),
         (args.interactive, parser.given(args, "--batch-size"), "with --interactive"),
     ):
         if unused and flags:

@@ -118,10 +118,10 @@ class KVCache:
             if row != depth  # a chain is already in place
         ]
         if moves and self.device.type == "cpu" and not self.wrapping:  # numpy is five times as fast
-            for stored in self._bytes:
-                copies = [stored[:, :, b, :, staged].copy() for b, staged, _ in moves]
+            for array in self._bytes:
+                copies = [array[:, :, b, :, staged].copy() for b, staged, _ in moves]
                 for (b, _, place), moved in zip(moves, copies, strict=True):
-                    stored[:, :, b, :, place] = moved
+                    array[:, :, b, :, place] = moved
         elif moves:
             sequence, staged, final = torch.tensor(moves).to(self.device, non_blocking=True).T
             for ring, stored in self.storage.items():

@@ -89,8 +89,8 @@ def usable(fast: frozenset[str]) -> frozenset[str]:
 
 @cache
 def _fingerprint(*definitions: Any) -> str:
-    try:
-        source = "".join(map(inspect.getsource, definitions))
+    try:  # given a function, getsource would look through a user's wrapper
+        source = "".join(inspect.getsource(getattr(d, "__code__", d)) for d in definitions)
     except (OSError, TypeError):  # put there at run time
         return "unknown"
     return hashlib.sha256(source.encode()).hexdigest()[:8]

@@ -216,12 +216,12 @@ def _describe(view: View) -> bytes:
 def _predictions(contexts: ndarray, tokens: ndarray, shares: ndarray) -> tuple[object, ...]:
     if not (len(contexts) == len(tokens) and tokens.shape == shares.shape):
         raise ValueError("each context needs one row of tokens, and one of shares")
-    arrays = (
+    arrays: tuple[ndarray, ...] = (
         np.asarray(contexts, np.int32),
         np.asarray(tokens, np.int64),
         np.asarray(shares, np.float32),
     )
-    return *tokens.shape, *map(ndarray.tobytes, arrays)
+    return *tokens.shape, *[array.tobytes() for array in arrays]
 
 
 def record_c(view: View, kind: int, contexts: ndarray, tokens: ndarray, shares: ndarray) -> None:

@@ -1,4 +1,4 @@
-"""The released parts of `auto`, for programs that use them. drafters/ has today's.
+"""The released `auto`, whole, since programs override its parts. drafters/ has today's.
 
 Only aliases.py leads here.
 """
@@ -6,17 +6,21 @@ Only aliases.py leads here.
 import heapq
 import math
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nanolook.drafters.draft import Prediction, Tree
-from nanolook.kernels import tables
-from nanolook.kernels.tables import CONTEXT
+from nanolook.drafters.draft import MAX_ROWS, Drafter, Prediction, Tree
+from nanolook.errors import require
+from nanolook.kernels.graphs import SIZES
+from nanolook.lookahead import Window
 
 Context = tuple[int, ...]  # the last few tokens
+CONTEXT = 8
+TOP_K = 8
+LARGE = 32  # rows; trees of this size repay the logits of a whole prompt
 LESSON = 0.1  # rejected rows fill the tables too, which is worth this * log(rows) tokens
 WINDOW_W, WINDOW_N = 4, 3
 WINDOW_ROWS = WINDOW_W * (WINDOW_N - 1) - 1
@@ -239,7 +243,7 @@ def key_of(context: Context, start: int | None, stop: int | None) -> Hashable:
 class Growth:
     """One sequence's possible rows, found likeliest first, so that every prefix is a tree."""
 
-    def __init__(self, drafter: Any, context: Context, max_depth: int) -> None:
+    def __init__(self, drafter: "Adaptive", context: Context, max_depth: int) -> None:
         self.drafter, self.max_depth = drafter, max_depth
         self.parents, self.depths, self.contexts, self.chances = [-1], [0], [context], [1.0]
         self.frontier: list[tuple[float, int, int]] = []  # minus the chance, parent, token
@@ -264,41 +268,152 @@ class Growth:
             self.chances.append(-chance)
 
 
-def _padded(context: Context) -> list[int]:
-    return [*[-1] * CONTEXT, *context][-CONTEXT:]
+class Adaptive(Drafter):
+    name = "auto"
 
+    def __init__(self, rows: int | None = None, keep: bool = True) -> None:
+        """`rows` fixes the tree's size. With `keep`, what is learned serves later prompts too."""
+        require(rows is None or 1 <= rows <= MAX_ROWS, f"rows is {rows}; use 1 to {MAX_ROWS:,}")
+        self.rows, self.keep, self.max_rows = rows, keep, rows or 128
+        self.pacer, self.shape = Pacer(), Shape(1, 0)
+        self.prompt_top_k = TOP_K if rows and rows >= LARGE else 0
+        self.forget()
 
-def _expect(drafter: Any, context: Context, root: bool) -> tuple[Shares, float]:
-    expected = tables.expect(drafter.view, _padded(context), 0 if root else CONTEXT)
-    found = dict(zip(expected.tokens.tolist(), expected.chances.tolist(), strict=True))
-    return found, 1 - sum(found.values())
+    def forget(self) -> None:
+        self.predictions = Table(limit=200_000, memory=6)
+        self.accepted = Table(limit=50_000, memory=200)
+        # For each source, one set of weights for a context seen once, and one for more often.
+        self.weights = {source: (list(start), list(start)) for source, start in SOURCES.items()}
+        self.trust = Trust()
+        self.window_record = [1.0, 20.0]  # tokens that only the window foresaw, and its steps
 
+    def start(self, text: list[int]) -> None:
+        if not self.keep:
+            self.forget()
+        self.tables = {
+            "model": self.predictions,
+            "accepted": self.accepted,
+            "recent": Table(limit=20_000, memory=6),
+            "text": Table(limit=50_000, memory=4),
+            "window": Table(limit=5_000, memory=4),
+            "runner-up": Table(limit=1, memory=1),
+        }
+        self.window: Window | None = None
+        self.read = max(1, len(text) - 10_000)  # the text table holds the tokens before this
+        self.expected: dict[Context, tuple[Evidence, tuple[Shares, float]]] = {}
+        self.growth: Growth | None = None
+        self.catch_up(text)
 
-def _record(drafter: Any, table: str, context: Context, shares: Shares) -> None:
-    kind = {"text": tables.TEXT, "accepted": tables.ACCEPTED}.get(table, tables.ROW)
-    rows = _padded(context), list(shares), list(shares.values())
-    drafter.ops.record(drafter.view, kind, *(np.array([row]) for row in rows))
+    def record(self, table: str, context: Context, shares: Shares) -> None:
+        for name, start, stop in SOURCES:
+            if name == table:
+                self.tables[name].add(key_of(context, start, stop), shares)
 
+    def remember(self, context: Context, prediction: Prediction) -> None:
+        shares = strong(*prediction)
+        self.record("model", context, shares)
+        self.record("recent", context, shares)
 
-def _remember(drafter: Any, context: Context, prediction: Prediction) -> None:
-    _record(drafter, "model", context, strong(*prediction))
+    def observe_prompt(self, text: list[int], predicted: list[Prediction]) -> None:
+        for end, prediction in enumerate(predicted, len(text) - len(predicted)):
+            self.remember(tuple(text[max(end - CONTEXT, 0) : end]), prediction)
 
+    def catch_up(self, text: list[int]) -> None:
+        for i in range(self.read, len(text)):
+            self.record("text", tuple(text[max(i - CONTEXT, 0) : i]), {text[i]: 1.0})
+        self.read = len(text)
 
-def _best_shape(drafter: Any, growths: list[Growth]) -> Shape:
-    for growth in growths:
-        growth.grow(drafter.rows or drafter.pacer.most_rows(len(growths)))
-    return Shape(*drafter._choose(growths, max(len(growth.parents) for growth in growths)))
+    def expect(self, context: Context, root: bool) -> tuple[Shares, float]:
+        evidence: Evidence = []
+        for (name, start, stop), weights in self.weights.items():
+            entry = self.tables[name].entries.get(key_of(context, start, stop))
+            if entry and (root or name != "runner-up"):
+                evidence.append((weights[entry[0] > 1], entry[1]))
+        self.expected[context] = evidence, chances(evidence)
+        return self.expected[context][1]
 
+    def propose_batch(
+        self, drafters: Sequence[Any], texts: Sequence[list[int]], max_depths: Sequence[int]
+    ) -> list[Tree]:
+        batch = len(drafters)
+        trees = [Tree(text[-1], depth) for text, depth in zip(texts, max_depths, strict=True)]
+        if not self.rows and self.pacer.should_rest(batch):
+            self.shape, self.top_k = Shape(batch, 0), 0
+            return trees
+        for drafter, text, depth in zip(drafters, texts, max_depths, strict=True):
+            drafter.catch_up(text)
+            drafter.growth = Growth(drafter, tuple(text[-CONTEXT:]), depth)
+        growths = [drafter.growth for drafter in drafters]
+        self.shape = Shape(batch, self.rows) if self.rows else self.best_shape(growths)
+        self.top_k, self.prompt_top_k = TOP_K, TOP_K if self.shape.rows >= LARGE else 0
+        for drafter, text, tree in zip(drafters, texts, trees, strict=True):
+            drafter.fill(tree, self.shape.rows, text)
+        return trees
 
-def _fill(drafter: Any, tree: Tree, rows: int, text: list[int]) -> None:
-    drafter.guesses = guesses = drafter.grow(text, rows, tree.max_depth)
-    for context, parent in zip(guesses.contexts[1:].tolist(), guesses.parents[1:], strict=True):
-        tree.guess(context[-1:], parent)
+    def best_shape(self, growths: list[Growth]) -> Shape:
+        """The size whose expected tokens exceed its price by most. Every tree of a batch gets
+        the same, because a smaller one would be padded.
+        """
+        batch, price = len(growths), self.pacer.price
+        best, best_gain = Shape(batch, 1), -price(Shape(batch, 1))
+        size, tokens, passes = 1, 0.0, 1
+        for rows in (rows for rows in SIZES[1:] if rows <= self.max_rows):
+            trust, lessons = self.trust.of(size), batch * LESSON * math.log(rows)
+            at_most = trust * (rows - size) * sum(growth.next_chance() for growth in growths)
+            cheapest = price(Shape(batch, rows, passes))
+            if not at_most or tokens + at_most + lessons - cheapest < best_gain:
+                break
+            for growth in growths:
+                growth.grow(rows)
+                tokens += trust * sum(growth.chances[size:])
+            passes = 1 + max(max(growth.depths) for growth in growths) if self.cyclic else 1
+            size, shape = rows, Shape(batch, rows, passes)
+            if (gain := tokens + lessons - price(shape)) > best_gain:
+                best, best_gain = shape, gain
+        return best
 
+    def fill(self, tree: Tree, rows: int, text: list[int]) -> None:
+        """The window gets the last rows if it has gained more than their guesses would."""
+        growth, (gains, steps) = self.growth, self.window_record
+        assert growth
+        growth.grow(rows)
+        kept = rows - WINDOW_ROWS
+        with_window = kept > 0 and sum(growth.chances[kept:rows]) < gains / steps
+        for row in range(1, min(kept if with_window else rows, len(growth.parents))):
+            tree.guess(growth.contexts[row][-1:], growth.parents[row])
+        if with_window:
+            self.window = self.window or Window(WINDOW_W, WINDOW_N, text[-100:])
+            self.window.hang(tree)
 
-def adaptive_methods(adaptive: Any) -> None:
-    adaptive.Adaptive.expect = _expect
-    adaptive.Adaptive.record = _record
-    adaptive.Adaptive.remember = _remember
-    adaptive.Adaptive.best_shape = _best_shape
-    adaptive.Adaptive.fill = _fill
+    def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
+        growth, self.growth = self.growth, None
+        if growth is None:  # a resting step
+            self.tables["runner-up"].entries.clear()
+            return
+        row, path = 0, []
+        for token in text[self.read :]:
+            path.append(row)
+            if growth.contexts[row] in self.expected:
+                evidence, expected = self.expected[growth.contexts[row]]
+                learn(evidence, expected, token)
+                backers = [weights for weights, shares in evidence if token in shares]
+                from_window = self.weights["window", -1, None]
+                if len(backers) == 1 and any(backers[0] is each for each in from_window):
+                    self.window_record[0] += token in tree.candidates[row]
+            self.record("accepted", growth.contexts[row], strong(*predicted[row]))
+            row = tree.candidates[row].get(token, 0)
+        self.expected.clear()
+        self.trust.record(growth.chances[: len(tree.candidates)], path)
+        for row in reversed(tree.candidates):  # the likeliest rows last, so that they count most
+            self.remember(growth.contexts[row], predicted[row])
+        others = {t: share for t, share in zip(*predicted[path[-1]], strict=True) if t != text[-1]}
+        self.record("runner-up", (), others)
+        if self.window and len(tree) > len(tree.candidates):
+            self.window_record[1] += 1
+            for gram in self.window.advance(predicted):
+                for i in range(1, len(gram)):
+                    self.record("window", gram[:i], {gram[i]: 1.0})
+
+    def timed(self, seconds: float, emitted: int) -> None:
+        if not self.rows:
+            self.pacer.record(self.shape, seconds, emitted)

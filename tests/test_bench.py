@@ -33,6 +33,7 @@ def test_decode_with_tables_a_draft_model_and_a_users_drafter(tables, trained, t
     assert [(row["system"], row["same text"]) for row in found["all prompts"]] == [
         (name, "12/12") for name in names
     ]
+    assert "give --rows too" in refusal(bench, "sweep", *flags)
     _, _, empty, warm = tables("sweep", *flags, "--W", "--rows", 4)["sweep"]
     assert warm["tokens/step"] > empty["tokens/step"] and file.read_bytes() == before
 

@@ -1,5 +1,6 @@
 """The adaptive drafter on a simulated clock, a user's own drafter, and the approximate mode."""
 
+import functools
 import itertools
 import random
 from collections import Counter
@@ -237,6 +238,7 @@ def test_an_edited_sampler_chooses_in_every_mode(monkeypatch):
     (before,) = Decoder(model).generate([[1]], Sampling(30))
     banned = Counter(before.ids).most_common(1)[0][0]
 
+    @functools.wraps(process)
     def banning(self, logits, paths):
         logits[:, banned] = -100
         return process(self, logits, paths)
@@ -291,6 +293,12 @@ def test_each_sequence_has_the_guesser_that_its_drafter_made():
     drafter.max_rows, drafter.guesser = Oracle.max_rows, oracles.__next__
     done = Decoder(model, None, drafter, batch_size=2).generate(prompts, Sampling(13))
     assert [(each.ids, each.steps) for each in done] == [(each.ids, 2) for each in plain]
+
+
+def test_auto_stays_within_a_lowered_max_rows():
+    drafter = Adaptive()
+    drafter.max_rows = 4
+    assert max(simulate(drafter, phrases(300), lambda tree: 1)[1]) == 3
 
 
 def test_a_tree_over_max_rows_is_refused():

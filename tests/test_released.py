@@ -108,10 +108,32 @@ def test_the_released_parts_of_auto():
     drafter.remember((1,), Prediction([7, 8], [0.9, 0.1]))
     chances, miss = drafter.expect((1,), True)
     assert chances[7] > chances[8] and miss > 0
-    growth = drafting.Growth(drafter, (1,), 9)
-    assert drafter.best_shape([growth]) == pacing.Shape(1, 5) and len(growth.parents) >= 5
+    for _ in range(4):
+        drafter.timed(1.0, 1)
+    drafter.growth = drafting.Growth(drafter, (1,), 9)
+    assert drafter.best_shape([drafter.growth]) == pacing.Shape(1, 3)
     drafter.fill(tree, 3, [1])
-    assert len(tree) == 3 and tree.path(1) == [7]
+    assert tree.tokens == [1, 7, 8]
+
+
+def test_a_subclass_of_the_released_auto_is_heard_and_given_dictionaries():
+    from nanolook.decode import Decoder
+    from nanolook.drafting import Adaptive
+    from nanolook.sampling import Sampling
+
+    class Deaf(Adaptive):
+        def expect(self, context, root):
+            return {}, 1.0
+
+        def observe(self, text, tree, predicted):
+            super().observe(text, tree, predicted | {})
+            assert isinstance(predicted, dict) and len(predicted) == len(tree.wanted)
+
+    plain, usual, deaf = (
+        Decoder(tiny_model(), None, drafter).generate(IDS.tolist(), Sampling(30))[0]
+        for drafter in (None, Adaptive(4), Deaf(4))
+    )
+    assert plain.ids == usual.ids == deaf.ids and usual.steps < deaf.steps == plain.steps
 
 
 def test_the_retired_kernels():

@@ -152,3 +152,24 @@ def test_with_tables_to_fill_it_never_rests():
         drafter.start([1, 2])
         drafter.propose_batch([drafter], [[1, 2]], [9])
         assert bool(drafter.top_k) == bool(learned)
+
+
+def test_a_wild_temperature_and_a_half_written_entry_leave_a_sound_file(file):
+    learned = load_tables(file, VOCABULARY)
+    decoder = Decoder(tune(tiny_model()), None, Adaptive(4, evidence=learned))
+    decoder.generate([[1]], Sampling(40, temperature=1e38))
+    learned.tables.keys[0, tables.KEPT_WAYS - 1] = 1  # as Ctrl-C in `record` can leave it
+    save_tables(file, learned, VOCABULARY)
+    assert abs(load_tables(file, VOCABULARY).weights).max() < 6
+
+
+def test_a_private_file_stays_private(file):
+    file.chmod(0o600)
+    save_tables(file, load_tables(file, VOCABULARY), VOCABULARY)
+    assert file.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("target, why", [("link", "to itself"), ("my.tables/x", "not a folder")])
+def test_a_link_that_cannot_be_written_is_refused_before_the_run(file, refusal, target, why):
+    file.with_name("link").symlink_to(target)
+    assert why in refusal(generate, "--ckpt", "absent", "--tables", file.with_name("link"))

@@ -219,10 +219,12 @@ def sweep(args: Namespace, device: torch.device) -> Result:
     drafters: dict[str, Any] = {
         f"W={W} N={N} G={G}": partial(Lookahead, W, N, G) for W, N, G in sizes
     }
+    tables_file = getattr(args, "tables", None)
+    require(args.rows or not tables_file, "--tables is for auto at a fixed size; give --rows too")
     contest = Contest(args)
     for rows in args.rows:
         drafters[f"auto, {rows} rows"] = partial(Adaptive, rows)
-        if getattr(args, "tables", None):
+        if tables_file:
             drafters[f"auto, {rows} rows, empty tables"] = partial(Adaptive, rows, keep=False)
             drafters[f"auto, {rows} rows, warm tables"] = partial(contest.warm, rows)
     results = contest.run(drafters)

@@ -378,11 +378,13 @@ class Decoder:
     ) -> tuple[list[Callable[[int], int]], Sequence[Mapping[int, Prediction]]]:
         """For each sequence: its next token after any candidate row, and what was predicted."""
         predictions: list[Any] = [{} for _ in trees]
-        if top_k := self.drafter.top_k:  # on their way to the host while the tokens are drawn
-            likeliest = self.model.ops.send_likeliest(logits, top_k)
-            predictions = list(map(Predictions, [tree.wanted for tree in trees], *likeliest))
-        if logits.is_cuda or self.runner.static:
-            return _draw_all(logits, active, trees), predictions
+        top_k = self.drafter.top_k  # they are on their way to the host while tokens are drawn
+        likeliest = self.model.ops.send_likeliest(logits, top_k) if top_k else None
+        drawn = _draw_all(logits, active, trees) if logits.is_cuda or self.runner.static else None
+        if likeliest:
+            predictions = list(map(Predictions.of, [tree.wanted for tree in trees], *likeliest))
+        if drawn:
+            return drawn, predictions
         sequences = enumerate(zip(active, trees, predictions, strict=True))
         return [partial(_draw, logits, b, *sequence) for b, sequence in sequences], predictions
 
@@ -392,10 +394,9 @@ def _draw(
 ) -> int:
     """Only where the walk goes. A greedy choice is at hand, if it is a clear one."""
     if generation.sampler.takes_likeliest and isinstance(predicted, Predictions):
-        place = tree.wanted.index(row)
-        first, *others = predicted.shares[place].tolist()
+        tokens, (first, *others) = predicted[row]
         if others and first > others[0]:
-            return predicted.tokens.item(place, 0)
+            return tokens[0]
     return generation.draw_one(tree, logits[b], row)
 
 

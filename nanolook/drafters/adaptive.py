@@ -29,6 +29,7 @@ TOP_K = 8
 LARGE = 32  # rows; trees of this size repay the logits of a whole prompt
 MAX_READ = 10_000  # tokens of a prompt, from its end; the tables hold no more
 HORIZON = 4  # positions whose noise is asked for; deeper rows gain next to nothing from it
+MAX_TEMPERATURE = 2.0  # it scales the noise, so a larger one would spoil the weights that are kept
 NO_TOKEN = -1  # stands before a text's start
 
 
@@ -103,7 +104,7 @@ class Adaptive(Drafter):
             guesser._fetch_noise()
         started = time.perf_counter()
         self.guessers = drafters
-        most = self.rows or self.pacer.most_rows(batch)
+        most = self.rows or min(self.pacer.most_rows(batch), self.max_rows)
         for guesser, text, depth in zip(drafters, texts, max_depths, strict=True):
             guesser.catch_up(text)
             guesser.guesses = guesser.grow(text, most, depth)
@@ -122,7 +123,8 @@ class Adaptive(Drafter):
     def _fetch_noise(self) -> None:
         if sampler := self.sampler:
             noise = sampler.upcoming_noise(HORIZON)
-            self.view = self.view._replace(noise=noise, temperature=sampler.settings.temperature)
+            temperature = min(sampler.settings.temperature, MAX_TEMPERATURE)
+            self.view = self.view._replace(noise=noise, temperature=temperature)
 
     def grow(self, text: list[int], rows: int, max_depth: int) -> Guesses:
         return self.ops.grow(self.view, _last(text, CONTEXT), rows, max_depth)

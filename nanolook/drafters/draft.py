@@ -1,9 +1,7 @@
 """A step is a tree of tokens hung on the cached prefix, and a drafter is whatever grows it."""
 
 import copy
-from collections import UserDict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -22,18 +20,19 @@ class Prediction(NamedTuple):
     shares: list[float]  # of the probability that these few tokens have between them
 
 
-class Predictions(UserDict[int, Prediction]):
-    """Each wanted row's. Nothing is made of the arrays [wanted, K] until a row is looked up."""
+class Predictions(dict[int, Prediction]):
+    """Each wanted row's, beside the arrays [wanted and padding, K] that they came from."""
 
-    def __init__(self, rows: list[int], tokens: np.ndarray, shares: np.ndarray) -> None:
-        self.rows = rows
-        self.tokens = tokens
-        self.shares = shares
+    tokens: np.ndarray
+    shares: np.ndarray
 
-    @cached_property
-    def data(self) -> dict[int, Prediction]:  # type: ignore[override]
-        predicted = map(Prediction, self.tokens.tolist(), self.shares.tolist())
-        return dict(zip(self.rows, predicted, strict=False))  # less padding
+    @classmethod
+    def of(cls, rows: list[int], tokens: np.ndarray, shares: np.ndarray) -> "Predictions":
+        each = map(Prediction._make, zip(tokens.tolist(), shares.tolist(), strict=True))
+        predictions = cls(zip(rows, each, strict=False))
+        predictions.tokens = tokens
+        predictions.shares = shares
+        return predictions
 
     @staticmethod
     def arrays(predicted: Mapping[int, Prediction]) -> tuple[np.ndarray, np.ndarray]:

@@ -107,7 +107,7 @@ class Pacer:
         self.costs: dict[int, Costs] = {}
         self.regrets = defaultdict[Shape, float](float)  # tokens that each could have added
         self.shape = Shape(1, 1)  # of the step under way
-        self.promised = 0.0  # tokens, by that step's tree
+        self.promised = 1.0  # tokens, by that step's tree
         self.resting = False
         self.credit = FIRST_CREDIT
         # The share of a tree's chances that comes true, at each level: long chains promise most.

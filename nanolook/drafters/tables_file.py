@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 from typing import TypedDict
 
@@ -44,7 +45,7 @@ class _Header(TypedDict):
 def _checksum(arrays: dict[str, ndarray]) -> str:
     digest = hashlib.sha256()
     for name in sorted(arrays):
-        digest.update(arrays[name].ravel())
+        digest.update(arrays[name].ravel().data)
     return digest.hexdigest()
 
 
@@ -56,7 +57,7 @@ def _seeds(evidence: Evidence) -> list[int]:
 def save_tables(path: Path, evidence: Evidence, vocabulary: Vocabulary) -> None:
     """Only the entries that outlive a sequence."""
     tables = evidence.tables
-    used = tables.keys[:, :KEPT_WAYS].nonzero()
+    used = tables.counts[:, :KEPT_WAYS, 0].nonzero()  # Ctrl-C may leave a key with no count
     arrays = {name: getattr(tables, name)[used] for name in _ENTRIES}
     arrays["tokens"] *= arrays["shares"] > 0  # a free place may still hold an evicted token
     arrays["clock"] = np.array([tables.clock % 2**32], np.uint32)
@@ -64,8 +65,10 @@ def save_tables(path: Path, evidence: Evidence, vocabulary: Vocabulary) -> None:
     arrays["weights"] = evidence.weights.swapaxes(0, 1).copy()
     header = {"vocabulary": vocabulary, "sha256": _checksum(arrays)}
     metadata = {"nanolook_tables": str(VERSION), "header": json.dumps(header)}
-    with replacing(path.resolve(), shared=True) as partial:
-        partial.write_bytes(safetensors.numpy.save(arrays, metadata))
+    with replacing(path.resolve(), shared=True) as partial, partial.open("wb") as file:
+        if path.exists():  # it holds the user's text, and may have been made private
+            shutil.copymode(path, partial)
+        file.write(safetensors.numpy.save(arrays, metadata))
 
 
 def load_tables(path: Path, vocabulary: Vocabulary) -> Evidence:

@@ -29,7 +29,9 @@ def output_file(name: str | Path) -> Path:
     """Asked before the work whose result is to go there."""
     path = user_path(name)
     require(path.is_file() or not path.exists(), f"{path} is not a file; name a file to write")
-    folder = next(parent for parent in path.parents if os.path.lexists(parent))
+    target = Path(os.path.realpath(path)) if path.is_symlink() else path
+    require(not target.is_symlink(), f"{path} is a link that leads to itself; name a file to write")
+    folder = next(parent for parent in target.parents if os.path.lexists(parent))
     writable = folder.is_dir() and os.access(folder, os.W_OK)
     require(writable, f"cannot write {path}: {folder} is not a folder that you may write in")
     return path
