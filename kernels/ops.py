@@ -53,7 +53,7 @@ FINGERPRINTS = {
     "pick": "196b8cb9",
     "likeliest": "11864f67",
     "greedy": "53d09a68",
-    "tables": "6b39ef66",
+    "tables": "da93c4e8",
 }
 
 

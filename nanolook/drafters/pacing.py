@@ -122,9 +122,8 @@ class Pacer:
         return self._rate(batch) if batch in self.costs else 0.0
 
     def _rate(self, batch: int) -> float:
-        return (
-            batch * max(self.emitted / self.spent, 1) / self.costs[batch].seconds(Shape(batch, 1))
-        )
+        speedup = max(self.emitted / self.spent, 1.0)
+        return speedup * batch / self.costs[batch].seconds(Shape(batch, 1))
 
     def should_rest(self, batch: int) -> bool:
         self.resting = self.credit < (WAKING_CREDIT if self.resting else 0.0)
@@ -151,7 +150,7 @@ class Pacer:
         shape = first = Shape(plain.batch, self._first_rows(plain.batch))
         if plain.batch in self.costs and len(promises) > 1:
             shape = self._best(promises, first)
-        elif len(promises) == 1 or first not in promises:
+        elif first not in promises:
             shape = plain
         self.shape = shape
         self.promised = promises[shape]
