@@ -166,7 +166,7 @@ class Pacer:
         rate = self._rate(batch)
         gains = {}
         for shape, tokens in promises.items():
-            bonus = batch * TABLE_BONUS * math.log(shape.rows)
+            bonus = TABLE_BONUS * math.log(shape.rows)  # once: a batch fills the tables anyway
             gains[shape] = tokens + bonus - rate * costs.seconds(shape)
         known = [shape for shape in gains if shape in costs.counts or shape == first]
         best = chosen = max(known or [plain], key=gains.__getitem__)
@@ -178,7 +178,7 @@ class Pacer:
             is_new = shape not in costs.counts
             lead = gain - gains[best]
             if is_new and shape.rows > best.rows:  # the bonus comes too late to repay a setup
-                lead -= batch * TABLE_BONUS * math.log(shape.rows / best.rows)
+                lead -= TABLE_BONUS * math.log(shape.rows / best.rows)
             self.regrets[shape] += max(lead, 0.0) + batch * allowance
             stake = is_new * setup - lead
             if shape != best and self.regrets[shape] >= max(stake, 0.0):
