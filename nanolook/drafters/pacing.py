@@ -28,6 +28,7 @@ MAX_SURPRISE = 2.5  # deviations; a step that is later than that met another pro
 FIRST_TRUST = 0.9
 TRUST_RATE = 0.01
 TABLE_BONUS = 0.07  # rejected rows fill the tables too, which is worth this * log(rows) tokens
+BATCH_MARGIN = 0.08  # tokens a sequence; a batch soon shrinks, and its shapes are recorded anew
 # Shares of the time. The first is for each shape that is passed over, to time it again.
 PROBING = 0.001
 FIRST_PROBING = 0.2  # for plain steps, until they have been timed; less where a new shape is dear
@@ -167,7 +168,8 @@ class Pacer:
         gains = {}
         for shape, tokens in promises.items():
             bonus = TABLE_BONUS * math.log(shape.rows)  # once: a batch fills the tables anyway
-            gains[shape] = tokens + bonus - rate * costs.seconds(shape)
+            margin = BATCH_MARGIN * (batch - 1) * (shape != plain)
+            gains[shape] = tokens + bonus - margin - rate * costs.seconds(shape)
         known = [shape for shape in gains if shape in costs.counts or shape == first]
         best = chosen = max(known or [plain], key=gains.__getitem__)
         setup = rate * self.setup_s  # in tokens
