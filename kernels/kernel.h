@@ -5,6 +5,7 @@
 
 enum { FLOAT32, BFLOAT16, FLOAT16, INT64 };
 enum { CACHE_LINE = 64 };  // bytes
+enum { AHEAD = 3072 };  // bytes; memory is asked this far ahead of a read, over all its streams
 
 // Always four axes, with ones in front. An absent tensor has no data.
 typedef struct {

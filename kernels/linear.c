@@ -10,7 +10,6 @@ enum { CHUNK = 32 };  // inputs; a weight is padded to whole chunks and panels
 enum { TILE = REGISTERS * 3 / 8 };  // rows, each with two registers of sums
 enum { BLOCK = 8 * TILE };  // rows that share one trip through the weight
 enum { STREAMS = 4 };  // panels that a single row takes at once
-enum { AHEAD = 3072 };  // bytes; memory is asked for weights this far ahead, over all the streams
 
 const long panel_outputs = PANEL;
 const long chunk_inputs = CHUNK;

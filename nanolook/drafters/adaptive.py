@@ -109,7 +109,7 @@ class Adaptive(Drafter):
             guesser.catch_up(text)
             guesser.guesses = guesser.grow(text, most, depth)
         grown = [guesser.guesses for guesser in drafters]
-        rows = self._choose(grown, most).rows
+        rows = self._choose_rows(grown, most)
         self.top_k = TOP_K
         self.prompt_top_k = TOP_K if rows >= LARGE else 0
         trees = [
@@ -129,12 +129,12 @@ class Adaptive(Drafter):
     def grow(self, text: list[int], rows: int, max_depth: int) -> Guesses:
         return self.ops.grow(self.view, _last(text, CONTEXT), rows, max_depth)
 
-    def _choose(self, grown: list[Guesses], most: int) -> Shape:
+    def _choose_rows(self, grown: list[Guesses], most: int) -> int:
         """Every tree of a batch gets the same size, because a smaller one would be padded."""
         trust = self.pacer.trust
         tokens = [0.0] * most  # that each row adds
         for each in grown:
-            for row, depth in enumerate(each.depths[:most]):
+            for row, depth in enumerate(each.depths):
                 tokens[row] += each.chances[row] * trust**depth
         promises = {}
         for rows in [most] if self.rows else SIZES[: bisect_right(SIZES, most)]:
@@ -142,7 +142,7 @@ class Adaptive(Drafter):
             if self.cyclic and rows > 1:
                 passes += max(1, *(max(each.depths[:rows]) for each in grown))
             promises[Shape(len(grown), rows, passes)] = sum(tokens[:rows])
-        return self.pacer.choose(promises)
+        return self.pacer.choose(promises).rows
 
     def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
         guesses, self.guesses = self.guesses, None

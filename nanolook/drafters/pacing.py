@@ -141,7 +141,8 @@ class Pacer:
 
     def usual_rows(self, least: int) -> int:
         """The size that is chosen most."""
-        counts = self.costs[self.shape.batch].counts if self.costs else {}
+        costs = self.costs.get(self.shape.batch)  # none, if its first step was interrupted
+        counts = costs.counts if costs else {}
         sizes = [shape for shape in counts if shape.rows >= least]
         return max(sizes, key=counts.__getitem__).rows if sizes else self._first_rows(1)
 
