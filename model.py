@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nanolook.config import ModelConfig
+from nanolook.kernels.cross_entropy import SoftTargets
 from nanolook.kernels.ops import Ops
 from nanolook.kvcache import KV, Step
 from nanolook.layout import Role
@@ -242,12 +243,13 @@ class Llama(nn.Module):
         self,
         ids: Tensor | Step,
         sequential: bool | None = None,
-        targets: Tensor | None = None,
+        targets: Tensor | SoftTargets | None = None,
         hidden: Tensor | None = None,
     ) -> Any:
         """Logits [B, T, V] for ids [B, T]. With targets, the mean loss and the `train_kv` loss.
 
         In decoding, `ids` is a Step: new tokens, and the cache that they follow.
+        Targets are the next tokens, or what another model's `teach` gave: the loss is then the KL.
         The loss never holds all the logits: it comes back for them, with a few tokens' `hidden`.
         """
         if hidden is None:
@@ -257,7 +259,8 @@ class Llama(nn.Module):
                 def head(chunk: Tensor) -> Tensor:
                     return Llama.forward(self, ids, hidden=chunk)
 
-                return self.ops.head_loss(head, hidden, targets, self.config.vocab_size), kv_loss
+                loss = self.ops.head_loss if isinstance(targets, Tensor) else self.ops.head_kl
+                return loss(head, hidden, targets, self.config.vocab_size), kv_loss
         return self.lm_head(hidden)
 
     def _run_layers(self, ids: Tensor | Step, sequential: bool | None) -> tuple[Tensor, Tensor]:
@@ -267,6 +270,12 @@ class Llama(nn.Module):
         rows = Text.at(positions, self.config, self.ops)
         sequential = self.config.use_sequential if sequential is None else sequential
         return self.model(ids, rows, sequential)
+
+    @torch.no_grad()
+    def teach(self, ids: Tensor) -> SoftTargets:
+        """This model's predictions for ids [B, T], as targets for another."""
+        hidden, _ = self._run_layers(ids, None)
+        return SoftTargets(lambda chunk: Llama.forward(self, ids, hidden=chunk), hidden)
 
     @torch.no_grad()
     def step(self, step: Step) -> Tensor:

@@ -32,6 +32,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
 
     from nanolook.cli.summary import describe
     from nanolook.kernels.ops import C_KERNELS, fast_paths
+    from nanolook.storage.weights import fingerprint
     from nanolook.training.changes import unused_settings
     from nanolook.training.data import load_splits
     from nanolook.training.optimize import (
@@ -47,6 +48,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
     from nanolook.training.parallel import join_world, prepare
     from nanolook.training.run_folder import Run
     from nanolook.training.run_state import load_state
+    from nanolook.training.teacher import load_teacher
 
     settings = config.train
     out_dir = user_path(str(settings.out_dir))
@@ -74,9 +76,11 @@ def train(config: Config, cleanup: ExitStack) -> None:
     rows_left = math.ceil(settings.epochs * len(training)) - rows_seen
     steps = settings.steps or done + math.ceil(rows_left / settings.batch_size)
     data = {"data": training.tokens.digest, "validation": validation.describe(settings.eval_rows)}
+    data |= {"teacher": fingerprint(run.teacher)} if run.teacher else {}
     changes = run.review(steps, **data)
     step_tokens = settings.batch_size * training.block
 
+    teacher = load_teacher(run.teacher, run, fast) if run.teacher else None
     model = run.initial_model()
     layout = run.model_config.layout
     model.ops.use(fast)
@@ -118,7 +122,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
         parts = [
             training.batch(mine[i : i + part], world.device) for i in range(0, len(mine), part)
         ]
-        loss, kv_loss, grad_norm = world.mean(accumulate(module, parts, settings))
+        loss, kv_loss, grad_norm = world.mean(accumulate(module, parts, settings, teacher))
         stopping = world.anyone(bool(signals))
         finite = math.isfinite(loss + kv_loss + grad_norm)
         if step == done + 1:  # no update has been made, so the rate is not to blame
@@ -140,7 +144,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
             recent.clear()
         new_best = None
         if step % settings.eval_every == 0 or step == steps:
-            losses = validate(model, validation, settings, part)
+            losses = validate(model, validation, settings, part, teacher)
             finite = all(map(math.isfinite, losses.values()))
             require(finite, f"the validation loss is not finite at step {step}; {RESUME}")
             if metrics and losses:
@@ -150,7 +154,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
         last = stopping or step == steps
         saving = last or step % settings.save_every == 0
         if saving or new_best is not None:  # the update itself may have ruined the weights
-            trial = world.mean(rehearse(module, parts[0], settings))
+            trial = world.mean(rehearse(module, parts[0], settings, teacher))
             if has_diverged(trial, first_loss, model.config.vocab_size):
                 cause = f"step {step} has diverged (loss {trial[0]:.3g}, gradient {trial[2]:.3g})"
                 require(not last, f"{cause}; {RESUME}")

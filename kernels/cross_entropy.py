@@ -1,4 +1,4 @@
-"""The head's mean cross-entropy, without ever holding all the logits.
+"""The head's mean cross-entropy, or its KL from a teacher, without ever holding all the logits.
 
 The model's own head is called on a few tokens at a time. A chunk's gradients are taken at once,
 back to the hidden states and to whatever weights the head used, before the next chunk is made.
@@ -7,6 +7,7 @@ back to the hidden states and to whatever weights the head used, before the next
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,14 +20,32 @@ if TYPE_CHECKING:
     import triton.language as tl
 
 Head = Callable[[Tensor], Tensor]  # hidden states [B, T, C] to logits [B, T, V]
+# From logits [rows, V] and their targets to the summed loss. The logits become its gradient.
+_Score = Callable[[Tensor, Tensor], Tensor]
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
 MAX_BLOCK = 8192  # logits that the kernel takes at once
 IGNORE = -100  # a target that is not scored, as in F.cross_entropy
 
 
+@dataclass(frozen=True)
+class SoftTargets:
+    """A teacher's logits are head(hidden), to be made a few at a time."""
+
+    head: Head
+    hidden: Tensor  # [B, T, C]
+
+
 def head_loss(head: Head, hidden: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
     """hidden [B, T, C] and targets [B, T] give the mean loss."""
     return F.cross_entropy(head(hidden).reshape(-1, vocab_size).float(), targets.flatten())
+
+
+def head_kl(head: Head, hidden: Tensor, teacher: SoftTargets, vocab_size: int) -> Tensor:
+    """The mean over tokens of KL(teacher || model), in nats."""
+    with torch.no_grad():
+        shares = teacher.head(teacher.hidden).reshape(-1, vocab_size).float().softmax(1)
+    ours = head(hidden).reshape(-1, vocab_size).float().log_softmax(1)
+    return F.kl_div(ours.masked_fill(shares == 0, 0), shares, reduction="batchmean")
 
 
 def chunk_losses(logits: Tensor, targets: Tensor) -> Tensor:
@@ -103,28 +122,26 @@ def _leaves(output: Tensor) -> list[Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
-def head_loss_chunked(
-    head: Head, hidden: Tensor, targets: Tensor, vocab_size: int, triton: bool = False
-) -> Tensor:
+def _sum_in_chunks(
+    head: Head, hidden: Tensor, wanted: Tensor, vocab_size: int, score: _Score
+) -> Tensor | None:
+    """The summed loss. None if a weight of the head has a backward hook, which would run twice."""
     device = hidden.device.type
-    sequences = targets.numel() // targets.shape[-1]
-    size = max(1, CHUNK_LOGITS[device] // (sequences * vocab_size))
+    size = max(1, CHUNK_LOGITS[device] // (hidden.shape[:-2].numel() * vocab_size))
     total = hidden.new_zeros((), dtype=torch.float32)
     dhidden = []
     dweights: dict[Tensor, Tensor] = {}
-    for x, wanted in zip(hidden.split(size, -2), targets.split(size, -1), strict=True):
+    for x, target in zip(hidden.split(size, -2), wanted.split(size, -2), strict=True):
         x = x.detach().requires_grad_(torch.is_grad_enabled())
         logits = head(x)
         # A copy: the head's backward pass, or a hook, may still need the logits themselves.
         dlogits = logits.detach().reshape(-1, vocab_size).clone()
-        losses = (chunk_losses_triton if triton else chunk_losses)(dlogits, wanted.flatten())
-        scored = wanted.flatten() != IGNORE
-        total += (losses * scored).sum()
+        total += score(dlogits, target)
         if logits.requires_grad:
             weights = [leaf for leaf in _leaves(logits) if leaf is not x]
-            if any(weight._backward_hooks for weight in weights):  # they would run twice
-                return head_loss(head, hidden, targets, vocab_size)
-            dlogits = dlogits.mul_(scored[:, None]).view(logits.shape)
+            if any(weight._backward_hooks for weight in weights):
+                return None
+            dlogits = dlogits.view(logits.shape)
             with torch.autocast(device, enabled=False):
                 dx, *parts = torch.autograd.grad(
                     logits, [x, *weights], dlogits, retain_graph=True, materialize_grads=True
@@ -138,4 +155,35 @@ def head_loss_chunked(
     if dhidden:
         gradients = [torch.cat(dhidden, -2), *dweights.values()]
         total = _WithGradients.apply(total, gradients, hidden, *dweights)
+    return total
+
+
+def head_loss_chunked(
+    head: Head, hidden: Tensor, targets: Tensor, vocab_size: int, triton: bool = False
+) -> Tensor:
+    def score(logits: Tensor, wanted: Tensor) -> Tensor:
+        losses = (chunk_losses_triton if triton else chunk_losses)(logits, wanted.flatten())
+        scored = wanted.flatten() != IGNORE
+        logits.mul_(scored[:, None])
+        return (losses * scored).sum()
+
+    total = _sum_in_chunks(head, hidden, targets[..., None], vocab_size, score)
+    if total is None:
+        return head_loss(head, hidden, targets, vocab_size)
     return total / (targets != IGNORE).sum()
+
+
+def head_kl_chunked(head: Head, hidden: Tensor, teacher: SoftTargets, vocab_size: int) -> Tensor:
+    @torch.no_grad()
+    def score(logits: Tensor, their_hidden: Tensor) -> Tensor:
+        theirs = teacher.head(their_hidden).reshape(-1, vocab_size).float().log_softmax(1)
+        ours = logits.float().log_softmax(1)
+        shares = theirs.exp()
+        total = theirs.sub_(ours).masked_fill_(shares == 0, 0).mul_(shares).sum()  # 0 log 0 is 0
+        logits.copy_(ours.exp_().sub_(shares))
+        return total
+
+    total = _sum_in_chunks(head, hidden, teacher.hidden, vocab_size, score)
+    if total is None:
+        return head_kl(head, hidden, teacher, vocab_size)
+    return total / hidden.shape[:-1].numel()

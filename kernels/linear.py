@@ -39,9 +39,12 @@ class Times(torch.autograd.Function):
         return times(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return times(dout, weight.T), times(dout.flatten(0, -2).T, x.flatten(0, -2).T)
+        wants_x, wants_weight = ctx.needs_input_grad
+        dx = times(dout, weight.T) if wants_x else None
+        dweight = times(dout.flatten(0, -2).T, x.flatten(0, -2).T) if wants_weight else None
+        return dx, dweight
 
 
 def linear_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

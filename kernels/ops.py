@@ -50,6 +50,7 @@ FINGERPRINTS = {
     "store": "3e40e214",
     "tree_attention": "a0f65924",
     "head_loss": "638d8742",
+    "head_kl": "a2c78697",
     "pick": "196b8cb9",
     "likeliest": "11864f67",
     "greedy": "53d09a68",
@@ -139,6 +140,7 @@ class Ops:
         self.pick: Callable[..., Tensor] = copies.pick
         self.likeliest: Callable[..., tuple[Tensor, Tensor]] = top_k.likeliest
         self.head_loss: Callable[..., Tensor] = cross_entropy.head_loss
+        self.head_kl: Callable[..., Tensor] = cross_entropy.head_kl
         self.record: Callable[..., None] = tables.record
         self.grow: Callable[..., tables.Guesses] = tables.grow
         self.absorb: Callable[..., None] = tables.absorb
@@ -171,6 +173,8 @@ class Ops:
         if fast & {"cross_entropy", "chunked_loss"} and _unedited("head_loss", self.head_loss):
             triton = "cross_entropy" in fast
             self.head_loss = partial(cross_entropy.head_loss_chunked, triton=triton)
+        if fast & {"cross_entropy", "chunked_loss"} and _unedited("head_kl", self.head_kl):
+            self.head_kl = cross_entropy.head_kl_chunked
 
     def send_likeliest(self, logits: Tensor, k: int) -> tuple[ndarray, ndarray]:
         """`likeliest`, on the host. From a GPU, they have arrived once it is next waited for."""

@@ -19,7 +19,12 @@ from nanolook.errors import UserError, naming, require
 from nanolook.hardware import pick_device
 from nanolook.model import Llama
 from nanolook.storage.files import read_json, replacing, write_json
-from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
+from nanolook.storage.hf_config import (
+    MODELING_FILE,
+    for_transformers,
+    from_hugging_face,
+    to_hugging_face,
+)
 from nanolook.storage.hub import find_folder
 from nanolook.storage.typed import read_typed
 from nanolook.storage.weights import read_weights, require_finite, weight_source
@@ -154,12 +159,20 @@ def save_checkpoint(
     weights: dict[str, Tensor],
     tokenizer: Tokenizer | None = None,
     notes: dict[str, str] | None = None,
+    lckv: bool = False,
 ) -> None:
-    """Each file is replaced whole, the weights last. `notes` go into the weights' header."""
+    """Each file is replaced whole, the weights last. `notes` go into the weights' header.
+
+    A shared layout is written for transformers or, with `lckv`, for whyNLP/LCKV.
+    """
     if tokenizer:
         tokenizer.save(folder)
     dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
-    write_json(folder / "config.json", to_hugging_face(config) | {"dtype": dtype})
+    stored = to_hugging_face(config) if lckv else for_transformers(config)
+    if "auto_map" in stored:
+        with replacing(folder / MODELING_FILE) as partial:
+            shutil.copyfile(Path(__file__).parent / "storage" / MODELING_FILE, partial)
+    write_json(folder / "config.json", stored | {"dtype": dtype})
     skipped = HEAD if config.tie_word_embeddings else None
     tensors = {name: w.detach().contiguous() for name, w in weights.items() if name != skipped}
     holders = Counter(w.untyped_storage().data_ptr() for w in tensors.values())

@@ -24,11 +24,11 @@ LAYOUT_KEYS = (
 )
 
 
-def require_format(version: object, where: object) -> None:
+def require_format(version: object, where: object, known: int = FORMAT_VERSION) -> None:
     require(
-        str(version) == str(FORMAT_VERSION),
-        f"{where} has format version {version}, and this nanolook reads version "
-        f"{FORMAT_VERSION}; upgrade nanolook",
+        str(version) == str(known),
+        f"{where} has format version {version}, and this nanolook reads version {known} of such "
+        "a file; upgrade nanolook",
     )
 
 
@@ -201,6 +201,8 @@ class TrainConfig:
     eval_rows: int = 64  # 0: no validation
     save_every: int = 500
     tensorboard: bool = False
+    teacher: str | None = None  # a checkpoint or hub id: the loss is the KL from its predictions
+    trainable: str = "all"  # or attention
 
     def __post_init__(self) -> None:
         at_least(1, self, "steps batch_size accumulation log_every eval_every save_every")
@@ -215,6 +217,7 @@ class TrainConfig:
             ("init_kv", ("average", "copy")),
             ("dtype", ("auto", "float32", "bfloat16")),
             ("parallel", ("ddp", "fsdp")),
+            ("trainable", ("all", "attention")),
         ):
             value = getattr(self, name)
             require(value in choices, f"{name} is {value!r}; use {' or '.join(choices)}")

@@ -9,6 +9,10 @@ from nanolook.storage.config_file import convert
 from nanolook.storage.typed import typed
 
 NOTATIONS = {"llama": None, "opt-llama": "lckv", "cla-llama": "cla", "lckv-llama": "index"}
+MODELING_FILE = "modeling_shared_kv.py"
+_SHARED_VERSION = 2  # of a config.json with `kv_layout`
+# As hidden_act. Without the modeling file a `llama` would load, with random K/V in the gaps.
+_GUARD = "silu, with trust_remote_code=True"
 # Settings that change the computation, with the values at which they do not.
 NEUTRAL: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
@@ -28,9 +32,25 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 def from_hugging_face(stored: dict[str, Any], where: object = "config.json") -> ModelConfig:
+    if "kv_layout" in stored:
+        require_format(stored.get("format_version", _SHARED_VERSION), where, _SHARED_VERSION)
+        with naming(where):
+            return _model_config(_as_lckv(stored))
     require_format(stored.get("format_version", 1), where)
     with naming(where):
         return _model_config(stored)
+
+
+def _as_lckv(stored: dict[str, Any]) -> dict[str, Any]:
+    """Undoes `for_transformers`."""
+    layout = typed(stored["kv_layout"], str, "kv_layout")
+    kind = stored.get("model_type")
+    require(kind == "llama", f"kv_layout belongs to model_type llama, not {kind}")
+    stored = stored | {"model_type": "lckv-llama", "layer_types": layout}
+    for key, ours in (("hidden_act", _GUARD), ("architectures", ["SharedKVForCausalLM"])):
+        if stored.get(key) == ours:
+            del stored[key]
+    return stored
 
 
 def _model_config(stored: dict[str, Any]) -> ModelConfig:
@@ -98,4 +118,32 @@ def to_hugging_face(config: ModelConfig) -> dict[str, Any]:
         "backward_passes": config.passes[1],
         "use_sequential": config.use_sequential,
         "train_kv": config.train_kv,
+    }
+
+
+def for_transformers(config: ModelConfig) -> dict[str, Any]:
+    """What a checkpoint stores. A shared layout is a `llama` too, with a modeling file: under any
+    other model_type, loading just the tokenizer would stop to ask whether to run that file.
+    """
+    stored = to_hugging_face(config)
+    layout = config.layout
+    if layout.standard:
+        return stored
+    # transformers builds its cache from layer_types. The producers fill its first layers.
+    growing = {role.source for role in layout.roles if role.window is None}
+    caches = ["full_attention" if i in growing else "sliding_attention" for i in layout.producers]
+    unused = ["full_attention"] * (len(layout.roles) - len(caches))
+    module = MODELING_FILE.removesuffix(".py")
+    return stored | {
+        "format_version": _SHARED_VERSION,
+        "model_type": "llama",
+        "architectures": ["SharedKVForCausalLM"],
+        "auto_map": {
+            "AutoConfig": f"{module}.SharedKVConfig",
+            "AutoModel": f"{module}.SharedKVModel",
+            "AutoModelForCausalLM": f"{module}.SharedKVForCausalLM",
+        },
+        "hidden_act": _GUARD,
+        "kv_layout": str(layout),
+        "layer_types": caches + unused,
     }

@@ -73,6 +73,12 @@ def require_same_model(now: dict[str, Any], record: Record, path: Path) -> None:
             raise UserError(f"{path} has model.{key}={was.get(key)}, not {now.get(key)}; {HINT}")
 
 
+def require_same_trainable(config: Config, record: Record, path: Path) -> None:
+    """The optimizer's state is for those weights alone."""
+    was = stored_settings(record, path)["train.trainable"]
+    require(was == config.train.trainable, f"{path} has train.trainable={was}; {HINT}")
+
+
 def changed_settings(config: Config, record: Record, path: Path, finished: bool) -> dict[str, str]:
     """Each changed key, and the change in words."""
     ignored = {*_NAMES, *(_NO_MATTER_ONCE_FINISHED if finished else ())}

@@ -63,7 +63,8 @@ class Metrics:
             for name, value in values.items():
                 self.board.add_scalar(name, value, step)
             self.board.flush()
-        shown = [f"{name} {value:.4f}" for name, value in values.items() if "loss" in name]
+        losses = [name for name in values if "loss" in name or name == "val_kl"]
+        shown = [f"{name} {values[name]:.4f}" for name in losses]
         if seconds_a_step is not None:
             left = tqdm.format_interval((self.steps - step) * seconds_a_step)
             shown += [f"{values['tokens_per_s']:,.0f} tokens/s", f"{left} left"]

@@ -16,9 +16,10 @@ _DIVERGED = 2  # times the first loss, or that of an even guess if it is higher
 
 
 def make_optimizer(model: nn.Module, settings: TrainConfig) -> torch.optim.AdamW:
+    trained = [p for p in model.parameters() if p.requires_grad]
     groups: list[dict[str, Any]] = [
-        {"params": [p for p in model.parameters() if p.dim() >= 2]},
-        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
+        {"params": [p for p in trained if p.dim() >= 2]},
+        {"params": [p for p in trained if p.dim() < 2], "weight_decay": 0.0},
     ]
     betas = settings.beta1, settings.beta2
     return torch.optim.AdamW(
@@ -37,12 +38,18 @@ def learning_rate(step: int, steps: int, settings: TrainConfig) -> float:
 
 def autocast(settings: TrainConfig, device: torch.device) -> torch.autocast:
     """Weights stay float32: in bfloat16, small updates round to nothing and the loss stalls."""
-    half = settings.dtype == "bfloat16" or (settings.dtype == "auto" and device.type == "cuda")
-    return torch.autocast(device.type, torch.bfloat16, enabled=half)
+    return torch.autocast(device.type, torch.bfloat16, enabled=is_half(settings, device))
+
+
+def is_half(settings: TrainConfig, device: torch.device) -> bool:
+    return settings.dtype == "bfloat16" or (settings.dtype == "auto" and device.type == "cuda")
 
 
 def accumulate(
-    module: nn.Module, parts: Sequence[tuple[Tensor, Tensor]], settings: TrainConfig
+    module: nn.Module,
+    parts: Sequence[tuple[Tensor, Tensor]],
+    settings: TrainConfig,
+    teacher: Llama | None = None,
 ) -> Tensor:
     """Leaves clipped gradients on the weights. Returns [loss, K/V loss, gradient norm]."""
     module.zero_grad()
@@ -50,19 +57,24 @@ def accumulate(
     for number, (ids, targets) in enumerate(parts, 1):
         with accumulating(module, number < len(parts)):
             with autocast(settings, ids.device):
-                loss, kv_loss = module(ids, targets=targets)
+                loss, kv_loss = module(ids, targets=teacher.teach(ids) if teacher else targets)
             ((loss + kv_loss) / len(parts)).backward()
         losses.append(torch.stack([loss, kv_loss]).detach())
     norm = nn.utils.clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
     return torch.cat([torch.stack(losses).mean(0), whole(norm)[None]])
 
 
-def rehearse(module: nn.Module, part: tuple[Tensor, Tensor], settings: TrainConfig) -> Tensor:
+def rehearse(
+    module: nn.Module,
+    part: tuple[Tensor, Tensor],
+    settings: TrainConfig,
+    teacher: Llama | None = None,
+) -> Tensor:
     """`accumulate` on one part, leaving no trace on random draws or on running statistics."""
     device = part[0].device
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        measured = accumulate(module, [part], settings)
+        measured = accumulate(module, [part], settings, teacher)
     for buffer, before in buffers:
         buffer.detach().copy_(before)
     return measured
@@ -72,7 +84,8 @@ def has_diverged(measured: Sequence[float], first_loss: float, vocab_size: int) 
     """From what `accumulate` returns. Weights so large that a norm overflows get no gradient."""
     loss, kv_loss, grad_norm = measured
     ceiling = _DIVERGED * max(first_loss, math.log(vocab_size))
-    return not (loss < ceiling and kv_loss < math.inf and 0 < grad_norm < math.inf)
+    learns = 0 < grad_norm < math.inf or loss == 0  # or it equals its teacher
+    return not (loss < ceiling and kv_loss < math.inf and learns)
 
 
 def exact_loss(losses: dict[str, float]) -> float:
@@ -81,8 +94,10 @@ def exact_loss(losses: dict[str, float]) -> float:
 
 
 @torch.no_grad()
-def validate(model: Llama, split: Split, settings: TrainConfig, batch: int) -> dict[str, float]:
-    """The loss on evenly spaced rows; for cyclic layouts, also token by token."""
+def validate(
+    model: Llama, split: Split, settings: TrainConfig, batch: int, teacher: Llama | None = None
+) -> dict[str, float]:
+    """The loss on evenly spaced rows, the same token by token if cyclic, and any teacher's KL."""
     count = min(settings.eval_rows, len(split))
     rows = [i * len(split) // count for i in range(count)]
     ways = {"val_loss": False} | (
@@ -98,5 +113,8 @@ def validate(model: Llama, split: Split, settings: TrainConfig, batch: int) -> d
             ids, targets = split.batch(rows[start : start + batch], model.device)
             for name, sequential in ways.items():
                 losses[name] += float(model(ids, sequential, targets)[0]) * len(ids) / count
+            if teacher:
+                kl = float(model(ids, False, teacher.teach(ids))[0])
+                losses["val_kl"] = losses.get("val_kl", 0.0) + kl * len(ids) / count
     reshard(model)
     return losses

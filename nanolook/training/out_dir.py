@@ -13,6 +13,7 @@ from typing import Any, NotRequired, TypedDict
 
 from nanolook.errors import UserError, require
 from nanolook.storage.files import locked, sync, write_json
+from nanolook.storage.hf_config import MODELING_FILE
 from nanolook.storage.paths import making
 from nanolook.storage.typed import read_typed
 from nanolook.storage.weights import SMALL_FILES, WEIGHT_FILES
@@ -21,9 +22,9 @@ from nanolook.training.run_state import saved_states
 
 SCRATCH = "state.partial"
 # What a run writes, and what would be read as part of its checkpoints. The weights come last.
-_CHECKPOINT = [*SMALL_FILES, *WEIGHT_FILES]
+_CHECKPOINT = [MODELING_FILE, *SMALL_FILES, *WEIGHT_FILES]
 _RESERVED = [*_CHECKPOINT, METRICS, "best", *(f"best/{name}" for name in _CHECKPOINT)]
-_NEVER_WRITTEN = ("generation_config.json", *WEIGHT_FILES[1:])
+_NEVER_WRITTEN = (MODELING_FILE, "generation_config.json", *WEIGHT_FILES[1:])  # by the first release
 
 
 class Record(TypedDict):
@@ -91,6 +92,13 @@ class OutDir:
         require(
             not self.stale or source.resolve() not in own,
             f"the run would replace {source}, which it starts from; choose another train.out_dir",
+        )
+
+    def require_apart(self, teacher: Path) -> None:
+        own = [folder.resolve() for folder in (self.folder, self.folder / "best")]
+        require(
+            teacher.resolve() not in own,
+            f"the run would replace its teacher, {teacher}; copy that, or use another train.out_dir",
         )
 
     def begin(self, record: Record) -> None:

@@ -70,8 +70,11 @@ def join_world(device_name: str) -> Iterator[World]:
 
 
 def prepare(model: Llama, settings: TrainConfig, world: World) -> nn.Module:
-    """Checkpoint, then compile, then shard, block by block. Returns the module to call."""
+    """Freeze, checkpoint, compile and shard, block by block. Returns the module to call."""
     model.train()
+    if settings.trainable == "attention":
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(weight.requires_grad and ".self_attn." in name)
     model.model.recompute = settings.activation_checkpointing
     if settings.compile:
         torch._dynamo.config.recompile_limit = COMPILED_VARIANTS

@@ -22,7 +22,8 @@ from nanolook.config import FORMAT_VERSION, Config, ModelConfig
 from nanolook.errors import UserError, naming, require
 from nanolook.hardware import require_memory
 from nanolook.model import Llama
-from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
+from nanolook.storage.files import read_json
+from nanolook.storage.hf_config import MODELING_FILE, from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
 from nanolook.storage.paths import user_path
 from nanolook.storage.typed import typed
@@ -64,6 +65,9 @@ class Run:
             self.start = find_folder(config.train.init_from)
             self.files.require_outside(self.start)
             self.base = read_config(self.start)
+        self.teacher = find_folder(config.train.teacher) if config.train.teacher else None
+        if self.teacher:
+            self.files.require_apart(self.teacher)
         self.tokenizer = self.find_tokenizer()
         with naming(self.files.path) if resumed and self.base else nullcontext():
             self.model_config = self.resolve_model_config()
@@ -93,7 +97,8 @@ class Run:
         return notes
 
     def find_tokenizer(self) -> Tokenizer:
-        return choose_tokenizer(self.config, self.files, self.start, self.world.leads)
+        start = self.start or (None if self.files.resumed else self.teacher)
+        return choose_tokenizer(self.config, self.files, start, self.world.leads)
 
     def resolve_model_config(self) -> ModelConfig:
         given = self.config.model
@@ -118,8 +123,9 @@ class Run:
 
     def require_same(self, record: Record) -> None:
         changes.require_same_model(self.record["model"], record, self.files.path)
+        changes.require_same_trainable(self.config, record, self.files.path)
 
-    def review(self, steps: int, data: str, validation: str) -> list[str]:
+    def review(self, steps: int, data: str, validation: str, teacher: str = "") -> list[str]:
         """How this command differs from the saved run. A finished one can follow no change."""
         self.validation = validation
         if not (self.state and self.files.resumed):
@@ -131,6 +137,10 @@ class Run:
         )
         if "validation" in self.progress:  # then its text is compared, and not its name
             changed.pop("data.validation", None)
+        if teacher and "teacher" in self.progress:  # likewise, its weights
+            changed.pop("train.teacher", None)
+            if teacher != self.progress["teacher"]:
+                changed["train.teacher"] = f"the teacher has changed since {self.state} was saved"
         found = [*self._changes, *changed.values()]
         found += changes.changed_data(self.progress, self.state, data, validation)
         if done > steps:
@@ -234,6 +244,9 @@ class Run:
     def restore(self, model: Llama) -> list[str]:
         """Writes those of the checkpoint's files that are gone, and names them."""
         names = ["config.json", "model.safetensors", *self.tokenizer.files]
+        config = self.folder / "config.json"
+        if config.exists() and "auto_map" in read_json(config) and not model.config.layout.standard:
+            names.append(MODELING_FILE)
         lost = [name for name in names if not (self.folder / name).exists()]
         if self.world.anyone(bool(lost)):
             with self._saving() as scratch:

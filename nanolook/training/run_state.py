@@ -34,6 +34,7 @@ class _Progress(TypedDict):
     rows: Count  # taken so far, of the endless shuffled order
     data: str  # the training tokens' digest
     validation: NotRequired[str]
+    teacher: NotRequired[str]  # the fingerprint of its weights
 
 
 def _step_of(state: Path) -> str:
@@ -50,11 +51,13 @@ def state_tensors(model: Llama, optimizer: torch.optim.AdamW) -> dict[str, Tenso
     """The live tensors, so that loading fills them in place and needs no second copy."""
     tensors: dict[str, Tensor] = {}
     for name, weight in model.named_parameters():
+        tensors[name] = weight.detach()
+        if not weight.requires_grad:
+            continue
         state = optimizer.state[weight]
         if not state:
             state["step"] = torch.zeros((), device=weight.device)
             state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in range(2))
-        tensors[name] = weight.detach()
         tensors |= {f"{name}.{key}": moment for key, moment in state.items()}
     stored = model.state_dict()
     tensors |= {name: buffer for name, buffer in model.named_buffers() if name in stored}
