@@ -132,7 +132,8 @@ def _sum_in_chunks(
     dhidden = []
     dweights: dict[Tensor, Tensor] = {}
     for x, target in zip(hidden.split(size, -2), wanted.split(size, -2), strict=True):
-        x = x.detach().requires_grad_(torch.is_grad_enabled())
+        # Contiguous, or a product with a frozen weight would copy that weight.
+        x = x.detach().contiguous().requires_grad_(torch.is_grad_enabled())
         logits = head(x)
         # A copy: the head's backward pass, or a hook, may still need the logits themselves.
         dlogits = logits.detach().reshape(-1, vocab_size).clone()
@@ -176,8 +177,9 @@ def head_loss_chunked(
 def head_kl_chunked(head: Head, hidden: Tensor, teacher: SoftTargets, vocab_size: int) -> Tensor:
     @torch.no_grad()
     def score(logits: Tensor, their_hidden: Tensor) -> Tensor:
-        theirs = teacher.head(their_hidden).reshape(-1, vocab_size).float().log_softmax(1)
-        ours = logits.float().log_softmax(1)
+        theirs = teacher.head(their_hidden.contiguous()).reshape(-1, vocab_size)
+        theirs = theirs.log_softmax(1, dtype=torch.float32)
+        ours = logits.log_softmax(1, dtype=torch.float32)
         shares = theirs.exp()
         total = theirs.sub_(ours).masked_fill_(shares == 0, 0).mul_(shares).sum()  # 0 log 0 is 0
         logits.copy_(ours.exp_().sub_(shares))

@@ -23,14 +23,23 @@ def refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
+def _stored_template(tokenizer: Tokenizer) -> str | None:
+    file = tokenizer.folder / "chat_template.jinja"
+    source = read_text(file) if file.exists() else tokenizer.settings.get("chat_template")
+    if isinstance(source, list):
+        return {each["name"]: each["template"] for each in source}.get("default")
+    return source
+
+
+def has_template(tokenizer: Tokenizer) -> bool:
+    return bool(_stored_template(tokenizer))
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, system: str | None = None) -> None:
         self.tokenizer = tokenizer
         self.opening = [] if system is None else [{"role": "system", "content": system}]
-        file = tokenizer.folder / "chat_template.jinja"
-        source = read_text(file) if file.exists() else tokenizer.settings.get("chat_template")
-        if isinstance(source, list):
-            source = {each["name"]: each["template"] for each in source}.get("default")
+        source = _stored_template(tokenizer)
         if not source:
             notice("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
         self.source: str = source or PLAIN

@@ -2,10 +2,12 @@
 
 The rule for documents: a text file is one, and so is each record of a JSON Lines file. Each
 becomes BOS, its text, EOS. Text is always text: `</s>` in a corpus is four characters.
+A record with no text may hold `token_ids`, which are taken as they are.
 """
 
 import glob
 import itertools
+import math
 import re
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +19,7 @@ from nanolook.storage.paths import user_path
 from nanolook.text.long_text import encode_long
 from nanolook.text.tokenizer import Tokenizer
 
+IDS_KEY = "token_ids"
 PIECE = 1 << 16  # a document is tokenized in pieces of about this many characters
 TOKENIZER_SAMPLE = 4 << 20  # characters
 PASSAGE = 1024  # characters, of each part of that sample
@@ -62,12 +65,27 @@ def files_in(path: Path) -> list[Path]:
 
 
 def documents(path: Path, text_key: str) -> Iterator[Iterator[str]]:
-    """Each document, as pieces of text."""
+    """Each document that is text, in pieces."""
+    return (each for each in _documents(path, text_key) if not isinstance(each, list))
+
+
+def _documents(
+    path: Path, text_key: str, vocab_size: float = math.inf
+) -> Iterator[Iterator[str] | list[int]]:
     if not path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
         yield pieces(trimmed(read_lines(path)))
         return
     for where, record in read_json_lines(path):
         text = record.get(text_key)
+        if text is None and (ids := record.get(IDS_KEY)) is not None:
+            valid = isinstance(ids, list) and all(type(i) is int for i in ids)
+            require(valid, f"{where}: {IDS_KEY} must be a list of whole numbers")
+            known = all(0 <= i < vocab_size for i in ids)
+            require(
+                known, f"{where}: {IDS_KEY} are not all in the tokenizer; use the one they suit"
+            )
+            yield ids
+            continue
         require(isinstance(text, str), f"{where}: no text under {text_key!r}; set data.text_key")
         yield pieces(line[0] for line in _LINE.finditer(require_text(str(text), where)))
 
@@ -103,9 +121,10 @@ def pieces(lines: Iterable[str]) -> Iterator[str]:
 
 def file_tokens(path: Path, tokenizer: Tokenizer, text_key: str = "text") -> Iterator[list[int]]:
     bos, eos = ([] if i is None else [i] for i in (tokenizer.bos_id, tokenizer.eos_id))
-    for document in documents(path, text_key):
-        first = next(document, None)
-        if first is not None:
+    for document in _documents(path, text_key, tokenizer.size):
+        if isinstance(document, list):
+            yield document
+        elif (first := next(document, None)) is not None:
             parts = encode_long(tokenizer.encode_plain, [first])
             yield bos + next(parts)  # each part costs a write
             yield from parts

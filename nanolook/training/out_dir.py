@@ -24,7 +24,11 @@ SCRATCH = "state.partial"
 # What a run writes, and what would be read as part of its checkpoints. The weights come last.
 _CHECKPOINT = [MODELING_FILE, *SMALL_FILES, *WEIGHT_FILES]
 _RESERVED = [*_CHECKPOINT, METRICS, "best", *(f"best/{name}" for name in _CHECKPOINT)]
-_NEVER_WRITTEN = (MODELING_FILE, "generation_config.json", *WEIGHT_FILES[1:])  # by the first release
+_NEVER_WRITTEN = (
+    MODELING_FILE,
+    "generation_config.json",
+    *WEIGHT_FILES[1:],
+)  # by the first release
 
 
 class Record(TypedDict):
@@ -98,7 +102,7 @@ class OutDir:
         own = [folder.resolve() for folder in (self.folder, self.folder / "best")]
         require(
             teacher.resolve() not in own,
-            f"the run would replace its teacher, {teacher}; copy that, or use another train.out_dir",
+            f"the run would replace its teacher, {teacher}; copy it, or use another train.out_dir",
         )
 
     def begin(self, record: Record) -> None:

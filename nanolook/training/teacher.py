@@ -27,7 +27,9 @@ def load_teacher(folder: Path, run: Run, fast: frozenset[str]) -> Llama:
     )
     block = run.config.data.block_size
     context = config.max_position_embeddings
-    require(block <= context, f"data.block_size ({block}) is over the teacher's context ({context})")
+    require(
+        block <= context, f"data.block_size ({block}) is over the teacher's context ({context})"
+    )
     device = run.world.device
     dtype = torch.bfloat16 if is_half(run.config.train, device) else torch.float32
     teacher = load_model(folder, dtype, device)

@@ -1,0 +1,1 @@
+"""Giving a pretrained model a shared layout that keeps its predictions."""
