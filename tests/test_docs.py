@@ -16,7 +16,7 @@ from nanolook import train
 from nanolook.checkpoint import load_model
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-CHECKPOINT = re.compile(r"HuggingFaceTB/[\w.-]+|out/tiny_lckv")
+CHECKPOINT = re.compile(r"HuggingFaceTB/[\w.-]+|out/tiny_lckv|(?<!--out )out/fitted")
 
 
 def blocks(language):
@@ -48,6 +48,8 @@ def test_a_command(line, capsys, monkeypatch):
         small = [each for each in TINY_RUN if "layers" not in each]
         data = ["data.train=corpus.txt", "data.validation=corpus.txt", "data.tokenizer=model"]
         args += [*small, *data, "train.steps=1", "train.accumulation=1"]
+        if "distil" in args[0]:
+            args += ["train.init_from=model", "train.teacher=model"]
     elif name == "generate.py":
         args += ["--max-new-tokens", "8"]
     elif name == "eval.py":
@@ -55,10 +57,13 @@ def test_a_command(line, capsys, monkeypatch):
         args = ["corpus.txt" if arg == text else arg for arg in args] + ["--max-blocks", "2"]
         # Public tasks need the network. test_eval.py runs local ones.
         monkeypatch.setattr(script, "run_tasks", lambda args, *_: {args.tasks: {"perplexity": 1}})
-    if "--layer-types" in args:  # the tiny model has four layers
-        args += ["--layer-types", "lasagna-bottom-2"]
+    if "--producers" in args:  # the tiny model has four layers
+        args += ["--producers", "2", "--tokens", "2048"]
+    if "--samples" in args:
+        args += ["--samples", "512"]
     script.main(args)
     ending = {"generate.py": "tokens", "eval.py": "perplexity"}.get(name, "checkpoint in")
+    ending = "samples in" if "--samples" in args else ending
     assert ending in "".join(capsys.readouterr())
 
 
