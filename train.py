@@ -80,7 +80,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
     changes = run.review(steps, **data)
     step_tokens = settings.batch_size * training.block
 
-    teacher = load_teacher(run.teacher, run, fast) if run.teacher else None
+    teacher = load_teacher(run.teacher, run, fast) if run.teacher and done < steps else None
     model = run.initial_model()
     layout = run.model_config.layout
     model.ops.use(fast)

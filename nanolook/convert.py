@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # the real imports come after parsing, so that --help answers
 FIT_TOKENS = 32768
 WINDOW = 4096
 UNFITTED = (
-    "note: unfitted, the model is ruined until it is trained: at half the cache, SmolLM2-135M's "
+    "note: the weights were not made for this layout; unfitted at half the cache, SmolLM2-135M's "
     "perplexity goes from 19 to over 10,000"
 )
 TRAIN_IT = "train it with train.init_from, train.teacher and model.layer_types"
@@ -113,11 +113,12 @@ def main(argv: list[str] | None = None) -> None:
     weights = read_weights(folder)
     floats = (w.dtype for w in weights.values() if w.is_floating_point() and w.itemsize > 1)
     dtype = next(floats, torch.float32)
+    cast = dtype if args.layer_types or args.fit else None
 
     def checked(config: ModelConfig, weights: dict[str, Tensor], kv: str) -> dict[str, Tensor]:
         with checkpoint.naming_checkpoint(folder):
             weights = checkpoint.rewire(weights, old, config, kv)
-            return checkpoint.build_model(config, weights, dtype, torch.device("cpu")).state_dict()
+            return checkpoint.build_model(config, weights, cast, torch.device("cpu")).state_dict()
 
     with making(out):
         output_file(out / "config.json")  # a folder that cannot be written fails before the work
@@ -136,10 +137,9 @@ def main(argv: list[str] | None = None) -> None:
             for file in scratch.iterdir():
                 file.rename(out / file.name)
     notice(f"{describe(new, dtype)}\ncheckpoint in {out}")
-    sources = [[role.source for role in config.layout.roles] for config in (old, new)]
     if fitted:
-        _report(old, new, fitted)
-    elif sources[0] != sources[1]:
+        _report(new, fitted)
+    elif old.layout.roles != new.layout.roles:
         can_fit = old.layout.standard and not new.layout.spans
         notice(f"{UNFITTED}; {'add --fit' if can_fit else TRAIN_IT}")
 
@@ -194,6 +194,9 @@ def _fit(
         tokenizer.require_fits(old.vocab_size)
         files = find_files([args.fit])
         text = file_text(files, args.text_key, old, tokenizer, args.tokens, args.seed)
+    length = text.rows[0].shape[1]
+    if any((role.window or 0) >= length for role in new.layout.roles):
+        notice(f"note: rows have {length} tokens, so the window is neither fitted nor in the KL")
     layers = Layers(old, weights, device)
     gradients = sensitivities(layers, text.rows, args.seed)
     if args.producers:
@@ -201,14 +204,14 @@ def _fit(
     return new, fit(layers, new, text, gradients)
 
 
-def _report(old: ModelConfig, new: ModelConfig, fitted: Fitted) -> None:
-    import torch
+def _report(config: ModelConfig, fitted: Fitted) -> None:
+    from nanolook.kvcache import plan_rings
 
-    from nanolook.cli.summary import cache_bytes_per_token
-
-    before, after = (cache_bytes_per_token(each, torch.float32) for each in (old, new))
-    print(f"layer_types {new.layout} (sharing: index)")
-    print(f"cache saved {1 - after / before:.0%}")
+    context = config.max_position_embeddings
+    held = sum(ring.size for ring in plan_rings(config, context, room=1, spare=0).values())
+    saved = 1 - held / (context * config.num_hidden_layers)
+    print(f"layer_types {config.layout} (sharing: index)")
+    print(f"cache saved {saved:.0%} at {context:,} tokens")
     print(f"KL {fitted.kl:.3f} nats a token from the original, on held-out text")
     print(f"same top token {fitted.agreement:.1%}")
 

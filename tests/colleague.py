@@ -32,6 +32,9 @@ for folder in folders:
         "ids": ids,
         "logits": model(ids, use_cache=False).logits,
         "later": model(ids[:, 7:], cache=first.cache).logits,
+        "packed": model(
+            ids[:, [0, 1, *range(9)]], position_ids=torch.tensor([[0, 1, *range(9)]])
+        ).logits,
         "loss": model(ids, labels=ids).loss,
         "states": len(model(ids, output_hidden_states=True).hidden_states),
         "greedy": done.sequences[0, -12:].tolist(),

@@ -124,7 +124,10 @@ def test_a_sliding_producer_keeps_only_its_window():
     assert [k.shape[2] for k, _ in KVCache(config, 1, 100, 2).kv.values()] == [7 + 2, 100 + 2]
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda p: p.stem)
+SIZED = [p for p in sorted((ROOT / "configs").glob("*.yaml")) if not load_config(p).train.init_from]
+
+
+@pytest.mark.parametrize("path", SIZED, ids=lambda p: p.stem)
 def test_a_bundled_config_has_the_size_in_its_name(path):
     low, high = {"50m": (48e6, 52e6), "1b": (1.07e9, 1.11e9)}.get(
         path.stem.split("_")[0], (1e6, 2e6)

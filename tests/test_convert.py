@@ -241,3 +241,33 @@ def test_without_a_fit_it_says_what_that_costs(capsys, refusal):
 def test_flags_that_cannot_be_followed(refusal, flags, named):
     assert named in refusal(convert, "--ckpt", "original", "--out", "new", *flags.split())
     assert not Path("new").exists()
+
+
+def test_a_window_is_counted_and_one_past_the_rows_is_not_called_free(capsys):
+    edit(Path("original/config.json"), max_position_embeddings=2048)
+    layout = "--sharing index --layer-types 0s_1s_2s_3s_4_5 --sliding-window 512"
+    converted("new", f"{layout} --fit")
+    printed = capsys.readouterr()
+    assert "cache saved 50% at 2,048" in printed.out and "neither fitted nor" in printed.err
+    converted("unfitted", layout)
+    assert "add --fit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("start", ["", "{% generation %}", "{{ strftime_now('%Y') }}"])
+def test_samples_of_a_padded_vocabulary_and_odd_templates(trained, capsys, start):
+    made = tiny_model(vocab_size=512)
+    save_checkpoint(Path("padded"), made.config, made.state_dict(), load_tokenizer(trained))
+    edit(Path("padded/tokenizer_config.json"), chat_template=start + TEMPLATE)
+    convert.main("--ckpt padded --samples 512 --out a.jsonl".split())
+    tokenizer = load_tokenizer(trained)
+    texts = [tokenizer.decode(ids) for ids in file_tokens(Path("a.jsonl"), tokenizer)]
+    assert ("no sample will be a chat" in capsys.readouterr().err) == ("generation" in start)
+    assert any(text.startswith("2025Q") for text in texts) == ("strftime" in start)
+
+
+def test_a_format_alone_casts_nothing(original):
+    original.model.layers.bfloat16()
+    save_checkpoint(Path("original"), original.config, original.state_dict())
+    converted("new", "--format lckv")
+    before, after = (Path(name, "model.safetensors").read_bytes() for name in ("original", "new"))
+    assert before == after

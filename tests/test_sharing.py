@@ -47,6 +47,7 @@ def test_transformers_alone_gives_our_logits_and_text(handed, subtests):
             wanted = model(ids, sequential=True)
             torch.testing.assert_close(got["logits"], wanted, atol=1e-4, rtol=0)
             torch.testing.assert_close(got["later"], wanted[:, 7:], atol=1e-4, rtol=0)
+            torch.testing.assert_close(got["packed"][:, 2:], wanted[:, :9], atol=1e-4, rtol=0)
             torch.testing.assert_close(got["loss"], F.cross_entropy(wanted[0, :-1], ids[0, 1:]))
             if name != "scaled":
                 naive = naive_logits(model, ids[0].tolist())

@@ -6,11 +6,13 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 
 from nanolook.cli.progress import progress
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling, Token
+from nanolook.errors import UserError, notice
 from nanolook.kvcache import bytes_per_slot
 from nanolook.model import Llama
 from nanolook.storage.files import replacing
@@ -21,6 +23,7 @@ from nanolook.training.corpus import IDS_KEY
 LENGTH = 256  # tokens; many short samples vary more than a few long ones
 QUESTION = 48  # tokens, at most
 TEMPERATURES = (0.7, 0.9, 0.8, 1.0)  # the cooler ones repeat their own words, as real text does
+DAY = date(2025, 1, 1)  # for templates that tell the date: a seed must repeat tomorrow
 BATCH = 64
 CACHE_BYTES = 2 << 30  # a large model gets a smaller batch
 
@@ -41,12 +44,21 @@ class SampleMaker:
         layers = len(model.config.layout.producers)
         one_cache = 2 * length * layers * bytes_per_slot(model.config, model.dtype)
         self.decoder = Decoder(model, batch_size=max(1, min(BATCH, CACHE_BYTES // one_cache)))
-        self.template = ChatTemplate(tokenizer) if tokenizer and has_template(tokenizer) else None
+        self.template: ChatTemplate | None = None
         self.before_question: list[int] = []
-        if self.template:
-            turns = [self.template.ask(word) for word in ("apple", "Zebra")]
-            common = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*turns, strict=False))
-            self.before_question = [token for token, _ in common]
+        if tokenizer and has_template(tokenizer):
+            self._use_template(ChatTemplate(tokenizer))
+
+    def _use_template(self, template: ChatTemplate) -> None:
+        template.sandbox.globals["strftime_now"] = DAY.strftime
+        try:
+            turns = [template.ask(word) for word in ("apple", "Zebra")]
+        except UserError as error:
+            notice(f"note: no sample will be a chat, since {str(error).rpartition(';')[0]}")
+            return
+        common = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*turns, strict=False))
+        self.before_question = [token for token, _ in common]
+        self.template = template
 
     def make(self, count: int) -> Iterator[Sample]:
         """Each has `length` tokens. If the model has a chat template, every other one is a chat."""
@@ -94,10 +106,11 @@ def write_samples(
 ) -> None:
     """As JSON Lines. A chat is written as ids, since a corpus's text holds no special tokens."""
     length = max(2, min(LENGTH, model.config.max_position_embeddings // 2))
-    samples = SampleMaker(model, tokenizer, length, seed).make(math.ceil(tokens / length))
+    maker = SampleMaker(model, tokenizer, length, seed)
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for sample in samples:
-            record: dict[str, object] = {IDS_KEY: sample.ids}
+        for sample in maker.make(math.ceil(tokens / length)):
+            # An embedding may have more rows than the tokenizer has tokens.
+            record: dict[str, object] = {IDS_KEY: [i for i in sample.ids if i < maker.vocabulary]}
             if tokenizer and not sample.is_chat:
                 record = {"text": tokenizer.decode(sample.ids)}
             file.write(json.dumps(record, ensure_ascii=False) + "\n")

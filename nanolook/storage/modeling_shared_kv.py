@@ -24,7 +24,9 @@ from transformers.models.llama.modeling_llama import (
     LlamaModel,
     LlamaPreTrainedModel,
     apply_rotary_pos_emb,
+    repeat_kv,
 )
+from transformers.utils import can_return_tuple
 
 
 class SharedKVConfig(LlamaConfig):
@@ -43,7 +45,7 @@ class Shared:
     """What the layers of one call have in common."""
 
     cache: Any
-    real: Tensor | None  # [B, tokens so far]: false for padding
+    parts: Tensor | None  # [B, all tokens]: a token sees only those with its own number
     past: int  # tokens before the new ones
     made: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # K/V, with the new ones
 
@@ -84,15 +86,21 @@ class SharedKVAttention(LlamaAttention):
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, end: int, shared: Shared) -> Tensor:
         """The keys are those of the last S tokens before `end`."""
+        keys, values = keys.to(q.device), values.to(q.device)  # they may be from another GPU
+        keys, values = (repeat_kv(each, self.num_key_value_groups) for each in (keys, values))
+        if not (self.nodiag or self.window or shared.past) and shared.parts is None:
+            return F.scaled_dot_product_attention(q, keys, values, is_causal=True)
         places = torch.arange(end - keys.shape[2], end, device=q.device)
-        distance = shared.past + torch.arange(q.shape[2], device=q.device)[:, None] - places
+        own = shared.past + torch.arange(q.shape[2], device=q.device)
+        distance = own[:, None] - places
         seen = distance >= int(self.nodiag)  # [T, S]
         if self.window:
             seen = seen & (distance < self.window)
-        if shared.real is not None:
-            seen = seen & shared.real.to(q.device)[:, None, None, places]  # [B, 1, T, S]
+        if shared.parts is not None:
+            parts = shared.parts.to(q.device)[:, None]
+            seen = seen & (parts[..., own, None] == parts[..., None, places])  # [B, 1, T, S]
         blind = ~seen.any(-1, keepdim=True)
-        out = F.scaled_dot_product_attention(q, keys, values, seen | blind, enable_gqa=True)
+        out = F.scaled_dot_product_attention(q, keys, values, seen | blind)
         return out.masked_fill(blind, 0)
 
 
@@ -110,6 +118,7 @@ class SharedKVModel(LlamaModel):
             layer.self_attn = SharedKVAttention(config, index)
         self.cyclic = any(source > index for index, source in enumerate(config.sources()))
 
+    @can_return_tuple
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -128,29 +137,33 @@ class SharedKVModel(LlamaModel):
             cache = DynamicCache(config=self.config)
         if not isinstance(cache, DynamicCache | None):
             raise ValueError("shared K/V need the default DynamicCache")
-        if options.get("output_attentions"):
+        if options.get("output_attentions", self.config.output_attentions):
             raise ValueError("output_attentions is not implemented for shared K/V")
         if attention_mask is not None and attention_mask.dim() != 2:
             raise ValueError("shared K/V need an attention_mask of shape [batch, tokens]")
-        real = None if attention_mask is None else attention_mask.bool()
         past = 0 if cache is None else cache.get_seq_length()
         if position_ids is None:
             position_ids = past + torch.arange(x.shape[1], device=x.device)[None]
+        parts = attention_mask  # padding is a part of its own
+        if parts is None and not past:  # so is each packed document, where the positions restart
+            parts = (position_ids.diff(prepend=position_ids[:, :1]) != 1).cumsum(1)
+        if parts is not None and (parts == 1).all():
+            parts = None
 
         # A layer that reads from above needs the earlier tokens finished, so those go one by one.
         size = 1 if self.cyclic else x.shape[1]
         keep = options.get("output_hidden_states") or self.config.output_hidden_states
-        parts = []
+        pieces = []
         for hidden, positions in zip(x.split(size, 1), position_ids.split(size, 1), strict=True):
-            shared = Shared(cache, real, past)
+            shared = Shared(cache, parts, past)
             rotation = self.rotary_emb(hidden, positions)
             states = []
             for layer in self.layers:
                 states += [hidden] if keep else []
                 hidden = layer(hidden, position_embeddings=rotation, shared=shared)
-            parts.append([*states, self.norm(hidden)])
+            pieces.append([*states, self.norm(hidden)])
             past += size
-        joined = tuple(torch.cat(each, 1) for each in zip(*parts, strict=True))
+        joined = tuple(torch.cat(each, 1) for each in zip(*pieces, strict=True))
         outputs: Any = joined[-1], cache if returned else None, joined if keep else None
         return BaseModelOutputWithPast(*outputs)
 

@@ -86,7 +86,8 @@ def _documents(
             )
             yield ids
             continue
-        require(isinstance(text, str), f"{where}: no text under {text_key!r}; set data.text_key")
+        hint = "set data.text_key, or --text-key"
+        require(isinstance(text, str), f"{where}: no text under {text_key!r}; {hint}")
         yield pieces(line[0] for line in _LINE.finditer(require_text(str(text), where)))
 
 
