@@ -37,7 +37,7 @@ def sensitivities(layers: Layers, rows: Sequence[Tensor], seed: int) -> list[Ten
             block = layers.block(index)
             levels.append([layers.advance(block, stream, set())[0] for stream in levels[-1]])
             bar.update()
-        above = []
+        above: list[Tensor] = []  # the gradient at what leaves the layer
         for ids, stream in zip(rows, levels.pop(), strict=True):
             x = stream.x.requires_grad_()
             logits = layers.logits(ids, x)[0]
