@@ -23,7 +23,7 @@ if TYPE_CHECKING:  # the real imports come after parsing, so that --help answers
 FIT_TOKENS = 32768
 WINDOW = 4096
 UNFITTED = (
-    "note: the weights were not made for this layout; unfitted at half the cache, SmolLM2-135M's "
+    "note: the weights were not made for this layout; unfitted as CLA or YOCO, SmolLM2-135M's "
     "perplexity goes from 19 to over 10,000"
 )
 TRAIN_IT = "train it with train.init_from, train.teacher and model.layer_types"
