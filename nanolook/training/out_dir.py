@@ -22,13 +22,10 @@ from nanolook.training.run_state import saved_states
 
 SCRATCH = "state.partial"
 # What a run writes, and what would be read as part of its checkpoints. The weights come last.
-_CHECKPOINT = [MODELING_FILE, *SMALL_FILES, *WEIGHT_FILES]
+_CHECKPOINT = [*SMALL_FILES, MODELING_FILE, *WEIGHT_FILES]
 _RESERVED = [*_CHECKPOINT, METRICS, "best", *(f"best/{name}" for name in _CHECKPOINT)]
-_NEVER_WRITTEN = (
-    MODELING_FILE,
-    "generation_config.json",
-    *WEIGHT_FILES[1:],
-)  # by the first release
+# What the first release never wrote.
+_NEVER_WRITTEN = (MODELING_FILE, "generation_config.json", *WEIGHT_FILES[1:])
 
 
 class Record(TypedDict):
