@@ -9,6 +9,7 @@ Shapes: B sequences, T new tokens, C hidden size, H heads, D head size, V vocabu
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from nanolook.kernels.cross_entropy import SoftTargets
 from nanolook.kernels.ops import Ops
 from nanolook.kvcache import KV, Step
 from nanolook.layout import Role
+from nanolook.residuals import residual_loss
 from nanolook.rows import Rows, Text
 
 
@@ -171,6 +173,8 @@ class Stack(nn.Module):
                     if x.numel() == 0:
                         return x, kv_loss
                 x = self.layer(i, x, rows, kv, produce=not has_kv)
+                if isinstance(rows, Text) and rows.residuals is not None:
+                    rows.residuals[i] = x.clone()  # a hook may change x in place
             if self.config.train_kv and isinstance(rows, Text):
                 for i in before:
                     for new, old in zip(kv[i], before[i], strict=True):
@@ -246,36 +250,46 @@ class Llama(nn.Module):
         targets: Tensor | SoftTargets | None = None,
         hidden: Tensor | None = None,
     ) -> Any:
-        """Logits [B, T, V] for ids [B, T]. With targets, the mean loss and the `train_kv` loss.
+        """Logits [B, T, V] for ids [B, T]. With targets, the mean loss and an auxiliary one.
 
         In decoding, `ids` is a Step: new tokens, and the cache that they follow.
         Targets are the next tokens, or what another model's `teach` gave: the loss is then the KL.
+        The auxiliary loss is that of `train_kv`, plus that on a teacher's residual stream.
         The loss never holds all the logits: it comes back for them, with a few tokens' `hidden`.
         """
         if hidden is None:
-            hidden, kv_loss = self._run_layers(ids, sequential)  # [B, T, C]
+            matched = isinstance(targets, SoftTargets) and targets.residuals
+            residuals: dict[int, Tensor] | None = {} if matched else None
+            hidden, aux_loss = self._run_layers(ids, sequential, residuals)  # [B, T, C]
+            if residuals and isinstance(targets, SoftTargets):
+                aux_loss = aux_loss + residual_loss(residuals, targets)
             if targets is not None:
 
                 def head(chunk: Tensor) -> Tensor:
                     return Llama.forward(self, ids, hidden=chunk)
 
                 loss = self.ops.head_loss if isinstance(targets, Tensor) else self.ops.head_kl
-                return loss(head, hidden, targets, self.config.vocab_size), kv_loss
+                return loss(head, hidden, targets, self.config.vocab_size), aux_loss
         return self.lm_head(hidden)
 
-    def _run_layers(self, ids: Tensor | Step, sequential: bool | None) -> tuple[Tensor, Tensor]:
+    def _run_layers(
+        self, ids: Tensor | Step, sequential: bool | None, residuals: dict[int, Tensor] | None
+    ) -> tuple[Tensor, Tensor]:
         if isinstance(ids, Step):
             return self.model(ids.tokens, ids, False)
         positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        rows = Text.at(positions, self.config, self.ops)
+        rows = replace(Text.at(positions, self.config, self.ops), residuals=residuals)
         sequential = self.config.use_sequential if sequential is None else sequential
         return self.model(ids, rows, sequential)
 
     @torch.no_grad()
-    def teach(self, ids: Tensor) -> SoftTargets:
+    def teach(self, ids: Tensor, residual_weight: float = 0.0) -> SoftTargets:
         """This model's predictions for ids [B, T], as targets for another."""
-        hidden, _ = self._run_layers(ids, None)
-        return SoftTargets(lambda chunk: Llama.forward(self, ids, hidden=chunk), hidden)
+        residuals: dict[int, Tensor] | None = {} if residual_weight else None
+        hidden, _ = self._run_layers(ids, None, residuals)
+        return SoftTargets(
+            lambda chunk: Llama.forward(self, ids, hidden=chunk), hidden, residuals, residual_weight
+        )
 
     @torch.no_grad()
     def step(self, step: Step) -> Tensor:

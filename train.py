@@ -122,9 +122,9 @@ def train(config: Config, cleanup: ExitStack) -> None:
         parts = [
             training.batch(mine[i : i + part], world.device) for i in range(0, len(mine), part)
         ]
-        loss, kv_loss, grad_norm = world.mean(accumulate(module, parts, settings, teacher))
+        loss, aux_loss, grad_norm = world.mean(accumulate(module, parts, settings, teacher))
         stopping = world.anyone(bool(signals))
-        finite = math.isfinite(loss + kv_loss + grad_norm)
+        finite = math.isfinite(loss + aux_loss + grad_norm)
         if step == done + 1:  # no update has been made, so the rate is not to blame
             first_loss = loss
             origin = run.state or run.start or "the new model"
@@ -138,7 +138,11 @@ def train(config: Config, cleanup: ExitStack) -> None:
 
         if metrics and (step % settings.log_every == 0 or step in (1, steps)):
             loss, seconds = (sum(column) / len(recent) for column in zip(*recent, strict=True))
-            values = {"loss": loss} | ({"kv_loss": kv_loss} if model.config.train_kv else {})
+            values = {"loss": loss}
+            if teacher and settings.residual_weight:
+                values["aux_loss"] = aux_loss
+            elif model.config.train_kv:
+                values["kv_loss"] = aux_loss
             values |= {"lr": lr, "grad_norm": grad_norm, "tokens_per_s": step_tokens / seconds}
             metrics.log(step, values, seconds)
             recent.clear()

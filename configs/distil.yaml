@@ -7,11 +7,12 @@ train:
   init_from: out/fitted
   teacher: HuggingFaceTB/SmolLM2-135M
   trainable: attention
-  steps: 1100
+  residual_weight: 10
+  steps: 840
   batch_size: 1
-  lr: 6e-4
+  lr: 1e-3
   min_lr_ratio: 0
   warmup_ratio: 0.02
   weight_decay: 0
-  eval_every: 250
+  eval_every: 280
   eval_rows: 4

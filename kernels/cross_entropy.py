@@ -33,6 +33,8 @@ class SoftTargets:
 
     head: Head
     hidden: Tensor  # [B, T, C]
+    residuals: dict[int, Tensor] | None = None  # its layers' outputs, if those are targets too
+    residual_weight: float = 0.0
 
 
 def head_loss(head: Head, hidden: Tensor, targets: Tensor, vocab_size: int) -> Tensor:

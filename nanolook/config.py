@@ -203,10 +203,11 @@ class TrainConfig:
     tensorboard: bool = False
     teacher: str | None = None  # a checkpoint or hub id: the loss is the KL from its predictions
     trainable: str = "all"  # or attention
+    residual_weight: float = 0.0  # of the loss between each layer's output and the teacher's
 
     def __post_init__(self) -> None:
         at_least(1, self, "steps batch_size accumulation log_every eval_every save_every")
-        at_least(0, self, "lr weight_decay grad_clip seed eval_rows")
+        at_least(0, self, "lr weight_decay grad_clip seed eval_rows residual_weight")
         at_most(MAX_SIZE, self, "epochs batch_size")
         require(self.epochs > 0, f"epochs is {self.epochs}; use a positive number")
         for name in ("min_lr_ratio", "warmup_ratio", "beta1", "beta2"):

@@ -26,6 +26,7 @@ class Text:
     start: int = 0  # the first row's position
     earlier: dict[int, KV] = field(default_factory=dict)  # the K/V of the tokens before it
     kv_only: bool = False  # the layer is called for its K/V alone
+    residuals: dict[int, Tensor] | None = None  # if given, each layer's output is left in it
 
     @classmethod
     def at(cls, positions: Tensor, config: ModelConfig, ops: Ops) -> "Text":

@@ -44,6 +44,32 @@ def test_the_loss_is_the_kl(monkeypatch, fast, layout):
     assert all(weight.grad is None for weight in teacher.parameters())
 
 
+@pytest.mark.parametrize("layout", ["cla", "lckv"])
+def test_the_residual_loss_is_the_scaled_error_after_each_layer(layout):
+    teacher = tiny_model(1)
+    model = tiny_model(**LAYOUTS[layout])
+    ids = torch.randint(12, (2, 10))
+    last = {}  # of a span's passes
+    for block in [*model.model.layers, *teacher.model.layers]:
+        block.register_forward_hook(lambda block, _, out: last.update({block: out[0]}))
+    kl, loss = model(ids, targets=teacher.teach(ids, 3.0))
+    errors = []
+    for ours, theirs in zip(model.model.layers, teacher.model.layers, strict=True):
+        for got, wanted in zip(last[ours], last[theirs], strict=True):  # a row: [T, C]
+            size = (wanted.square().mean(1, keepdim=True) + 1e-5).sqrt()
+            variance = (wanted / size).var(0, correction=0) + 1e-5
+            errors += [torch.log(1 + (e**2 / variance).mean()) for e in (got - wanted) / size]
+    wanted = 3 * sum(errors) / len(errors)
+    torch.testing.assert_close(loss, wanted)
+    weights = list(model.model.layers.parameters())
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, weights, retain_graph=True) for each in (loss, wanted))
+    )
+    assert model(ids, targets=teacher.teach(ids)) == (kl, 0)
+    assert teacher(ids, targets=teacher.teach(ids, 3.0))[1] == 0
+    assert model(ids, True, teacher.teach(ids, 3.0))[1].isfinite()
+
+
 @pytest.fixture
 def args(corpus, trained, tmp_path):
     def line(name, *more):
@@ -69,6 +95,7 @@ def test_attention_alone_learns_and_has_moments(args, trained, tmp_path):
 @pytest.mark.parametrize("layout", ["cla", "lckv"])
 def test_resuming_and_ranks_change_nothing(args, tmp_path, layout):
     flat = [*SHARING[layout], "train.min_lr_ratio=1", "train.warmup_ratio=0"]
+    flat += ["train.residual_weight=2"]
     train.main(args("single", *flat))
     for steps in (2, 4):
         train.main(args("resumed", *flat, f"train.steps={steps}"))
@@ -81,7 +108,7 @@ def test_resuming_and_ranks_change_nothing(args, tmp_path, layout):
         ) as ranks:
             assert [exit_code(rank, 120) for rank in ranks] == [0, 0]
     for name in ("recomputed", "ddp", "fsdp"):
-        for key in ("loss", "grad_norm", "val_kl"):
+        for key in ("loss", "aux_loss", "grad_norm", "val_kl"):
             wanted = logged(tmp_path / "single", key)
             assert logged(tmp_path / name, key) == pytest.approx(wanted, rel=1e-2, abs=1e-6)
 
@@ -107,6 +134,8 @@ def test_what_a_teacher_may_not_be(args, corpus, trained, tmp_path, refusal):
     assert "vocab_size is 512" in refusal(train, *args("run", teacher("wide", vocab_size=512)))
     short = teacher("short", max_position_embeddings=8)
     assert "teacher's context" in refusal(train, *args("run", short))
+    narrow = teacher("narrow", hidden_size=16), "train.residual_weight=1"
+    assert "train.residual_weight=0" in refusal(train, *args("run", *narrow))
     foreign = teacher("foreign")
     (tmp_path / "foreign/added_tokens.json").write_text(json.dumps({"<tool>": 399}))
     assert "another tokenizer" in refusal(train, *args("run", foreign))

@@ -114,6 +114,7 @@ def unused_settings(settings: TrainConfig, processes: int) -> list[str]:
     unused = {
         "epochs": settings.steps and "beside train.steps",
         "init_kv": not settings.init_from and "without train.init_from",
+        "residual_weight": not settings.teacher and "without train.teacher",
         "parallel": processes == 1 and "in one process",
     }
     return [

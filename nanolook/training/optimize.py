@@ -51,15 +51,16 @@ def accumulate(
     settings: TrainConfig,
     teacher: Llama | None = None,
 ) -> Tensor:
-    """Leaves clipped gradients on the weights. Returns [loss, K/V loss, gradient norm]."""
+    """Leaves clipped gradients on the weights. Returns [loss, auxiliary loss, gradient norm]."""
     module.zero_grad()
     losses = []
     for number, (ids, targets) in enumerate(parts, 1):
         with accumulating(module, number < len(parts)):
             with autocast(settings, ids.device):
-                loss, kv_loss = module(ids, targets=teacher.teach(ids) if teacher else targets)
-            ((loss + kv_loss) / len(parts)).backward()
-        losses.append(torch.stack([loss, kv_loss]).detach())
+                wanted = teacher.teach(ids, settings.residual_weight) if teacher else targets
+                loss, aux_loss = module(ids, targets=wanted)
+            ((loss + aux_loss) / len(parts)).backward()
+        losses.append(torch.stack([loss, aux_loss]).detach())
     norm = nn.utils.clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
     return torch.cat([torch.stack(losses).mean(0), whole(norm)[None]])
 
@@ -82,10 +83,10 @@ def rehearse(
 
 def has_diverged(measured: Sequence[float], first_loss: float, vocab_size: int) -> bool:
     """From what `accumulate` returns. Weights so large that a norm overflows get no gradient."""
-    loss, kv_loss, grad_norm = measured
+    loss, aux_loss, grad_norm = measured
     ceiling = _DIVERGED * max(first_loss, math.log(vocab_size))
     learns = 0 < grad_norm < math.inf or loss == 0  # or it equals its teacher
-    return not (loss < ceiling and kv_loss < math.inf and learns)
+    return not (loss < ceiling and aux_loss < math.inf and learns)
 
 
 def exact_loss(losses: dict[str, float]) -> float:

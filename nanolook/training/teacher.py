@@ -25,6 +25,11 @@ def load_teacher(folder: Path, run: Run, fast: frozenset[str]) -> Llama:
         config.vocab_size == ours,
         f"the teacher's vocab_size is {config.vocab_size} and the model's {ours}; make them equal",
     )
+    shapes = {(each.num_hidden_layers, each.hidden_size) for each in (config, run.model_config)}
+    require(
+        len(shapes) == 1 or not run.config.train.residual_weight,
+        "the teacher has another depth or width than the model; set train.residual_weight=0",
+    )
     block = run.config.data.block_size
     context = config.max_position_embeddings
     require(
