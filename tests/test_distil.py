@@ -92,10 +92,12 @@ def test_attention_alone_learns_and_has_moments(args, trained, tmp_path):
     assert {name.removesuffix(".exp_avg") for name in stored if name.endswith("avg")} == changed
 
 
+@pytest.mark.parametrize("residual_weight", [0, 2])
 @pytest.mark.parametrize("layout", ["cla", "lckv"])
-def test_resuming_and_ranks_change_nothing(args, tmp_path, layout):
+def test_resuming_and_ranks_change_nothing(args, tmp_path, layout, residual_weight):
     flat = [*SHARING[layout], "train.min_lr_ratio=1", "train.warmup_ratio=0"]
-    flat += ["train.residual_weight=2"]
+    flat += [f"train.residual_weight={residual_weight}"]
+    keys = ["loss", "grad_norm", "val_kl"] + (["aux_loss"] if residual_weight else [])
     train.main(args("single", *flat))
     for steps in (2, 4):
         train.main(args("resumed", *flat, f"train.steps={steps}"))
@@ -108,7 +110,7 @@ def test_resuming_and_ranks_change_nothing(args, tmp_path, layout):
         ) as ranks:
             assert [exit_code(rank, 120) for rank in ranks] == [0, 0]
     for name in ("recomputed", "ddp", "fsdp"):
-        for key in ("loss", "aux_loss", "grad_norm", "val_kl"):
+        for key in keys:
             wanted = logged(tmp_path / "single", key)
             assert logged(tmp_path / name, key) == pytest.approx(wanted, rel=1e-2, abs=1e-6)
 
