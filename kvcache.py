@@ -160,6 +160,7 @@ class StepPlan:
     trim: int = 0  # in this many last layers, only the wanted rows attend
     static: bool = False  # no shape may depend on the cache's lengths
     warm: bool = False  # the staged slots hold a guess at their K/V, for a span's first pass
+    groups: int = 1  # that take turns in a pass
 
 
 class _Tree(Protocol):
@@ -200,6 +201,7 @@ class Step:
         self.ops = ops
         self.plan = plan
         self.passes = plan.passes
+        self.groups = plan.groups
         self.has_unread = plan.has_unread
         self.kv_only = False  # the layer is called for its K/V alone
         self.tokens, depths, self.enter, self.leave, self.wanted, self.lengths = _unpack(
@@ -233,11 +235,31 @@ class Step:
     def tensors(self) -> list[Tensor]:
         """All that it may hand to a kernel. A replay takes these from the new step."""
         steps = [self, self.wanted_only] if self.has_unread else [self]
+        groups = self._groups if self.groups > 1 else []
+        steps += groups
         steps += [step._near_sinks for step in steps if step._near_sinks]
         found = [each for step in steps for each in vars(step).values() if type(each) is Tensor]
         for i, ring in self.cache.rings.items():
             found += [*self.kv[i], self.slots[ring]]
-        return found
+        return found + [slots for group in groups for slots in group.slots.values()]
+
+    def group(self, number: int, x: Tensor, kv: dict[int, KV]) -> tuple["Step", Tensor]:
+        """One of the interleaved groups, and a copy of its rows of x [B, T, C]."""
+        if self.groups == 1:
+            return self, x.clone()
+        group = self._groups[number]
+        return group, group.pick(x)
+
+    @cached_property
+    def _groups(self) -> list["Step"]:
+        rows = torch.arange(self.plan.rows, device=self.enter.device).expand_as(self.enter)
+        groups = [copy.copy(self) for _ in range(self.groups)]
+        for number, group in enumerate(groups):
+            own = slice(None), slice(number, None, self.groups)
+            group.wanted = rows[own]
+            group.slots = {ring: slots[own] for ring, slots in self.slots.items()}
+            group._set_queries(self.staged_positions[own], self.enter[own])
+        return groups
 
     def for_kv(self) -> "Step":
         step = copy.copy(self)

@@ -144,6 +144,7 @@ class Stack(nn.Module):
     def __init__(self, config: ModelConfig, ops: Ops) -> None:
         super().__init__()
         self.config = config
+        self.ops = ops
         self.layout = config.layout
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers: Any = nn.ModuleList(Block(config, role, ops) for role in self.layout.roles)
@@ -162,6 +163,9 @@ class Stack(nn.Module):
                 x = self.token_by_token(stage, x, rows, kv)
                 continue
             before = self.early_passes(stage, x, rows, kv) if cyclic else {}
+            if cyclic and rows.groups > 1:  # the last pass too, but its top layer takes all rows
+                x = self.ops.interleave(self._pass_to_top(stage, x, rows, kv))
+                stage = stage[-1:]
             for i in stage:
                 has_kv = False
                 if i == self.layout.producers[-1] and isinstance(rows, Step) and rows.has_unread:
@@ -198,20 +202,31 @@ class Stack(nn.Module):
     def early_passes(self, span: range, x: Tensor, rows: Rows, kv: dict[int, KV]) -> dict[int, KV]:
         """Every pass over a span but the last. Returns the K/V that the last one starts from."""
         handed_on = self.layout.handed_on[span]
-        rows.start_span(handed_on)
+        rows.start_span([i for i in span if self.layout.roles[i].produces])
         _, backward_passes = self.config.passes
         backward_passes = backward_passes if torch.is_grad_enabled() else 0
         for remaining in range(rows.passes, 1, -1):  # this pass included
             with torch.set_grad_enabled(remaining <= backward_passes):
-                hidden = x.clone()  # every pass starts from the same x
-                for i in span[:-1]:
-                    hidden = self.layer(i, hidden, rows, kv)
-                self.layer(span[-1], hidden, rows.for_kv(), kv)  # the next pass reads no more
+                self._pass_to_top(span, x, rows, kv)
             if remaining == backward_passes + 1:
                 torch.clear_autocast_cache()  # weights cast without gradient would never get one
             if rows.settled(handed_on):
                 break
         return {i: kv[i] for i in handed_on if i in kv}
+
+    def _pass_to_top(self, span: range, x: Tensor, rows: Rows, kv: dict[int, KV]) -> list[Tensor]:
+        """A pass, as far as the top layer's K/V. Returns that layer's input for each group.
+
+        Group n is rows n, n + groups, and so on. It reads what the groups before it just wrote.
+        """
+        inputs = []
+        for number in range(rows.groups):
+            group, hidden = rows.group(number, x, kv)  # a copy: every pass starts from the same x
+            for i in span[:-1]:
+                hidden = self.layer(i, hidden, group, kv)
+            inputs.append(hidden.clone())  # a hook may change hidden in place
+            self.layer(span[-1], hidden, group.for_kv(), kv)
+        return inputs
 
     def token_by_token(self, span: range, x: Tensor, rows: Text, kv: dict[int, KV]) -> Tensor:
         """The exact result, which the passes approach: for one token there is no cycle."""

@@ -28,3 +28,12 @@ void pick(Worker *worker, const Tensor *const *tensors, const double *numbers) {
         memcpy(row_of(out, task), floats_at(x, 0, b, row), width_of(x) * sizeof(float));
     }
 }
+
+// out = x, where out [B, T, C] has gaps between its rows.
+void place(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+    const Tensor *out = tensors[0], *x = tensors[1];
+    FOR_TASKS(row, rows_of(x)) {
+        float *to = floats_at(out, 0, row / x->size[2], row % x->size[2]);
+        memcpy(to, row_of(x, row), width_of(x) * sizeof(float));
+    }
+}

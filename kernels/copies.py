@@ -1,4 +1,4 @@
-"""What model.py does between kernels: it adds, copies, picks rows and makes zeros.
+"""What model.py does between kernels: it adds, copies, picks and joins rows, and makes zeros.
 
 PyTorch does these well enough. They are in C too (copies.c) so that a whole step can be replayed.
 """
@@ -26,6 +26,29 @@ def pick_c(x: Tensor, rows: Tensor) -> Any:
     out = x.new_empty(*rows.shape, x.shape[2])
     run_kernel("pick", [out], [x.contiguous(), rows])
     return out
+
+
+def interleave(parts: list[Tensor]) -> Tensor:
+    """The x [B, T, C] whose x[:, n :: len(parts)] is parts[n]."""
+    batch, _, width = parts[0].shape
+    x = parts[0].new_empty(batch, sum(part.shape[1] for part in parts), width)
+    for number, part in enumerate(parts):
+        x[:, number :: len(parts)] = part
+    return x
+
+
+@stands_in_for(interleave)
+def interleave_c(parts: list[Tensor]) -> Any:
+    if not (suits(*parts) and all(part.dim() == 3 for part in parts)):
+        return NotImplemented
+    batch, _, width = parts[0].shape
+    x = parts[0].new_empty(batch, sum(part.shape[1] for part in parts), width)
+    places = [x[:, number :: len(parts)] for number in range(len(parts))]
+    if [place.shape for place in places] != [part.shape for part in parts]:
+        return NotImplemented
+    for place, part in zip(places, parts, strict=True):
+        run_kernel("place", [place], [part.contiguous()])
+    return x
 
 
 def _add(*terms: Any, **options: Any) -> Any:

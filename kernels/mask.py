@@ -42,7 +42,7 @@ def _bias(visible: Tensor, copies: int, dtype: torch.dtype) -> Tensor:
 
 
 class TextMask(NamedTuple):
-    """For plain text: key j stands at position j, and query i at start + i."""
+    """For plain text: key j stands at position j, and query i at start + i * stride."""
 
     start: int
     queries: int
@@ -50,10 +50,11 @@ class TextMask(NamedTuple):
     nodiag: bool
     window: int | None  # keys are seen at distances below this
     device: torch.device
+    stride: int = 1
 
     @property
     def distance(self) -> Tensor:
-        here = self.start + torch.arange(self.queries, device=self.device)
+        here = self.start + self.stride * torch.arange(self.queries, device=self.device)
         return here[None, :, None] - torch.arange(self.keys, device=self.device)
 
     @property

@@ -48,10 +48,11 @@ FINGERPRINTS = {
     "swiglu": "8a7190d4",
     "rope": "46eadbe2",
     "store": "3e40e214",
-    "tree_attention": "a0f65924",
+    "tree_attention": "f41037cc",
     "head_loss": "638d8742",
     "head_kl": "a2c78697",
     "pick": "196b8cb9",
+    "interleave": "990021b6",
     "likeliest": "11864f67",
     "greedy": "53d09a68",
     "tables": "da93c4e8",
@@ -138,6 +139,7 @@ class Ops:
         self.store: Callable[..., None] = store.store
         self.attention: Callable[..., Tensor] = attention.tree_attention
         self.pick: Callable[..., Tensor] = copies.pick
+        self.interleave: Callable[..., Tensor] = copies.interleave
         self.likeliest: Callable[..., tuple[Tensor, Tensor]] = top_k.likeliest
         self.head_loss: Callable[..., Tensor] = cross_entropy.head_loss
         self.head_kl: Callable[..., Tensor] = cross_entropy.head_kl
@@ -164,6 +166,8 @@ class Ops:
             self.attention = attention.tree_attention_triton
         if "c" in fast and _unedited("pick", self.pick):
             self.pick = copies.pick_c
+        if "c" in fast and _unedited("interleave", self.interleave):
+            self.interleave = copies.interleave_c
         if "c" in fast and _unedited("likeliest", self.likeliest):
             self.likeliest = top_k.likeliest_c
         if "tables" in fast and _unedited("tables", tables):
@@ -189,6 +193,8 @@ class Ops:
         """`tree_attention`, by the fastest way that this mask allows."""
         if isinstance(mask, TextMask):
             if self.causal and self.attention is self._chosen.get("attention"):
+                if mask.stride > 1:  # no flash kernel takes that without a mask
+                    return attention.tree_attention(q, keys, values, mask)
                 return causal_attention(q, keys, values, mask.start, mask.nodiag, mask.window)
             return self.attention(q, keys, values, mask, None)
         if mask.only is None or self.attention is attention.tree_attention_c:

@@ -20,7 +20,7 @@ ROPE_SCALINGS = {
 LAYOUT_KEYS = (
     *("sharing", "layer_types", "sliding_window", "force_nodiag", "forward_passes"),
     *("backward_passes", "use_sequential", "train_kv", "target_layer", "num_encoders"),
-    "num_trained_encoders",
+    *("num_trained_encoders", "pass_groups"),
 )
 
 
@@ -77,11 +77,12 @@ class ModelConfig:
     target_layer: int | None = None
     num_encoders: int | None = None  # m + b - 1
     num_trained_encoders: int | None = None  # b - 1
+    pass_groups: int = 1  # a pass takes the tokens in this many interleaved groups, in turn
 
     def __post_init__(self) -> None:
         at_least(1, self, "vocab_size hidden_size intermediate_size num_hidden_layers head_dim")
         at_least(1, self, "num_attention_heads num_key_value_heads max_position_embeddings")
-        at_least(1, self, "sliding_window backward_passes rope_theta")
+        at_least(1, self, "sliding_window backward_passes pass_groups rope_theta")
         at_least(0, self, "forward_passes num_trained_encoders rms_norm_eps initializer_range")
         heads = self.num_attention_heads
         at_most(MAX_LAYERS, self, "num_hidden_layers")

@@ -27,10 +27,12 @@ class Text:
     earlier: dict[int, KV] = field(default_factory=dict)  # the K/V of the tokens before it
     kv_only: bool = False  # the layer is called for its K/V alone
     residuals: dict[int, Tensor] | None = None  # if given, each layer's output is left in it
+    groups: int = 1  # that take turns in a pass
 
     @classmethod
     def at(cls, positions: Tensor, config: ModelConfig, ops: Ops) -> "Text":
-        return cls(ops.rotation(positions, config), ops, sum(config.passes))
+        groups = min(config.pass_groups, positions.shape[1])
+        return cls(ops.rotation(positions, config), ops, sum(config.passes), groups=groups)
 
     @property
     def cos_sin(self) -> Tensor:
@@ -45,6 +47,14 @@ class Text:
     def single(self, position: int, earlier: dict[int, KV]) -> "Text":
         cos_sin = self.cos_sin.narrow(1, position, 1)
         return replace(self, turn=cos_sin, start=position, earlier=earlier)
+
+    def group(self, number: int, x: Tensor, kv: dict[int, KV]) -> tuple["Text", Tensor]:
+        """One of the interleaved groups, and a copy of its rows of x [B, T, C]."""
+        if self.groups == 1:
+            return self, x.clone()
+        own = slice(number, None, self.groups)
+        group = _Group(self.turn[:, own], self.ops, self.passes, number, dict(kv), whole=self)
+        return group, x[:, own].clone()
 
     def for_kv(self) -> "Text":
         return replace(self, kv_only=True)
@@ -69,6 +79,29 @@ class Text:
 
     def settled(self, producers: list[int]) -> bool:
         return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Group(Text):
+    """Every few rows of a text. `earlier` has the K/V of all of it, as other groups left them."""
+
+    whole: Text
+
+    @property
+    def positions(self) -> Tensor:
+        return self.whole.positions[:, self.start :: self.whole.groups]
+
+    def write(self, role: Role, k: Tensor, v: Tensor) -> KV:
+        batch, _, heads, size = k.shape
+        zeros = k.new_zeros(()).expand(batch, heads, self.whole.turn.shape[1], size)
+        keys, values = (
+            old.slice_scatter(new.transpose(1, 2), 2, self.start, step=self.whole.groups)
+            for old, new in zip(self.earlier.get(role.index, (zeros, zeros)), (k, v), strict=True)
+        )
+        return keys, values
+
+    def mask(self, role: Role, keys: Tensor) -> TextMask:
+        return super().mask(role, keys)._replace(stride=self.whole.groups)
 
 
 Rows = Text | Step

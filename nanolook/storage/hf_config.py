@@ -108,6 +108,8 @@ def to_hugging_face(config: ModelConfig) -> dict[str, Any]:
     }
     if layout.standard:
         return stored
+    if config.pass_groups > 1:  # runs from before this key are compared with what they stored
+        stored["pass_groups"] = config.pass_groups
     return stored | {
         "model_type": "lckv-llama",
         "architectures": ["LCKVLlamaForCausalLM"],
