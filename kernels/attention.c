@@ -1,210 +1,305 @@
 // Masked lookahead attention. The twin is in attention.py, and mask.py explains the mask.
 //
-// A task is a few (query, head) pairs of one K/V head, which share the reading of it. Each pair
-// adds its keys one by one, oldest first, and a hidden key adds exactly zero. So a row gets the
-// same sums wherever its ancestors are: in the prefix, or anywhere in the tree.
+// A task is a few (query, head) pairs of one K/V head, which share the reading of it. A vector's
+// lanes are keys when scoring, and features when mixing values, so even one pair fills them. Each
+// pair adds its keys one by one, oldest first, and a hidden key adds exactly zero. So a row gets
+// the same sums wherever its ancestors are: in the prefix, or anywhere in the tree.
 #include "kernel.h"
 
-enum { PAIRS = 2 * LANES };  // in a task, at most
-enum { SUMS = 8 };  // vectors that are added to in turn, which keeps the multipliers busy
-enum { KEYS_AHEAD = 16 };  // memory is asked for keys this far ahead
-enum { VALUES_AT_HAND = 32 };  // so many stay in the nearest cache while all pairs use them
-enum { LINE_FLOATS = CACHE_LINE / sizeof(float) };
-
-typedef Floats ByPair[PAIRS / LANES];  // one number for each pair
+enum { PAIRS = 24 };  // in a task, at most
+enum { WIDE = 4 };  // vectors of sums for each pair
+enum { TALL = REGISTERS * 3 / 16 };  // pairs whose sums fit in registers
+enum { KEYS = WIDE * LANES };  // that are at hand at once
 
 typedef struct {
     const Tensor *lengths, *positions, *enter, *leave, *query_positions, *query_enter, *only;
     int32_t nodiag, reach, sink, pinned, ring_size;
 } Mask;
 
+// Past the last key come hidden ones, so that loops need no ragged end.
 typedef struct {
-    long offset;  // of the key and of its value, in floats
-    int32_t position, enter, leave;
-    bool seen_by_all;
-} Key;
+    int32_t *slot, *position, *enter, *leave;
+    long count;
+    long open;  // every pair sees the first so many
+} Keys;
 
 typedef struct {
     long sequence;
     long size;  // of a head
-    int pairs;
-    int vectors;  // that the pairs fill
+    long pairs;
     long query[PAIRS], head[PAIRS];
-    Ints position[PAIRS / LANES], enter[PAIRS / LANES];
-    const float *keys, *values;
-    Key *list;  // it runs on past `count` with some valid key, so that loops need no ragged end
-    long count;
+    int32_t position[PAIRS], enter[PAIRS];
+    const char *keys, *values;
+    const char *next_keys;  // the next task's, most likely
+    long dtype;
+    long stride;  // bytes from slot to slot
+    Keys list;
 } Task;
 
-INLINE Ints sees(const Mask *mask, const Task *task, int vector, Key key) {
-    Ints here = task->position[vector];
-    Ints visible = (key.enter <= task->enter[vector]) & (task->enter[vector] < key.leave);
-    if (mask->nodiag) visible &= key.position < here;
-    if (key.position >= mask->sink) visible &= here - key.position <= mask->reach;
-    return visible;
-}
-
-INLINE long slot_of(const Mask *mask, long index) {
+INLINE int32_t slot_of(const Mask *mask, long index) {
     if (index < mask->ring_size) return index;
     long wrapping = mask->ring_size - mask->pinned;
     return wrapping > 0 ? mask->pinned + (index - mask->pinned) % wrapping : 0;
 }
 
-// The sinks, the prefix within reach, and the staged rows that any pair sees.
-static void list_keys(Task *task, const Mask *mask, long length, long stride) {
-    long staged = width_of(mask->enter);
-    long oldest = max(length - mask->reach, 0);
-    Key *next = task->list;
-    for (long index = 0; index < length; index++) {
-        if (index == mask->sink) index = max(index, oldest);
-        if (index == length) break;
-        bool seen_by_all = index >= length + staged - mask->reach;
-        *next++ = (Key){slot_of(mask, index) * stride, index, 0, INT32_MAX, seen_by_all};
+// Tokens of the prefix, which is everyone's ancestor.
+static void list_prefix(Keys *list, const Mask *mask, int32_t start, int32_t stop) {
+    long count = max(stop - start, 0);
+    int32_t *restrict position = list->position + list->count;
+    int32_t *restrict slot = list->slot + list->count;
+    int32_t *restrict leave = list->leave + list->count;
+    for (int32_t j = 0; j < count; j++) {
+        position[j] = slot[j] = start + j;
+        leave[j] = INT32_MAX;
     }
-    for (long row = 0; row < staged; row++) {
-        Key key = {
-            .offset = slot_of(mask, length + row) * stride,
-            .position = integer_at(mask->positions, task->sequence, row),
-            .enter = integer_at(mask->enter, task->sequence, row),
-            .leave = integer_at(mask->leave, task->sequence, row),
-        };
-        if (any(sees(mask, task, 0, key) | sees(mask, task, 1, key))) *next++ = key;
-    }
-    task->count = next - task->list;
-    memset(next, 0, (SUMS + KEYS_AHEAD) * sizeof *next);
+    for (long j = max(mask->ring_size - start, 0); j < count; j++) slot[j] = slot_of(mask, slot[j]);
+    list->count += count;
 }
 
-// to[d][pair] = that pair's q[d], scaled.
-static void transpose(ByPair *to, const Task *task, const Tensor *q) {
+// The sinks, the prefix within reach, and the staged rows that a pair may see.
+static void list_keys(Task *task, const Mask *mask, long length) {
+    Keys *list = &task->list;
+    long sinks = min(mask->sink, length);
+    list_prefix(list, mask, 0, sinks);
+    list_prefix(list, mask, max(length - mask->reach, sinks), length);
+    list->open = length + width_of(mask->enter) <= mask->reach ? length : 0;
+    long first = INT32_MAX, last = 0;
+    for (long pair = 0; pair < task->pairs; pair++) {
+        first = min(first, task->enter[pair]);
+        last = max(last, task->enter[pair]);
+    }
+    for (long row = 0; row < width_of(mask->enter); row++) {
+        long enter = integer_at(mask->enter, task->sequence, row);
+        long leave = integer_at(mask->leave, task->sequence, row);
+        if (last < enter || leave <= first) continue;
+        list->slot[list->count] = slot_of(mask, length + row);
+        list->position[list->count] = integer_at(mask->positions, task->sequence, row);
+        list->enter[list->count] = enter;
+        list->leave[list->count++] = leave;
+    }
+}
+
+INLINE Ints ints_at(const int32_t *from) { return (Ints)load(from, LANES); }
+
+// Which of the keys from j on this pair sees.
+INLINE Ints sees(const Task *task, const Mask *mask, long pair, long j) {
+    Ints position = ints_at(task->list.position + j);
+    Ints distance = task->position[pair] - position;
+    Ints visible = ints_at(task->list.enter + j) <= task->enter[pair];
+    visible &= task->enter[pair] < ints_at(task->list.leave + j);
+    if (mask->nodiag) visible &= distance > 0;
+    return visible & ((distance <= mask->reach) | (position < mask->sink));
+}
+
+// tile[d][key], for LANES keys and the `count` features from d on: a vector's worth, at most.
+INLINE void turn_keys(float (*tile)[KEYS], const char **keys, long d, long count, long dtype) {
+    Floats square[LANES];
+    UNROLL for (int key = 0; key < LANES; key++) {
+        const char *from = keys[key] + d * bytes_of(dtype);
+        // Bfloat16s move in twos, which halves the work.
+        square[key] = dtype == BFLOAT16 ? load(from, count / 2) : load_as(dtype, from, count);
+    }
+    transpose(square);
+    UNROLL for (int i = 0; i < LANES; i++) {
+        if (dtype == BFLOAT16) {
+            save(tile[d + 2 * i], first_of((Words)square[i]), LANES);
+            save(tile[d + 2 * i + 1], second_of((Words)square[i]), LANES);
+        } else {
+            save(tile[d + i], square[i], LANES);
+        }
+    }
+}
+
+// tile[d][key] for the keys from `first` on.
+INLINE void fill_tile(float (*tile)[KEYS], const Task *task, long first, const long dtype) {
+    const long step = dtype == BFLOAT16 ? 2 * LANES : LANES;
+    for (long j = 0; j < KEYS; j += LANES) {
+        const int32_t *slot = task->list.slot + first + j;
+        const char *keys[LANES];
+        UNROLL for (int key = 0; key < LANES; key++) {
+            keys[key] = task->keys + slot[key] * task->stride;
+        }
+        float (*columns)[KEYS] = (void *)(*tile + j);
+        long d = 0;
+        for (; d + step <= task->size; d += step) turn_keys(columns, keys, d, step, dtype);
+        if (d < task->size) turn_keys(columns, keys, d, task->size - d, dtype);
+    }
+}
+
+// sums[pair] += factors[pair][i] * row i, for each i in turn. Scores and mixes are both that.
+typedef struct {
+    float *sums;
+    long sums_stride;
+    const float *factors;
+    long factors_stride;
+    const char *rows;
+    const int32_t *slot;  // row i of the cache is at slot[i] * stride; a tile's are in order
+    long stride;
+    long count;
+    const char *ahead;  // meanwhile, memory is asked for `piece` bytes at ahead + i * stride
+    long piece;
+} Product;
+
+INLINE void add_rows(Product p, const int pairs, const int vectors, long width, const long dtype,
+                     const bool of_tile) {
+    Floats sums[TALL][WIDE];
+    UNROLL for (int i = 0; i < pairs * vectors; i++) {
+        float *from = p.sums + i / vectors * p.sums_stride + i % vectors * LANES;
+        sums[i / vectors][i % vectors] = of_tile ? splat(0) : load(from, LANES);
+    }
+    for (long i = 0; i < p.count; i++) {
+        UNROLL for (int line = 0; line < WIDE * sizeof(Floats); line += CACHE_LINE) {
+            if (p.ahead && line < p.piece) __builtin_prefetch(p.ahead + i * p.stride + line);
+        }
+        const char *row = p.rows + (of_tile ? i * KEYS * sizeof(float) : p.slot[i] * p.stride);
+        Floats factors[TALL];
+        UNROLL for (int pair = 0; pair < pairs; pair++) {
+            factors[pair] = splat(p.factors[pair * p.factors_stride + i]);
+        }
+        UNROLL for (int v = 0; v < vectors; v++) {
+            Floats some = load_as(dtype, row + v * LANES * bytes_of(dtype), width);
+            UNROLL for (int pair = 0; pair < pairs; pair++) {
+                sums[pair][v] = multiply_add(some, factors[pair], sums[pair][v]);
+            }
+        }
+    }
+    UNROLL for (int i = 0; i < pairs * vectors; i++) {
+        float *to = p.sums + i / vectors * p.sums_stride + i % vectors * LANES;
+        save(to, sums[i / vectors][i % vectors], LANES);
+    }
+}
+
+// The same for any number of pairs: one copy of `add_rows` for each height.
+INLINE void add_all(Product p, long pairs, const int vectors, long width, const long dtype,
+                    const bool of_tile) {
+    for (long tiles = cdiv(pairs, TALL); tiles; tiles--) {
+        long height = pairs == tiles * TALL ? TALL : pairs / tiles;
+#define HEIGHT(n) if (height == n && n <= TALL) add_rows(p, n, vectors, width, dtype, of_tile);
+        HEIGHT(1) HEIGHT(2) HEIGHT(3) HEIGHT(4) HEIGHT(5) HEIGHT(6)
+        p.sums += height * p.sums_stride;
+        p.factors += height * p.factors_stride;
+        p.ahead = NULL;
+        pairs -= height;
+    }
+}
+
+// What is read after the keys, or values, from j on: more of them, or else `then`.
+INLINE const char *following(const Task *task, long j, const char *these, const char *then) {
+    return j + KEYS < task->list.count ? these + task->list.slot[j + KEYS] * task->stride : then;
+}
+
+// scores[pair][key], in rows of `room`, from queries[pair][d] and the tile of keys from j on.
+static void score(float *scores, long room, const float *queries, const Task *task, void *tile,
+                  long j) {
+    long piece = KEYS * bytes_of(task->dtype);
+    Product product = {
+        scores, room, queries, task->size, tile, .stride = piece, .count = task->size,
+        .ahead = following(task, j, task->keys, task->values), .piece = piece,
+    };
+    add_all(product, task->pairs, WIDE, LANES, FLOAT32, true);
+}
+
+// mixed[pair][d], in rows of `padded`, from weights[pair][key] in rows of `room`.
+INLINE void mix(float *mixed, long padded, const float *weights, long room, const Task *task,
+                const long dtype) {
+    for (long j = 0; j < task->list.count; j += KEYS) {
+        const char *ahead = following(task, j, task->values, task->next_keys);
+        for (long d = 0; d < task->size;) {
+            long left = task->size - d;
+            int vectors = left >= WIDE * LANES ? WIDE : left >= 2 * LANES ? 2 : 1;
+            Product product = {
+                mixed + d, padded, weights + j, room, task->values + d * bytes_of(dtype),
+                task->list.slot + j, task->stride, .count = min(task->list.count - j, KEYS),
+                .ahead = ahead + d * bytes_of(dtype), .piece = vectors * LANES * bytes_of(dtype),
+            };
+            if (vectors == WIDE) add_all(product, task->pairs, WIDE, LANES, dtype, false);
+            if (vectors == 2) add_all(product, task->pairs, 2, LANES, dtype, false);
+            if (vectors == 1) add_all(product, task->pairs, 1, left, dtype, false);
+            d += vectors * LANES;
+        }
+    }
+}
+
+// Turns one pair's scores into weights, and returns their total. That is summed in whole
+// numbers, so it does not matter which lane a key is in.
+static float softmax(Floats *scores, const Task *task, const Mask *mask, long pair) {
+    const float ONE = 0x1p30f;
+    long vectors = cdiv(task->list.count, LANES);
+    Floats peaks = splat(-FLT_MAX);  // finite, so that a row which sees nothing makes no NaN
+    for (long i = task->list.open / LANES; i < vectors; i++) {
+        scores[i] = where(sees(task, mask, pair, i * LANES), scores[i], splat(-INFINITY));
+    }
+    for (long i = 0; i < vectors; i++) peaks = larger(scores[i], peaks);
+    float peak = peaks[0];
+    for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    Longs totals = {0};
+    for (long i = 0; i < vectors; i++) {
+        scores[i] = exp_negative(scores[i] - peak);
+        Longs twos = (Longs)__builtin_convertvector(scores[i] * ONE, Ints);
+        totals += (twos >> 32) + (twos & UINT32_MAX);
+    }
+    uint64_t total = 0;
+    for (int lane = 0; lane < LANES / 2; lane++) total += totals[lane];
+    return total ? total / ONE : 1;
+}
+
+// to[pair][d] = that pair's q[d], scaled.
+static void scale_queries(float *restrict to, const Task *task, const Tensor *q) {
     float scale = 1 / sqrt(task->size);
-    memset(to, 0, task->size * sizeof *to);
-    for (int pair = 0; pair < task->pairs; pair++) {
+    for (long pair = 0; pair < task->pairs; pair++) {
         const float *from = floats_at(q, task->sequence, task->query[pair], task->head[pair]);
-        for (long d = 0; d < task->size; d++) ((float *)to[d])[pair] = scale * from[d];
+        for (long d = 0; d < task->size; d++) to[pair * task->size + d] = scale * from[d];
     }
 }
 
-// Scores the first SUMS / vectors keys of `list`, and asks memory for what comes next.
-INLINE void score(ByPair *scores, const Task *task, const ByPair *q, const Key *list, int vectors) {
-    const int count = SUMS / vectors;
-    const float *keys[SUMS];
-    Floats sums[SUMS];
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = splat(0);
-    UNROLL for (int j = 0; j < count; j++) keys[j] = task->keys + list[j].offset;
-    for (long line = 0; line < task->size; line += LINE_FLOATS) {
-        UNROLL for (int j = 0; j < count; j++) {
-            __builtin_prefetch(task->keys + list[j + KEYS_AHEAD].offset + line);
-            __builtin_prefetch(task->values + list[j].offset + line, 0, 2);
-        }
-        long stop = min(line + LINE_FLOATS, task->size);
-        for (long d = line; d < stop; d++) {
-            Floats low = q[d][0];
-            Floats high = q[d][vectors - 1];
-            UNROLL for (int j = 0; j < count; j++) {
-                if (vectors == 1) sums[j] = scale_add(low, keys[j] + d, sums[j]);
-                if (vectors == 2) scale_add_both(sums + 2 * j, low, high, keys[j] + d, 1);
-            }
-        }
-    }
-    UNROLL for (int i = 0; i < SUMS; i++) scores[i / vectors][i % vectors] = sums[i];
-}
-
-static void score_all(ByPair *scores, const Task *task, const ByPair *q, const Key *list,
-                      long count) {
-    if (task->vectors == 1) {
-        for (long j = 0; j < count; j += SUMS) score(scores + j, task, q, list + j, 1);
-    } else {
-        for (long j = 0; j < count; j += SUMS / 2) score(scores + j, task, q, list + j, 2);
-    }
-}
-
-// Turns one vector of pairs' scores into weights, and returns their totals.
-static Floats softmax(ByPair *scores, const Task *task, const Mask *mask, int vector) {
-    Floats peak = splat(-FLT_MAX);  // finite, so that a row which sees nothing makes no NaN
-    for (long j = 0; j < task->count; j++) {
-        Floats *score = &scores[j][vector];
-        if (!task->list[j].seen_by_all) {
-            *score = where(sees(mask, task, vector, task->list[j]), *score, splat(-INFINITY));
-        }
-        peak = where(*score > peak, *score, peak);
-    }
-    Floats total = splat(0);
-    for (long j = 0; j < task->count; j++) {
-        scores[j][vector] = exp_negative(scores[j][vector] - peak);
-        total += scores[j][vector];
-    }
-    return where(total == 0, splat(1), total);
-}
-
-// Adds some keys' weighted values, for SUMS / 2 pairs and `width` features from `feature` on.
-INLINE void add_values(Floats *mixed, const Task *task, const float *weights, const Key *list,
-                       long count, long feature, long width) {
-    Floats sums[SUMS];
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = mixed[i];
-    const float *values = task->values + feature;
-    for (long j = 0; j < count; j++) {
-        Floats low = load(values + list[j].offset, width);
-        Floats high = width > LANES ? load(values + list[j].offset + LANES, width - LANES) : low;
-        UNROLL for (int pair = 0; pair < SUMS / 2; pair++) {
-            scale_add_both(sums + 2 * pair, low, high, weights + j * PAIRS + pair, pair);
-        }
-    }
-    UNROLL for (int i = 0; i < SUMS; i++) mixed[i] = sums[i];
-}
-
-// mixed is [strips of 2 * LANES features, PAIRS, 2].
-static void mix(Floats *mixed, const Task *task, const ByPair *weights) {
-    memset(mixed, 0, cdiv(task->size, 2 * LANES) * PAIRS * 2 * sizeof *mixed);
-    for (long j = 0; j < task->count; j += VALUES_AT_HAND) {
-        const Key *list = task->list + j;
-        long count = min(task->count - j, VALUES_AT_HAND);
-        for (long d = 0; d < task->size; d += 2 * LANES) {
-            for (int pair = 0; pair < task->pairs; pair += SUMS / 2) {
-                Floats *sums = mixed + d / LANES * PAIRS + 2 * pair;
-                const float *theirs = (const float *)weights[j] + pair;
-                long left = task->size - d;
-                if (left >= 2 * LANES) {
-                    add_values(sums, task, theirs, list, count, d, 2 * LANES);
-                } else {
-                    add_values(sums, task, theirs, list, count, d, left);
-                }
-            }
-        }
+// Scores the sinks among the tile's keys again, with their own queries.
+static void score_sinks(float *scores, long room, const float *queries, const Task *task,
+                        void *tile, long j, int32_t sink) {
+    const int32_t *position = task->list.position + j;
+    Ints is_sink[WIDE], some = {0};
+    for (int v = 0; v < WIDE; v++) some |= is_sink[v] = ints_at(position + v * LANES) < sink;
+    if (!any(some)) return;
+    Floats from_near[PAIRS][WIDE];
+    score((float *)from_near, KEYS, queries, task, tile, j);
+    for (long pair = 0; pair < task->pairs; pair++) {
+        Floats *own = (Floats *)(scores + pair * room);
+        for (int v = 0; v < WIDE; v++) own[v] = where(is_sink[v], from_near[pair][v], own[v]);
     }
 }
 
 static void attend(Worker *worker, Task *task, const Mask *mask, const Tensor *const *tensors) {
-    const Tensor *out = tensors[0], *q = tensors[1], *q_sink = tensors[2], *keys = tensors[3];
+    const Tensor *out = tensors[0], *q = tensors[1], *q_sink = tensors[2];
     long length = max(integer_at(mask->lengths, task->sequence, 0), 0);
-    long prefix = min(length, (long)mask->sink + mask->reach);
-    long room = prefix + width_of(mask->enter) + SUMS + KEYS_AHEAD;  // in keys
-    long padded_size = cdiv(task->size, 2 * LANES) * 2 * LANES;
-    ByPair *features = scratch(worker, (padded_size + room) * sizeof(ByPair) + room * sizeof(Key));
-    if (!features) return;
-    ByPair *scores = features + padded_size;
-    task->list = (Key *)(scores + room);
-    list_keys(task, mask, length, keys->stride[2]);
+    long most = min(length, (long)mask->sink + mask->reach) + width_of(mask->enter);
+    long room = (cdiv(most, KEYS) | 1) * KEYS;  // odd, so that rows spread over the cache
+    long padded = cdiv(task->size, 2 * LANES) * 2 * LANES;
+    long floats = padded * (KEYS + 3 * task->pairs) + room * (task->pairs + 4);
+    float *tile = scratch(worker, floats * sizeof(float));
+    if (!tile) return;
+    float *queries = tile + padded * KEYS;
+    float *sink_queries = queries + task->pairs * padded;
+    float *scores = sink_queries + task->pairs * padded;
+    float *mixed = scores + task->pairs * room;
+    int32_t *list = (int32_t *)(mixed + task->pairs * padded);
+    memset(mixed, 0, (task->pairs * padded + 4 * room) * sizeof(float));
+    task->list = (Keys){list, list + room, list + 2 * room, list + 3 * room};
+    list_keys(task, mask, length);
 
-    transpose(features, task, q);
-    score_all(scores, task, features, task->list, task->count);
-    if (q_sink->data) transpose(features, task, q_sink);
-    for (long j = 0; q_sink->data && j < task->count; j++) {
-        if (task->list[j].position >= mask->sink) continue;
-        ByPair from_near[SUMS];
-        score_all(from_near, task, features, task->list + j, 1);
-        memcpy(scores[j], from_near[0], task->vectors * sizeof(Floats));
+    scale_queries(queries, task, q);
+    if (q_sink->data) scale_queries(sink_queries, task, q_sink);
+    for (long j = 0; j < task->list.count; j += KEYS) {
+        IN_DTYPE(task->dtype, fill_tile, (void *)tile, task, j);
+        score(scores + j, room, queries, task, tile, j);
+        if (q_sink->data) score_sinks(scores + j, room, sink_queries, task, tile, j, mask->sink);
     }
-
-    ByPair totals;
-    for (int i = 0; i < task->vectors; i++) totals[i] = softmax(scores, task, mask, i);
-    Floats *mixed = *features;  // the queries are done with
-    mix(mixed, task, scores);
-    for (int pair = 0; pair < task->pairs; pair++) {
-        float *to = floats_at(out, task->sequence, task->query[pair], task->head[pair]);
-        for (long i = 0; i * LANES < task->size; i++) {
-            Floats sum = mixed[(i / 2 * PAIRS + pair) * 2 + i % 2];
-            save(to + i * LANES, sum / ((float *)totals)[pair], task->size - i * LANES);
-        }
+    float totals[PAIRS];
+    for (long pair = 0; pair < task->pairs; pair++) {
+        totals[pair] = softmax((Floats *)(scores + pair * room), task, mask, pair);
+    }
+    IN_DTYPE(task->dtype, mix, mixed, padded, scores, room, task);
+    for (long pair = 0; pair < task->pairs; pair++) {
+        float *restrict to = floats_at(out, task->sequence, task->query[pair], task->head[pair]);
+        for (long d = 0; d < task->size; d++) to[d] = mixed[pair * padded + d] / totals[pair];
     }
 }
 
@@ -224,19 +319,25 @@ void tree_attention(Worker *worker, const Tensor *const *tensors, const double *
     FOR_TASKS(number, q->size[0] * kv_heads * tiles) {
         long b = number / tiles / kv_heads;
         long kv_head = number / tiles % kv_heads;
-        long first = number % tiles * PAIRS;
-        Task task = {.sequence = b, .size = width_of(q), .pairs = min(pairs - first, PAIRS)};
-        task.vectors = cdiv(task.pairs, LANES);
-        task.keys = floats_at(keys, b, kv_head, 0);
-        task.values = floats_at(values, b, kv_head, 0);
-        for (int pair = 0; pair < task.pairs; pair++) {
+        long first = pairs * (number % tiles) / tiles;
+        Task task = {
+            .sequence = b,
+            .size = width_of(q),
+            .pairs = pairs * (number % tiles + 1) / tiles - first,
+            .keys = bytes_at(keys, b, kv_head, 0),
+            .values = bytes_at(values, b, kv_head, 0),
+            .next_keys = bytes_at(keys, b, kv_head + 1, 0),
+            .dtype = keys->dtype,
+            .stride = keys->stride[2] * bytes_of(keys->dtype),
+        };
+        for (long pair = 0; pair < task.pairs; pair++) {
             long query = (first + pair) / group;
             if (mask.only->data) query = integer_at(mask.only, b, query);
             if (!in_range(worker, query, q->size[1])) return;
             task.query[pair] = query;
             task.head[pair] = kv_head * group + (first + pair) % group;
-            task.position[pair / LANES][pair % LANES] = integer_at(mask.query_positions, b, query);
-            task.enter[pair / LANES][pair % LANES] = integer_at(mask.query_enter, b, query);
+            task.position[pair] = integer_at(mask.query_positions, b, query);
+            task.enter[pair] = integer_at(mask.query_enter, b, query);
         }
         attend(worker, &task, &mask, tensors);
     }

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nanolook.kernels.copies import zeros
 from nanolook.kernels.jit import Kernel, cdiv, dense_last, power_of_two
-from nanolook.kernels.launch import run_kernel, stands_in_for, suits
+from nanolook.kernels.launch import run_kernel, stands_in_for, suits, suits_as_cache
 from nanolook.kernels.mask import Mask, TreeMask
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def tree_attention(
     # With a group's query heads folded into the row axis, its K/V are read once.
     fold = heads // keys.shape[1] if queries <= MAX_FOLDED else 1
     bias = mask.bias(fold, q.dtype)
-    keys, values = keys.narrow(2, 0, bias.shape[3]), values.narrow(2, 0, bias.shape[3])
+    keys, values = (each.narrow(2, 0, bias.shape[3]).to(q.dtype) for each in (keys, values))
     if q_sink is not None:  # twice the features: sinks meet q_sink, and the other keys meet q
         assert isinstance(mask, TreeMask)
         is_sink = mask.is_sink[..., : keys.shape[2], None]
@@ -65,7 +65,7 @@ def tree_attention_c(
     q: Tensor, keys: Tensor, values: Tensor, mask: Mask, q_sink: Tensor | None = None
 ) -> Any:
     """It heeds `mask.only` itself."""
-    if type(mask) is not TreeMask or not suits(q, keys, values):
+    if type(mask) is not TreeMask or not (suits(q) and suits_as_cache(keys, values)):
         return NotImplemented
     batch, queries, heads, size = q.shape
     tree, numbers = _spell_out(mask)
@@ -74,7 +74,7 @@ def tree_attention_c(
     if [each.shape for each in tree] != shapes or not suits(*tree, dtype=torch.int64):
         return NotImplemented
     fits = keys.shape == values.shape == (batch, keys.shape[1], mask.ring.size, size)
-    if not fits or heads % keys.shape[1]:
+    if not fits or heads % keys.shape[1] or size % 2:
         return NotImplemented
     if q_sink is not None:
         if not (suits(q_sink) and q_sink.shape == q.shape):

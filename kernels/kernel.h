@@ -34,6 +34,35 @@ INLINE float *floats_at(const Tensor *x, long i, long j, long k) {
     return (float *)x->data + i * x->stride[0] + j * x->stride[1] + k * x->stride[2];
 }
 
+INLINE long bytes_of(long dtype) { return dtype == FLOAT32 ? 4 : 2; }
+
+// The same, of any dtype.
+INLINE char *bytes_at(const Tensor *x, long i, long j, long k) {
+    long index = i * x->stride[0] + j * x->stride[1] + k * x->stride[2];
+    return (char *)x->data + index * bytes_of(x->dtype);
+}
+
+// `load` and `save`, for numbers that are kept in any dtype.
+INLINE Floats load_as(long dtype, const void *from, long count) {
+    if (dtype == FLOAT32) return load(from, count);
+    uint16_t some[LANES] = {0};
+    if (count < LANES) from = memcpy(some, from, count * sizeof *some);
+    return dtype == BFLOAT16 ? load_bfloat16(from) : load_float16(from);
+}
+
+INLINE void save_as(long dtype, void *to, Floats x, long count) {
+    if (dtype == FLOAT32) return save(to, x, count);
+    Halves halves = dtype == BFLOAT16 ? to_bfloat16(x) : to_float16(x);
+    if (count >= LANES) memcpy(to, &halves, sizeof halves);
+    if (count < LANES) memcpy(to, &halves, count * sizeof halves[0]);
+}
+
+// Calls one copy of an inline function for each dtype, which is its last argument.
+#define IN_DTYPE(dtype, function, ...)                  \
+    (dtype == FLOAT32    ? function(__VA_ARGS__, FLOAT32)  \
+     : dtype == BFLOAT16 ? function(__VA_ARGS__, BFLOAT16) \
+                         : function(__VA_ARGS__, FLOAT16))
+
 // x[i, j], of a matrix of integers.
 INLINE long integer_at(const Tensor *x, long i, long j) {
     return ((const int64_t *)x->data)[i * x->stride[2] + j * x->stride[3]];

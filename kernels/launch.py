@@ -21,6 +21,7 @@ TENSOR = struct.Struct(f"Pl{AXES}l{AXES}l")
 CALL = struct.Struct(f"Pii{MAX_TENSORS}i{MAX_NUMBERS}d")
 ABSENT = bytes(TENSOR.size)
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3}
+FLOATS = torch.float32, torch.bfloat16, torch.float16
 OUT_OF_RANGE = 1
 
 Operands = Sequence[Tensor | None]
@@ -86,6 +87,11 @@ def suits(*tensors: Any, dtype: torch.dtype = torch.float32) -> bool:
         if not (plain and tensor.dtype == dtype and 1 <= tensor.dim() <= AXES):
             return False
     return True
+
+
+def suits_as_cache(keys: Tensor, values: Tensor) -> bool:
+    """These may have 16 bits, where all else is float32."""
+    return keys.dtype in FLOATS and suits(keys, values, dtype=keys.dtype)
 
 
 def stands_in_for(twin: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

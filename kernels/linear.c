@@ -16,7 +16,6 @@ const long chunk_inputs = CHUNK;
 const bool has_matrices = HAS_MATRICES;
 const bool has_pairs = HAS_PAIR_PRODUCTS;
 
-INLINE long bytes_of(long dtype) { return dtype == FLOAT32 ? 4 : 2; }
 INLINE bool in_pairs(long dtype) { return HAS_PAIR_PRODUCTS && dtype == BFLOAT16; }
 INLINE bool in_matrices(long dtype) { return HAS_MATRICES && dtype == BFLOAT16; }
 INLINE long chunk_floats(long dtype) { return in_pairs(dtype) ? CHUNK / 2 : CHUNK; }

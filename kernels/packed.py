@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from nanolook.errors import notice_once
 from nanolook.kernels import build
 from nanolook.kernels.jit import cdiv
-from nanolook.kernels.launch import run_kernel, suits
+from nanolook.kernels.launch import FLOATS, run_kernel, suits
 from nanolook.kernels.memory import big_zeros
 
 # Questions that need none of a tensor's numbers.
@@ -103,8 +103,7 @@ def product_unit(weight: Tensor) -> str:
 
 
 def can_pack(weights: Sequence[Tensor]) -> bool:
-    dtypes = torch.float32, torch.bfloat16, torch.float16
-    return all(each.dtype in dtypes and suits(each, dtype=each.dtype) for each in weights)
+    return all(each.dtype in FLOATS and suits(each, dtype=each.dtype) for each in weights)
 
 
 def pack_all(weights: Sequence[Tensor]) -> None:

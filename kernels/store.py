@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nanolook.kernels.jit import Kernel, dense_last, power_of_two
-from nanolook.kernels.launch import run_kernel, stands_in_for, suits
+from nanolook.kernels.launch import run_kernel, stands_in_for, suits, suits_as_cache
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     """k and v [B, T, H, D] go into keys and values [B, H, slots, D], at `slots` [B, T]."""
     index = slots[:, :, None, None].expand(k.shape)
-    keys.transpose(1, 2).scatter_(1, index, k)
-    values.transpose(1, 2).scatter_(1, index, v)
+    keys.transpose(1, 2).scatter_(1, index, k.to(keys.dtype))
+    values.transpose(1, 2).scatter_(1, index, v.to(values.dtype))
 
 
 @stands_in_for(store)
 def store_c(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Any:
-    if not (suits(k, v, keys, values) and suits(slots, dtype=torch.int64)):
+    if not (suits(k, v) and suits_as_cache(keys, values) and suits(slots, dtype=torch.int64)):
         return NotImplemented
     batch, tokens, heads, size = k.shape
     alike = k.shape == v.shape and keys.shape == values.shape and slots.shape == (batch, tokens)

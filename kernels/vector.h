@@ -27,6 +27,7 @@ enum { LANES = 4, REGISTERS = 16 };
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));  // comparisons give 0 or -1
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint64_t Longs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 // Together with constant arguments, these keep a tile's sums in registers.
@@ -79,6 +80,17 @@ INLINE Floats where(Ints mask, Floats yes, Floats no) {
     return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
 
+// Beside a NaN it gives b.
+INLINE Floats larger(Floats a, Floats b) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(a, b);
+#else
+    return where(a > b, a, b);
+#endif
+}
+
 INLINE bool any(Ints mask) {
 #if defined(__AVX512F__)
     return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
@@ -89,6 +101,41 @@ INLINE bool any(Ints mask) {
     for (int lane = 0; lane < LANES; lane++) found |= mask[lane];
     return found;
 #endif
+}
+
+// Lanes of a, or of b from LANES on. Given constants, this is one instruction.
+INLINE Floats shuffle(Floats a, Floats b, Ints from) {
+#if defined(__clang__)
+    Floats x;
+    UNROLL for (int i = 0; i < LANES; i++) x[i] = from[i] < LANES ? a[from[i]] : b[from[i] - LANES];
+    return x;
+#else
+    return __builtin_shuffle(a, b, from);
+#endif
+}
+
+// Of LANES vectors: first within squares of four by four, and then of those squares.
+INLINE void transpose(Floats *x) {
+    static const int32_t COUNTING[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Ints lane = (Ints)load(COUNTING, LANES);
+    const Ints zipped = (lane & ~3) + (lane >> 1 & 1) + (lane & 1) * LANES;
+    UNROLL for (int i = 0; i < 2 * LANES; i += 4) {
+        Floats *four = x + i % LANES;
+        Floats a = four[0], b = four[1], c = four[2], d = four[3];
+        four[0] = shuffle(a, c, zipped);
+        four[1] = shuffle(a, c, zipped + 2);
+        four[2] = shuffle(b, d, zipped);
+        four[3] = shuffle(b, d, zipped + 2);
+    }
+    UNROLL for (int side = 4; side < LANES; side *= 2) {
+        const Ints swapped = lane + (((lane & side) != 0) & (LANES - side));
+        UNROLL for (int i = 0; i < LANES; i++) {
+            if (i & side) continue;
+            Floats a = x[i], b = x[i + side];
+            x[i] = shuffle(a, b, swapped);
+            x[i + side] = shuffle(a, b, swapped + side);
+        }
+    }
 }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
@@ -202,6 +249,42 @@ INLINE Floats load_float16(const void *from) {
     Words not_finite = (Words)((bits & 0x7c00) == 0x7c00) & 0x7f800000;
     return (Floats)((Words)size | not_finite | (bits & 0x8000) << 16);
 #endif
+}
+
+INLINE Floats load_bfloat16(const void *from) {
+    Halves halves;
+    memcpy(&halves, from, sizeof halves);
+#if defined(__AVX512F__)
+    return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
+#elif defined(__AVX2__)
+    // As in second_of, the pattern stays in memory. A byte of 0x80 gives zero.
+    static const uint32_t SPREAD[LANES] = {
+        0x01008080, 0x03028080, 0x05048080, 0x07068080,
+        0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080,
+    };
+    Floats twice = (Floats)_mm256_broadcastsi128_si256((__m128i)halves);
+    __asm__("vpshufb %1, %0, %0" : "+x"(twice) : "m"(SPREAD));
+    return twice;
+#else
+    return (Floats)(__builtin_convertvector(halves, Words) << 16);
+#endif
+}
+
+// Both round to the nearest, and a tie to even, as PyTorch does.
+INLINE Halves to_bfloat16(Floats x) {
+    Words rounded = (Words)x + 0x7fff + ((Words)x >> 16 & 1);
+    return __builtin_convertvector((Words)where(x == x, (Floats)rounded, splat(NAN)) >> 16, Halves);
+}
+
+INLINE Halves to_float16(Floats x) {
+    const float LEAST_NORMAL = 0x1p-14f, OVERFLOWED = 0x1p16f;
+    Floats size = (Floats)((Words)x & 0x7fffffff);
+    size = where(size < OVERFLOWED, size, splat(OVERFLOWED));
+    Floats power = (Floats)((Words)size & 0x7f800000);
+    Floats rounder = where(power < LEAST_NORMAL, splat(LEAST_NORMAL), power) * 0x1p13f;
+    Floats rebiased = (size + rounder - rounder) * 0x1p-112f;  // the sum drops 13 bits
+    Words bits = (Words)rebiased >> 13 | ((Words)x >> 16 & 0x8000) | ((Words)(x != x) & 0x200);
+    return __builtin_convertvector(bits, Halves);
 }
 
 // e^x for x <= 0, as 2^n e^rest, to float32's precision. It gives 0 long before the result would

@@ -115,17 +115,28 @@ def check_rope_and_the_cache_write(_):
         k, v = gapped(2, 3, 5, size), gapped(2, 3, 5, size)
         turn = rope.rotation(slots[:sequences] + 900, ModelConfig(head_dim=size))
         close(in_c(rope.rope_c, k, turn), rope.rope(k, turn))
-        found, wanted = torch.zeros(2, 2, 2, 5, 7, size)
-        in_c(store.store_c, k, v, *found, slots)
-        store.store(k, v, *wanted, slots)
-        assert found.equal(wanted)
+        for dtype in DTYPES:
+            found, wanted = torch.zeros(2, 2, 2, 5, 7, size, dtype=dtype)
+            in_c(store.store_c, k, v, *found, slots)
+            store.store(k, v, *wanted, slots)
+            assert found.equal(wanted)
+
+
+def check_rounding_to_16_bits(_):
+    """Every tie of either dtype and its neighbours, the subnormal and the infinite included."""
+    ties = torch.arange(-(1 << 19), 1 << 19, dtype=torch.int32) << 12
+    k = torch.cat([ties - 1, ties, ties + 1]).view(torch.float32).view(1, 1, 1, -1)
+    for dtype in DTYPES[1:]:
+        keys, values = torch.zeros(2, *k.shape, dtype=dtype)
+        in_c(store.store_c, k, k, keys, values, torch.tensor([[0]]))
+        close(keys, k.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
 def check_attention(_):
     draw = random.Random(0)
     rules = Rule(), Rule(True), Rule(reach=6), Rule(True, 0), Rule(False, 5, 3), Rule(True, 40, 19)
     shapes = (1, 1, 1, 2), (5, 3, 1, 64), (21, 6, 2, 34), (9, 4, 4, 80), (70, 5, 1, 16)
-    for rule, (rows, heads, kv_heads, size) in itertools.product(rules, shapes):
+    for rule, (rows, heads, kv_heads, size), dtype in itertools.product(rules, shapes, DTYPES):
         lengths = [0, draw.randrange(1, 9), draw.randrange(60, 150)]
         trees = [Tree(0) for _ in lengths]
         for tree, row in itertools.product(trees, range(1, rows)):
@@ -139,7 +150,7 @@ def check_attention(_):
         mask = TreeMask(rule, ring, length, at, enter, leave, at[:, asked], enter[:, asked])
         q, q_sink = (gapped(3, len(asked), heads, size) for _ in range(2))
         q_sink = q_sink if rule.sink else None
-        keys, values = (torch.randn(3, kv_heads, ring.size, size) for _ in range(2))
+        keys, values = (torch.randn(3, kv_heads, ring.size, size).to(dtype) for _ in range(2))
         found = in_c(attention.tree_attention_c, q, keys, values, mask, q_sink)
         close(found, attention.tree_attention(q, keys, values, mask, q_sink))
 
@@ -160,6 +171,9 @@ def check_top_k(_):
 def check_copies(_):
     x, y, rows = gapped(2, 5, 19), gapped(2, 5, 19), torch.tensor([[4, 0, 4], [1, 2, 3]])
     assert in_c(copies.pick_c, x, rows).equal(copies.pick(x, rows))
+    for groups in (1, 2, 3, 5):
+        parts = [x[:, number::groups] for number in range(groups)]
+        assert in_c(copies.interleave_c, parts).equal(x) and copies.interleave(parts).equal(x)
     cases = (torch.add, x, y), (torch.Tensor.clone, x), (torch.Tensor.new_zeros, x, (3, 1))
     for function, *args in (*cases, (torch.zeros_like, x)):
         assert copies.STAND_INS[function](*args).equal(function(*args))

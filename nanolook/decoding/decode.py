@@ -17,6 +17,7 @@ from torch import Tensor
 
 from nanolook.decoding.approximate import warm_start
 from nanolook.decoding.generation import Completion, Generation, Sampling, Token
+from nanolook.decoding.tuning import cache_dtype
 from nanolook.drafters.draft import Drafter, Prediction, Predictions, Tree
 from nanolook.errors import UserError, require
 from nanolook.kernels.graphs import Graphs, padded_size
@@ -96,7 +97,7 @@ class Runner:
         old = self.cache
         length = cdiv(length, CACHE_GRAIN) * CACHE_GRAIN
         self.cache = KVCache(
-            model.config, batch, length, room, model.dtype, model.device, self.streaming,
+            model.config, batch, length, room, cache_dtype(model), model.device, self.streaming,
             spare=self.max_rows,
         )  # fmt: skip
         self.graphs = Graphs()

@@ -3,9 +3,11 @@
 import torch
 from torch import nn
 
-from nanolook.kernels.ops import fast_paths
+from nanolook.kernels.attention import tree_attention_c
+from nanolook.kernels.ops import fast_paths, matches
 from nanolook.kernels.packed import Packed, can_pack, pack_all
-from nanolook.model import Linear, Llama
+from nanolook.kernels.store import store_c
+from nanolook.model import Attention, Linear, Llama
 
 
 def tune(model: Llama, kernels: str = "auto") -> Llama:
@@ -20,6 +22,14 @@ def weight_dtype(model: Llama) -> torch.dtype:
     """What its matrices are kept in. Packed ones show float32, which is what they compute in."""
     weight = next(model.parameters())
     return (weight.panels if isinstance(weight, Packed) else weight).dtype
+
+
+def cache_dtype(model: Llama) -> torch.dtype:
+    """That of the weights, if only the C kernels touch K/V: other code expects them to be like q."""
+    readers = {type(each).attend for each in model.modules() if isinstance(each, Attention)}
+    in_c = model.ops.attention is tree_attention_c and model.ops.store is store_c
+    unedited = readers and all(matches("attend", reader) for reader in readers)
+    return weight_dtype(model) if in_c and unedited else model.dtype
 
 
 def _pack_weights(model: Llama) -> None:
