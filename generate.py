@@ -125,6 +125,7 @@ def main(argv: list[str] | None = None) -> None:
     from nanolook.cli.summary import describe
     from nanolook.decoding.decode import Decoder
     from nanolook.decoding.generation import Sampling
+    from nanolook.decoding.tuning import cache_dtype
     from nanolook.drafters.tables_file import load_tables, save_tables
     from nanolook.text.chat import ChatTemplate
 
@@ -178,7 +179,7 @@ def main(argv: list[str] | None = None) -> None:
     if encoded:
         decoder.reserve(encoded, settings)  # a cache that cannot fit fails here
 
-    notice(describe(model.config, model.dtype))
+    notice(describe(model.config, cache_dtype(model)))
     if args.approximate:
         notice("note: APPROXIMATE decoding; the text may differ from plain decoding's")
     elif model.config.layout.spans and args.decode == "lookahead":

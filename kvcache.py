@@ -78,6 +78,7 @@ class KVCache:
         self.config = config
         self.length = length
         self.room = room
+        self.dtype = dtype
         self.streaming = streaming
         self.device = torch.device(device)
         self.lengths = [0] * batch  # the tokens committed so far, evicted ones included
@@ -310,7 +311,7 @@ class Step:
             for i in producers:
                 keys, values = self.kv[i]
                 slots = self.slots[self.cache.rings[i]]
-                zeros = keys.new_zeros(*slots.shape, keys.shape[1], keys.shape[3])
+                zeros = self.cos_sin.new_zeros(*slots.shape, keys.shape[1], keys.shape[3])
                 self.ops.store(zeros, zeros, keys, values, slots)
 
     def settled(self, producers: list[int]) -> bool:

@@ -331,5 +331,5 @@ class Llama(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the activations and the cache."""
+        """Of the activations."""
         return next(self.model.parameters()).dtype

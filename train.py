@@ -88,7 +88,8 @@ def train(config: Config, cleanup: ExitStack) -> None:
     optimizer = make_optimizer(model, settings)
     say(describe(model.config, torch.float32))
     say(f"{training.stop:,} training tokens; {steps:,} steps of {step_tokens:,} on {world.device}")
-    if model.config.passes[1] == 1 and layout.starved() and not model.config.use_sequential:
+    in_turns = model.config.use_sequential or model.config.pass_groups > 1
+    if model.config.passes[1] == 1 and layout.starved() and not in_turns:
         say(f"note: with one backward pass, layers {layout.starved()} get no gradient for K/V")
 
     best = run.best_loss()

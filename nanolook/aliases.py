@@ -43,6 +43,9 @@ ALIASES = {
     "tokenizer": "text.tokenizer",
     "tuning": "decoding.tuning",
     # An old name in one of today's modules, and what it stands for.
+    "benchmarks.layouts:largest_batch": "benchmarks.serving:largest_batch",
+    "benchmarks.layouts:throughput": "benchmarks.serving:throughput",
+    "benchmarks.layouts:throughputs": "benchmarks.serving:throughputs",
     "checkpoint:stop_tokens": "retired:stop_tokens",
     "checkpoint:weight_files": "storage.weights:weight_files",
     "decoding.approximate:twin": "decoding.approximate:last_seen",

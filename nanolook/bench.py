@@ -54,22 +54,40 @@ def make_parser() -> Parser:
         add(f"--{name}", type=int, nargs="*", default=default)
     decoding("switches", "what each of lookahead's research switches does", 1)
 
-    add = subcommand("throughput", "layouts", "latency and tokens/s of each layout, EOS ignored")
-    add("--config", default="50m", help="a shape, filled with random weights")
-    add("--layouts", nargs="+", help=LAYOUTS)
-    add("--ckpt", nargs="+", default=[], help="checkpoints, in place of --config and --layouts")
-    add("--prompt-length", type=int, default=128)
-    add("--max-new-tokens", type=int, default=128)
+    def shapes(name: str, module: str, help: str, repeats: int, prompt: int) -> Any:
+        add = subcommand(name, module, help, repeats)
+        add("--config", default="50m", help="a shape, filled with random weights")
+        add("--layouts", nargs="+", help=LAYOUTS)
+        add("--prompt-length", type=int, default=prompt)
+        options.add_prefill_flags(commands.choices[name])
+        return add
+
+    def serving(name: str, help: str, repeats: int, length: int, memory: float | None) -> Any:
+        add = shapes(name, "serving", help, repeats, length)
+        add("--ckpt", nargs="+", default=[], help="checkpoints, in place of --config and --layouts")
+        add("--max-new-tokens", type=int, default=length)
+        add("--memory", type=float, default=memory, metavar="MiB",
+            help="the largest batch whose cache fits in this")  # fmt: skip
+        return add
+
+    def trained(name: str, help: str, repeats: int) -> Any:
+        add = subcommand(name, "layouts", help, repeats)
+        add("--ckpt", required=True, type=user_path, help="a cyclic run's out_dir")
+        add("--prompt-length", type=int, default=1024)
+        return add
+
+    add = serving("throughput", "latency and tokens/s of each layout, EOS ignored", 3, 128, None)
     add("--batch-size", type=int, default=1)
-    add("--memory", type=float, metavar="MiB", help="the largest batch whose cache fits in this")
-    add = subcommand("layouts", "layouts", "prefill and training time against the standard", 7)
-    add("--config", default="50m", help="a shape, filled with random weights")
-    add("--layouts", nargs="+", help=LAYOUTS)
-    add("--prompt-length", type=int, default=1024)
-    add = subcommand("tolerance", "layouts", "what --tolerance saves and costs on a trained run", 7)
-    add("--ckpt", required=True, type=user_path, help="a cyclic run's out_dir")
+    add("--gguf", type=user_path, help="the first --ckpt for llama.cpp, at the same precision")
+    add("--llama-batched-bench", default="llama-batched-bench", metavar="PATH", help="its program")
+    serving("batches", "tokens/s and latency against the batch size, up to --memory", 1, 512, 50)
+    add = shapes("layouts", "layouts", "prefill and training time against the standard", 7, 1024)
+    add("overrides", nargs="*", metavar="model.key=value", help="such as model.pass_groups=4")
+    add = trained("passes", "a prompt's time and error, by its groups and passes", 3)
+    add("--groups", dest="group_counts", type=int, nargs="+", default=[1, 4, 8, 16], metavar="G")
+    add("--passes", dest="pass_counts", type=int, nargs="+", default=[2, 3, 4], metavar="P")
+    add = trained("tolerance", "what --tolerance saves and costs on a trained run", 7)
     add("--tolerances", type=float, nargs="+", default=[0.01, 0.03, 0.1])
-    add("--prompt-length", type=int, default=1024)
 
     add = subcommand("train", "training", "a training step beside transformers; tokenizing", 7)
     add("--config", default="50m")
@@ -97,7 +115,7 @@ def main(argv: list[str] | None = None) -> None:
         at_most(MAX_SIZE, args, name)
     require_plotting(args.plot)
 
-    from nanolook.benchmarks.report import machine, markdown, plot
+    from nanolook.benchmarks.report import machine, markdown, plot, plot_curves
     from nanolook.hardware import pick_device
 
     device = pick_device(args.device)
@@ -108,7 +126,9 @@ def main(argv: list[str] | None = None) -> None:
     print(json.dumps(report) if args.json else markdown(report["machine"], tables))
     if args.out:
         write_json(args.out, report)
-    if args.plot:
+    if args.plot and args.command == "batches":
+        plot_curves(args.plot, tables["batches"], columns, against="batch")
+    elif args.plot:
         plot(args.plot, next(iter(tables.values())), columns)
 
 

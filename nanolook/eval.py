@@ -62,7 +62,8 @@ def main(argv: list[str] | None = None) -> None:
     else:
         require(all(args.tasks.split(",")), "--tasks has an empty name; write hellaswag,piqa")
         require(importlib.util.find_spec("lm_eval"), "--tasks needs: pip install lm-eval")
-        unused = parser.given(args, "--window --tolerance --plot --documents --text-key")
+        unused = parser.given(args, "--window --plot --documents --text-key")
+        unused = unused or parser.given(args, "--tolerance --groups --passes")
         require(not unused, f"{unused}: only for --text, not --tasks")
         folder = args.include_path
         require(not folder or folder.is_dir(), f"{folder}: no such folder; check --include-path")
@@ -140,7 +141,7 @@ def _block_losses(
     starts = range(0, len(ids) - 1, size)
     for i in range(0, len(starts), args.batch_size):
         blocks = [ids[start : start + size] for start in starts[i : i + args.batch_size]]
-        if args.tolerance:  # a setting of prefill, so it takes the cache's path
+        if args.tolerance or args.groups or args.passes:  # these belong to the cache's path
             yield from (stream_losses(runner, block) for block in blocks)
         else:
             scores = block_scores(decoder.model, blocks, args.batch_size, args.sequential or None)

@@ -16,7 +16,7 @@ from statistics import median
 
 import torch
 
-from nanolook.benchmarks import layouts, operations, peers, training
+from nanolook.benchmarks import layouts, operations, peers, serving, training
 from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import MIB, Call, bandwidth, take_turns
 from nanolook.cli.summary import count_parameters
@@ -101,7 +101,7 @@ def batches(args: Namespace, device: torch.device) -> Iterator[Row]:
         model = tuned(config, args, device)
         torch.cuda.empty_cache()
         budget = MIB / 25 if args.small else CACHE_SHARE * torch.cuda.mem_get_info(device)[0]
-        batch = layouts.largest_batch(model, length, budget)
+        batch = serving.largest_batch(model, length, budget)
         seconds = take_turns(
             {"": step_call(Runner(model), batch, length - 1, 1)}, args.repeats, device
         )

@@ -1,28 +1,29 @@
-"""bench.py throughput, layouts and tolerance: what each layout costs in time and memory."""
+"""bench.py layouts, passes and tolerance: what a layout costs in prompts and in training."""
 
+import itertools
 import math
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from statistics import median
 
 import torch
+import torch.nn.functional as F
 
 from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.timing import MIB, Call, ratio, take_turns
+from nanolook.benchmarks.timing import Call, ratio, take_turns
 from nanolook.checkpoint import load_model
-from nanolook.cli.options import require_effect
+from nanolook.cli.options import prefill_of, require_effect
 from nanolook.config import DataConfig, ModelConfig, TrainConfig
-from nanolook.decoding.decode import CACHE_GRAIN, Decoder, Prefill, Runner
-from nanolook.decoding.generation import Sampling
+from nanolook.decoding.decode import Runner
+from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.errors import UserError, naming, require
-from nanolook.hardware import pick_dtype, require_memory
+from nanolook.hardware import pick_dtype
+from nanolook.kernels.jit import cdiv
 from nanolook.kernels.ops import C_KERNELS, fast_paths
-from nanolook.kvcache import KVCache
-from nanolook.measuring.scoring import perplexity, stream_losses
 from nanolook.model import Llama
 from nanolook.storage.config_file import load_config
 from nanolook.storage.paths import user_path
@@ -32,6 +33,9 @@ from nanolook.training.changes import stored_settings
 from nanolook.training.data import Split, load_splits
 from nanolook.training.optimize import accumulate, make_optimizer
 from nanolook.training.out_dir import Record
+
+_PASS_KEYS = "forward_passes", "backward_passes", "pass_groups"
+_SCORED_TOKENS = 8192
 
 
 def shape_of(config: str) -> ModelConfig:
@@ -69,8 +73,10 @@ def held_out(run: Path) -> Split:
         return load_splits(data, tokenizer, user_path(data.cache_dir or run / "tokens"))[1]
 
 
-def prefill_call(model: Llama, ids: list[int], tolerance: float = 0.0) -> Call:
-    runner = Runner(model, prefill=Prefill(tolerance=tolerance))
+def prefill_call(
+    model: Llama, ids: list[int], tolerance: float = 0.0, prefill: Prefill | None = None
+) -> Call:
+    runner = Runner(model, prefill=prefill or Prefill(tolerance=tolerance))
     runner.reserve(1, len(ids), len(ids))
 
     @torch.inference_mode()
@@ -96,65 +102,6 @@ def training_call(model: Llama, batch: int, block: int, dtype: str, kernels: str
     return call
 
 
-def largest_batch(model: Llama, length: int, budget: float) -> int:
-    length = math.ceil(length / CACHE_GRAIN) * CACHE_GRAIN
-    one = KVCache(model.config, batch=1, length=length, room=1, dtype=model.dtype).nbytes
-    require(budget >= one, f"one sequence's cache needs {one / MIB:.1f} MiB; raise --memory")
-    require_memory(int(budget), model.device, "the cache's budget", "lower --memory")
-    return int(budget // one)
-
-
-def throughputs(
-    models: Mapping[str, Llama], prompt: int, new: int, batches: Mapping[str, int], repeats: int
-) -> list[Row]:
-    """Plain decoding: random weights would say nothing true about drafting."""
-    decoders = {name: Decoder(model, batch_size=batches[name]) for name, model in models.items()}
-    decoding: dict[str, list[float]] = {name: [] for name in models}
-
-    def generate(name: str) -> None:
-        decoder = decoders[name]
-        require(prompt + new <= decoder.runner.context, f"{name}: the lengths exceed its context")
-        prompts = random_ids(decoder.model.config, batches[name], prompt)
-        decoder.decode_s = 0.0
-        decoder.generate(prompts.tolist(), Sampling(new, eos=()))
-        decoding[name].append(decoder.decode_s)
-
-    device = next(iter(models.values())).device
-    samples = take_turns({name: partial(generate, name) for name in models}, repeats, device)
-    return [
-        {
-            "layout": name,
-            "batch": batches[name],
-            "cache MiB": decoders[name].runner.cache.nbytes / MIB,
-            "latency s": median(seconds),
-            "tokens/s": batches[name] * new / median(seconds),
-            "decode tokens/s": batches[name] * (new - 1) / median(decoding[name][1:]),
-        }
-        for name, seconds in samples.items()
-    ]
-
-
-def throughput(args: Namespace, device: torch.device) -> Result:
-    dtype = pick_dtype(args.dtype, device)
-    length = args.prompt_length + args.max_new_tokens
-    require(not (args.ckpt and args.layouts), "--ckpt takes the place of --layouts; drop one")
-    require(args.batch_size == 1 or not args.memory, "--memory picks the batch size; drop one")
-    models = {name: load_model(name, dtype, device) for name in args.ckpt}
-    if not models:
-        shape = replace(shape_of(args.config), max_position_embeddings=length)
-        models = {
-            n: random_model(c, dtype, device) for n, c in variants(shape, args.layouts).items()
-        }
-    batches = {}
-    for name, model in models.items():
-        tune(model, args.kernels)
-        batches[name] = (
-            largest_batch(model, length, args.memory * MIB) if args.memory else args.batch_size
-        )
-    rows = throughputs(models, args.prompt_length, args.max_new_tokens, batches, args.repeats)
-    return {"throughput": rows}, ["tokens/s", "batch"]
-
-
 def costs(
     configs: Mapping[str, ModelConfig], prompt: int, step: tuple[int, int], args: Namespace,
     device: torch.device,
@@ -162,10 +109,11 @@ def costs(
     """Prefill and a training step of `step` (rows, tokens), against the first config's."""
     prefills = {}
     steps = {}
+    prefill = prefill_of(args)
     dtype = pick_dtype(args.dtype, device)
     for name, config in configs.items():
         model = tune(random_model(config, dtype, device), args.kernels)
-        prefills[name] = prefill_call(model, random_ids(config, prompt).tolist())
+        prefills[name] = prefill_call(model, random_ids(config, prompt).tolist(), prefill=prefill)
         model = random_model(config, torch.float32, device)
         steps[name] = training_call(model, *step, args.dtype, args.kernels)
     rows: list[Row] = [{"layout": name} for name in configs]
@@ -177,29 +125,66 @@ def costs(
 
 
 def layouts(args: Namespace, device: torch.device) -> Result:
-    configs = variants(shape_of(args.config), args.layouts)
+    given = load_config(args.config, getattr(args, "overrides", ())).model
+    passing = {key: given[key] for key in _PASS_KEYS if key in given}
+    shared = variants(ModelConfig(**given).with_layout(), args.layouts)
+    configs = {n: replace(c, **passing) if c.layout.spans else c for n, c in shared.items()}
     rows = costs(configs, args.prompt_length, (2, 256), args, device)
     return {"layouts": rows}, ["prefill x", "training x"]
 
 
 def tolerance(args: Namespace, device: torch.device) -> Result:
+    settings = {str(each): Prefill(groups=1, tolerance=each) for each in (0.0, *args.tolerances)}
+    rows = _read_prompts("tolerance", settings, args, device)
+    return {"tolerance": rows}, ["prefill x", "perplexity"]
+
+
+def passes(args: Namespace, device: torch.device) -> Result:
+    settings = {"token by token": Prefill(sequential=True), "default": Prefill()}
+    for groups, count in itertools.product(args.group_counts, args.pass_counts):
+        settings[f"--groups {groups} --passes {count}"] = Prefill(groups=groups, passes=count)
+    return {"passes": _read_prompts("prompts", settings, args, device)}, ["prefill x", "KL"]
+
+
+@torch.inference_mode()
+def _log_chances(model: Llama, texts: list[list[int]], prefill: Prefill) -> torch.Tensor:
+    """[tokens, V]: after each token but a text's last."""
+    runner = Runner(model, prefill=prefill)
+    runner.reserve(len(texts), len(texts[0]), len(texts[0]))
+    fed = sorted(runner.feed_batch(0, [text[:-1] for text in texts], True), key=itemgetter(0))
+    return torch.cat([logits.float().log_softmax(1).cpu() for _, logits in fed])
+
+
+def _read_prompts(
+    heading: str, settings: Mapping[str, Prefill], args: Namespace, device: torch.device
+) -> list[Row]:
+    """Each setting's time against the standard layout's, and its distance from the exact result."""
     split = held_out(args.ckpt)
     dtype = pick_dtype(args.dtype, device)
     length = args.prompt_length
-    starts = range(split.start, split.stop - length + 1, length)[:8]
+    require(length >= 2, "--prompt-length is 1, which leaves no token to score; use 2 or more")
+    starts = range(split.start, split.stop - length + 1, length)[: cdiv(_SCORED_TOKENS, length)]
     texts = [split.tokens.read(start, start + length).tolist() for start in starts]
     require(texts, "the held-out text is shorter than --prompt-length; lower it")
     model = tune(load_model(args.ckpt, dtype, device), args.kernels)
-    for each in args.tolerances:
-        require_effect(Prefill(tolerance=each), model.config)
+    for each in reversed(settings.values()):
+        require_effect(each, model.config)
     standard = tune(random_model(model.config.with_layout(), dtype, device), args.kernels)
-    calls = {str(each): prefill_call(model, texts[0], each) for each in (0.0, *args.tolerances)}
+    calls = {name: prefill_call(model, texts[0], prefill=each) for name, each in settings.items()}
     samples = take_turns({"": prefill_call(standard, texts[0])} | calls, args.repeats, device)
+    targets = torch.tensor(texts)[:, 1:].flatten()
+    exact = _log_chances(model, texts, Prefill(sequential=True))
     rows = []
-    for name in calls:
-        runner = Runner(model, prefill=Prefill(tolerance=float(name)))
-        score = perplexity(torch.cat([stream_losses(runner, text) for text in texts]))
+    for name, prefill in settings.items():
+        found = _log_chances(model, texts, prefill)
+        score, exact_score = (math.exp(F.nll_loss(each, targets)) for each in (found, exact))
         rows.append(
-            {"tolerance": name, "prefill x": ratio(samples[name], samples[""]), "perplexity": score}
+            {
+                heading: name,
+                "prefill x": ratio(samples[name], samples[""]),
+                "perplexity": score,
+                "% off": 100 * (score / exact_score - 1),
+                "KL": float(F.kl_div(found, exact, reduction="batchmean", log_target=True)),
+            }
         )
-    return {"tolerance": rows}, ["prefill x", "perplexity"]
+    return rows

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import subprocess
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -71,11 +72,23 @@ def llama_prefill(program: str, gguf: Path, prompt: int, gpu: bool) -> float:
     return _llama_seconds(program, gguf, gpu, p=prompt, n=0)
 
 
+def llama_batch(
+    program: str, gguf: Path, prompt: int, new: int, batch: int, gpu: bool
+) -> tuple[float, float]:
+    """By `llama-batched-bench`'s own clock: the seconds in all, and for one decoding step."""
+    flags = {"npp": prompt, "ntg": new - 1, "npl": batch, "c": batch * (prompt + new)}
+    result = _llama_json(program, gguf, gpu, flags | {"-output-format": "jsonl"})
+    return result["t"], result["t_tg"] / (new - 1)
+
+
 def _llama_seconds(program: str, gguf: Path, gpu: bool, **lengths: int) -> float:
-    flags = {"m": gguf, "r": 1, "o": "json", "t": torch.get_num_threads(), "ngl": 999 * gpu}
-    flags |= lengths
+    (result,) = _llama_json(program, gguf, gpu, {"r": 1, "o": "json"} | lengths)
+    return result["avg_ns"] / 1e9
+
+
+def _llama_json(program: str, gguf: Path, gpu: bool, flags: Mapping[str, object]) -> Any:
+    flags = {"m": gguf, "t": torch.get_num_threads(), "ngl": 999 * gpu, **flags}
     line = [program, *(part for flag, value in flags.items() for part in (f"-{flag}", str(value)))]
     done = subprocess.run(line, capture_output=True, text=True)
     require(done.returncode == 0, f"{program} could not run {gguf}; try it alone to see why")
-    (result,) = json.loads(done.stdout)
-    return result["avg_ns"] / 1e9
+    return json.loads(done.stdout)

@@ -1,5 +1,6 @@
 """A benchmark's result is a few named tables. Here they become Markdown and a plot."""
 
+import itertools
 import platform
 import re
 from collections.abc import Sequence
@@ -50,3 +51,17 @@ def plot(path: Path, rows: Sequence[Row], columns: Sequence[str]) -> None:
             axes.set_yticks(range(len(rows)), names if axes is panels[0] else [""] * len(rows))
             axes.set(xlabel=column, ylim=(len(rows) - 0.5, -0.5))
             axes.margins(x=0.15)
+
+
+def plot_curves(path: Path, rows: Sequence[Row], columns: Sequence[str], against: str) -> None:
+    """A line for each name, through its rows."""
+    with figure(path, len(columns)) as panels:
+        for name, group in itertools.groupby(rows, lambda row: next(iter(row.values()))):
+            own = list(group)
+            for axes, column in zip(panels, columns, strict=True):
+                points = ([row[key] for row in own] for key in (against, column))
+                axes.plot(*points, marker="o", label=name)
+        for axes, column in zip(panels, columns, strict=True):
+            axes.set(xlabel=against, ylabel=column, xlim=0, ylim=0)
+            axes.locator_params("x", integer=True)
+        panels[0].legend(frameon=False)

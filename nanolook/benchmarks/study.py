@@ -11,16 +11,17 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from nanolook.benchmarks.layouts import costs, held_out, largest_batch, throughputs
+from nanolook.benchmarks.layouts import costs, held_out
 from nanolook.benchmarks.race import race, shared, standings
 from nanolook.benchmarks.report import Result, Row
+from nanolook.benchmarks.serving import largest_batch, throughputs
 from nanolook.benchmarks.timing import MIB
 from nanolook.checkpoint import load_model
 from nanolook.cli.summary import cache_bytes_per_token
 from nanolook.config import ModelConfig, TrainConfig
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
-from nanolook.decoding.tuning import tune
+from nanolook.decoding.tuning import cache_dtype, tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
 from nanolook.errors import require
@@ -123,9 +124,9 @@ def study(args: Namespace, device: torch.device) -> Result:
     for name, model in models.items():
         losses = validate(model, split, TrainConfig(eval_rows=EVAL_ROWS, dtype="float32"), 64)
         exact = math.exp(losses.get("val_loss_sequential", losses["val_loss"]))
-        cache = cache_bytes_per_token(model.config, dtype)
-        rows.append({"layout": name, "perplexity": exact, "cache B/token": cache})
         tune(model.to(dtype), args.kernels)
+        cache = cache_bytes_per_token(model.config, cache_dtype(model))
+        rows.append({"layout": name, "perplexity": exact, "cache B/token": cache})
 
     step = load_config(args.config, args.overrides).train.batch_size, split.block
     timed = costs({name: m.config for name, m in models.items()}, split.block, step, args, device)

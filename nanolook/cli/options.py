@@ -11,12 +11,13 @@ from nanolook.errors import UserError, require
 from nanolook.storage.files import read_json_lines, require_text
 
 if TYPE_CHECKING:
-    from nanolook.decoding.decode import Prefill
+    from nanolook.decoding.prefill import Prefill
     from nanolook.kvcache import Streaming
     from nanolook.model import Llama
     from nanolook.text.tokenizer import Tokenizer
 
 SINK = 4  # tokens, as StreamingLLM advises
+_PREFILL_FLAGS = "sequential", "tolerance", "groups", "passes"
 
 
 def add_device_flags(parser: ArgumentParser, dtype: str = "auto") -> None:
@@ -35,8 +36,15 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("cache").add_argument
     add("--window", type=int, help="see only this many recent tokens: endless, in constant memory")
     add("--sink", type=int, help=f"with --window, also see this many first tokens; default {SINK}")
-    add("--sequential", action="store_true", help="cyclic layouts: read text token by token")
-    add("--tolerance", type=float, default=0.0, help="cyclic layouts: end passes at this change")
+    add_prefill_flags(parser)
+
+
+def add_prefill_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("prompts on cyclic layouts").add_argument
+    add("--sequential", action="store_true", help="token by token: exact, and cheap in a batch")
+    add("--groups", type=int, help="that take turns in a pass; default 8 on a CPU, 1 on a GPU")
+    add("--passes", type=int, help="default: the model's m + b, or fewer with more groups")
+    add("--tolerance", type=float, default=0.0, help="end the passes at this change")
 
 
 def streaming_of(args: Namespace) -> Streaming | None:
@@ -49,24 +57,30 @@ def streaming_of(args: Namespace) -> Streaming | None:
 
 
 def prefill_of(args: Namespace) -> Prefill:
-    from nanolook.decoding.decode import Prefill
+    from nanolook.decoding.prefill import Prefill
 
-    both = args.sequential and args.tolerance
-    require(not both, "--sequential takes no passes for --tolerance to end; drop one")
-    return Prefill(sequential=args.sequential, tolerance=args.tolerance)
+    prefill = Prefill(**{name: getattr(args, name) for name in _PREFILL_FLAGS if name in args})
+    first, *others = _flags_of(prefill) or [""]
+    if first == "--sequential" and others:
+        raise UserError(f"--sequential takes no passes for {others[0]} to change; drop one")
+    return prefill
+
+
+def _flags_of(prefill: Prefill) -> list[str]:
+    return [f"--{name}" for name in _PREFILL_FLAGS if getattr(prefill, name)]
 
 
 def require_effect(prefill: Prefill, config: ModelConfig) -> None:
     """Refuses the flags that this model would ignore."""
-    flag = "--sequential" if prefill.sequential else "--tolerance" if prefill.tolerance else None
-    require(
-        not flag or config.layout.spans,
-        f"{flag} is for cyclic layouts; this one is exact in one pass, so drop it",
-    )
-    require(
-        not (prefill.tolerance and config.use_sequential),
-        "this model sets use_sequential, and takes no passes for --tolerance to end; drop it",
-    )
+    for flag in _flags_of(prefill):
+        require(
+            config.layout.spans,
+            f"{flag} is for cyclic layouts; this one is exact in one pass, so drop it",
+        )
+        require(
+            flag == "--sequential" or not config.use_sequential,
+            f"this model sets use_sequential, and takes no passes for {flag} to change; drop it",
+        )
 
 
 def load(

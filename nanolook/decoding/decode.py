@@ -3,12 +3,11 @@
 propose trees -> stage them -> walk the accepted path -> commit it -> tell the drafter
 """
 
-import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from nanolook.decoding.approximate import warm_start
 from nanolook.decoding.generation import Completion, Generation, Sampling, Token
+from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import cache_dtype
 from nanolook.drafters.draft import Drafter, Prediction, Predictions, Tree
 from nanolook.errors import UserError, require
@@ -29,19 +29,6 @@ from nanolook.text.tokenizer import Tokenizer
 
 CACHE_GRAIN = 64  # tokens; a cache's length is rounded up, so that similar prompts reuse it
 Prompt = str | Sequence[int]
-
-
-@dataclass(frozen=True)
-class Prefill:
-    """How a prompt enters the cache. It changes the result on cyclic layouts only."""
-
-    chunk: int = 256
-    sequential: bool = False  # token by token, which is exact, in place of the m + b passes
-    tolerance: float = 0.0  # end the passes once K/V move by less than this share
-
-    def __post_init__(self) -> None:
-        require(self.chunk >= 1, f"the prefill chunk is {self.chunk}; use 1 or more")
-        require(0 <= self.tolerance < math.inf, f"the tolerance is {self.tolerance}; use 0 or more")
 
 
 class Runner:
@@ -83,8 +70,10 @@ class Runner:
         room = max(self.max_rows, min(self.settings.chunk, power_of_two(prompt)))
         if keep:  # the room may never grow under a kept sequence: that would reshape the rings
             room = max(room, self.settings.chunk)
-        if batch > len(self.cache.lengths) or length > self.cache.length or room > self.cache.room:
-            self._replace_cache(batch, length, room, keep and room == self.cache.room)
+        cache = self.cache
+        small = batch > len(cache.lengths) or length > cache.length or room > cache.room
+        if small or cache.dtype != cache_dtype(self.model):
+            self._replace_cache(batch, length, room, keep and small and room == cache.room)
         if self.model.device.type == "cuda":
             self.graphs.follow(self.model)
         if "replay" in self.model.ops.fast:
@@ -115,33 +104,21 @@ class Runner:
         return self.replays.run(partial(self.model.step, step), step.tensors(), shape, recurs)
 
     def feed(self, sequence: int, tokens: Sequence[int], all_logits: bool) -> Iterator[Tensor]:
-        """Commits tokens a chunk at a time, and yields logits [rows, V]: all, or the last row's.
+        """Commits tokens a chunk at a time, and yields logits [rows, V]: all, or the last row's."""
+        return (logits for _, logits in self.feed_batch(sequence, [tokens], all_logits))
 
-        A sequence goes alone, so that its batch can have no effect on its chunks or its passes.
-        """
-        config = self.model.config
-        settings = self.settings
-        one_by_one = self.cyclic and (settings.sequential or config.use_sequential)
-        size = 1 if one_by_one else settings.chunk
-        for start in range(0, len(tokens), size):
-            chunk = tokens[start : start + size]
-            is_last = start + size >= len(tokens)
-            wanted = len(chunk) if all_logits else 1 if is_last else 0  # rows of logits
-            passes = min(sum(config.passes), len(chunk))  # T passes make T tokens exact
-            plan = StepPlan(
-                rows=len(chunk),
-                wanted=wanted,
-                has_unread=wanted < len(chunk),
-                passes=passes,
-                first=sequence,
-                tolerance=settings.tolerance,
-            )
-            chain = Tree.chain(chunk, wanted)
-            packed = pack([chain], [self.cache.lengths[sequence]], len(chunk), wanted)
-            logits = self.call(packed, plan, recurs=len(chunk) == size)
-            self.cache.commit([range(len(chunk))], sequence)
-            if wanted:
-                yield logits[0]
+    def feed_batch(
+        self, first: int, texts: Sequence[Sequence[int]], all_logits: bool
+    ) -> Iterator[tuple[int, Tensor]]:
+        """`feed` for sequences `first` and on, which hold equally many tokens so far."""
+        lengths = self.cache.lengths
+        for chains, plan, recurs in self.settings.calls(self.model, first, texts, all_logits):
+            packed = pack(chains, lengths[plan.first :][: len(chains)], plan.rows, plan.wanted)
+            logits = self.call(packed, plan, recurs)
+            self.cache.commit([range(len(chain)) for chain in chains], plan.first)
+            for b, chain in enumerate(chains):
+                if chain.wanted:
+                    yield plan.first + b, logits[b, : len(chain.wanted)]
 
     def prefill(self, sequence: int, tokens: Sequence[int]) -> Tensor:
         """The logits [1, V] after the last token."""
@@ -237,14 +214,17 @@ class Decoder:
         while waiting or active:
             tokens = []
             with self._turn(reservation):
-                if waiting and len(active) < self.batch_size:
+                new = []
+                while waiting and len(active) + len(new) < self.batch_size:
                     index, prompt = waiting.popleft()
-                    active.append(Generation(self, index, prompt, settings, repeats[tuple(prompt)]))
+                    new.append(Generation(self, index, prompt, settings, repeats[tuple(prompt)]))
                     repeats[tuple(prompt)] += 1
-                    if not active[-1].result.finish:
-                        tokens = [self.prefill(active[-1], len(active) - 1)]
-                else:
+                new.sort(key=lambda each: -len(each.text))  # neighbours then need little padding
+                if not new:
                     tokens = self.step(active)
+                elif settings.max_new_tokens:
+                    tokens = self._prefill_batch(new, len(active))
+                active += new
                 completions = self._retire(active)
             yield from tokens
             yield from completions
@@ -321,18 +301,42 @@ class Decoder:
             shared = next((i for i in range(most) if text[i] != self.last_text[i]), most)
         kept = self.runner.cache.rewind(sequence, shared)
         self.last_text = text
-        top_k = self.drafter.prompt_top_k
-        predicted = list[Prediction]()
-        for logits in self.runner.feed(sequence, text[kept:], all_logits=bool(top_k)):
-            if top_k:
-                tokens, shares = self.model.ops.likeliest(logits, top_k)
-                predicted += map(Prediction, tokens.tolist(), shares.tolist())
-        token = generation.emit(int(generation.sampler.choose(logits[-1:], [[]])), guessed=False)
-        generation.guesser.on_generation(self, generation)
-        generation.guesser.start(text)
-        generation.guesser.observe_prompt(text, predicted)
-        generation.result.prefill_s = time.perf_counter() - started
-        return token
+        fed = self.runner.feed(sequence, text[kept:], all_logits=bool(self.drafter.prompt_top_k))
+        return self._start({sequence: generation}, ((sequence, each) for each in fed), started)[0]
+
+    def _prefill_batch(self, generations: list[Generation], first: int) -> list[Token]:
+        if len(generations) == 1:  # it may have a kept cache
+            return [self.prefill(generations[0], first)]
+        started = time.perf_counter()
+        sequences = dict(enumerate(generations, first))
+        for sequence in sequences:
+            self.runner.cache.rewind(sequence, 0)
+        texts = [each.text for each in generations]
+        fed = self.runner.feed_batch(first, texts, bool(self.drafter.prompt_top_k))
+        return self._start(sequences, fed, started)
+
+    def _start(
+        self, sequences: dict[int, Generation], fed: Iterable[tuple[int, Tensor]], started: float
+    ) -> list[Token]:
+        """From the prompts' logits: each one's first token, and a guesser that is ready."""
+        predicted = {sequence: list[Prediction]() for sequence in sequences}
+        last = {}
+        for sequence, logits in fed:
+            last[sequence] = logits[-1:].clone()  # a view would keep all the call's logits
+            if top_k := self.drafter.prompt_top_k:
+                likeliest, shares = self.model.ops.likeliest(logits, top_k)
+                predicted[sequence] += map(Prediction, likeliest.tolist(), shares.tolist())
+        tokens = []
+        for sequence, each in sorted(sequences.items(), key=lambda pair: pair[1].result.index):
+            tokens.append(each.emit(int(each.sampler.choose(last[sequence], [[]])), guessed=False))
+            each.guesser.on_generation(self, each)
+            each.guesser.start(each.text)
+            each.guesser.observe_prompt(each.text, predicted[sequence])
+        seconds = time.perf_counter() - started
+        all_tokens = sum(len(each.text) for each in sequences.values())
+        for each in sequences.values():
+            each.result.prefill_s = seconds * len(each.text) / all_tokens
+        return tokens
 
     def step(self, active: list[Generation]) -> list[Token]:
         started = time.perf_counter()

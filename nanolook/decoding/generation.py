@@ -166,7 +166,7 @@ class Completion:
     text: str = ""
     steps: int = 0  # model calls after the prefill
     passes: int = 0  # over cyclic spans, in those calls
-    prefill_s: float = 0.0
+    prefill_s: float = 0.0  # its share, by tokens, where prompts entered together
     decode_s: float = 0.0  # of the steps that it took part in
     finish: str | None = None  # eos, stop, length or context
 

@@ -25,7 +25,7 @@ def weight_dtype(model: Llama) -> torch.dtype:
 
 
 def cache_dtype(model: Llama) -> torch.dtype:
-    """That of the weights, if only the C kernels touch K/V: other code expects them to be like q."""
+    """The weights' own, if only the C kernels touch K/V. Other code expects that of q."""
     readers = {type(each).attend for each in model.modules() if isinstance(each, Attention)}
     in_c = model.ops.attention is tree_attention_c and model.ops.store is store_c
     unedited = readers and all(matches("attend", reader) for reader in readers)

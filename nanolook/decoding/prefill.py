@@ -1,0 +1,99 @@
+"""How prompts become model calls: their chunks, their passes, and which of them go together.
+
+A sequence's chunks and groups follow from its own tokens alone, so its batch cannot change its
+result. A longer neighbour may change them, but only where the tokens end up exact either way.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from nanolook.config import ModelConfig, at_least
+from nanolook.drafters.draft import Tree
+from nanolook.errors import require
+from nanolook.kvcache import StepPlan
+from nanolook.model import Llama
+
+CALL_ROWS = 1024  # that the prompts of one call have between them, at most
+PADDING_ROWS = 64  # of those, at most; more would cost more than another call
+CPU_GROUPS = 8  # docs/layouts.md has the times and errors behind it
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """How a prompt enters the cache. It changes the result on cyclic layouts only."""
+
+    chunk: int = 256
+    sequential: bool = False  # token by token, which is exact, in place of the passes
+    tolerance: float = 0.0  # end the passes once K/V move by less than this share
+    groups: int | None = None  # that take turns in a pass; default: see `schedule`
+    passes: int | None = None  # default: as many as come close to the model's m + b
+
+    def __post_init__(self) -> None:
+        require(self.chunk >= 1, f"the prefill chunk is {self.chunk}; use 1 or more")
+        require(0 <= self.tolerance < math.inf, f"the tolerance is {self.tolerance}; use 0 or more")
+        at_least(1, self, "groups passes")
+
+    def schedule(self, model: Llama, rows: int) -> tuple[int, int]:
+        """The groups and the passes for a chunk of so many rows."""
+        if not model.config.layout.spans:
+            return 1, 1
+        # Groups multiply the calls from Python, which a GPU waits for, and a tolerance too.
+        replayed = model.device.type == "cpu" and not self.tolerance
+        groups = self.groups or (CPU_GROUPS if replayed else 1)
+        passes = self.passes or _equal_passes(model.config, 1 if self.tolerance else groups)
+        if groups > 1 and rows <= groups * passes:  # they would all end up exact: this is less work
+            return rows, 1
+        return groups, min(passes, rows)
+
+    def calls(
+        self, model: Llama, first: int, texts: Sequence[Sequence[int]], all_logits: bool
+    ) -> Iterator[tuple[list[Tree], StepPlan, bool]]:
+        """For each call: a chain for each of its sequences, its plan, and if that will recur."""
+        config = model.config
+        one_by_one = config.layout.spans and (self.sequential or config.use_sequential)
+        size = 1 if one_by_one else self.chunk
+        # A tolerance stops each sequence at its own pass, and logits take much memory.
+        limit = 1 if self.tolerance else self.chunk if all_logits else CALL_ROWS
+        for start in range(0, max(map(len, texts)), size):
+            chunks = [text[start : start + size] for text in texts]
+            for together in _neighbours([len(chunk) for chunk in chunks], limit):
+                chains = []
+                for b in together:
+                    last = int(len(texts[b]) <= start + size)  # only a text's end has logits
+                    chains.append(Tree.chain(chunks[b], len(chunks[b]) if all_logits else last))
+                rows = max(map(len, chains))
+                wanted = max(len(chain.wanted) for chain in chains)
+                groups, passes = self.schedule(model, rows)
+                plan = StepPlan(
+                    rows=rows,
+                    wanted=wanted,
+                    has_unread=wanted < rows,
+                    passes=passes,
+                    first=first + together[0],
+                    tolerance=self.tolerance,
+                    groups=groups,
+                )
+                yield chains, plan, rows == size
+
+
+def _equal_passes(config: ModelConfig, groups: int) -> int:
+    """A pass after the first is worth about 1 + log2(groups) plain ones."""
+    plain = (sum(config.passes) - 1) * (1 + math.log2(config.pass_groups))
+    return 1 + math.ceil(plain / (1 + math.log2(groups)))
+
+
+def _neighbours(lengths: list[int], limit: int) -> Iterator[range]:
+    """Runs of chunks that share a call of up to `limit` rows, each padded to the longest."""
+    start = 0
+    while start < len(lengths):
+        stop = start + 1
+        while stop < len(lengths) and lengths[start] and lengths[stop]:
+            joined = lengths[start : stop + 1]
+            rows = len(joined) * max(joined)
+            if rows > limit or rows - sum(joined) > PADDING_ROWS:
+                break
+            stop += 1
+        if lengths[start]:
+            yield range(start, stop)
+        start = stop
