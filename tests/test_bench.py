@@ -76,6 +76,24 @@ def test_the_largest_batch_fits_its_budget(tables):
     assert all(row["cache MiB"] <= 0.5 for row in rows)
 
 
+def test_throughput_beside_llama_cpp(tables, trained, tmp_path):
+    program = tmp_path / "llama-batched-bench"  # a stand-in
+    program.write_text('#!/bin/sh\necho \'{"t": 2.0, "t_tg": 1.0}\'\n')
+    program.chmod(0o755)
+    flags = "--gguf", program, "--llama-batched-bench", program, "--batch-size", 3
+    found = tables("throughput", "--ckpt", trained, "--max-new-tokens", 4, *flags)
+    ours, llama = found["throughput"]
+    assert (llama["tokens/s"], llama["decode tokens/s"]) == (3 * 4 / 2, 3 * 3 / 1)
+    assert llama["x first"] == pytest.approx(llama["tokens/s"] / ours["tokens/s"])
+
+
+def test_batches_double_up_to_the_budget(tables):
+    flags = "--config tiny --prompt-length 4 --max-new-tokens 3 --memory 0.5 --dtype bfloat16"
+    rows = tables("batches", *flags.split(), "--layouts", "sandwich-top-3")["batches"]
+    assert [row["batch"] for row in rows] == [1, 2, 4, 5, 1, 2, 4, 8, 10]
+    assert all(row["cache MiB"] <= 0.5 for row in rows)
+
+
 def test_the_study_and_the_tolerance(tables, corpus, tmp_path, monkeypatch):
     monkeypatch.setattr("subprocess.call", lambda line: exit_code(start(*line[1:])))
     settings = [*TINY_RUN, f"data.train={corpus}", "train.steps=2"]
@@ -87,6 +105,9 @@ def test_the_study_and_the_tolerance(tables, corpus, tmp_path, monkeypatch):
     assert {row["% same tokens"] for row in exact} == {100}
     rows = tables("tolerance", "--ckpt", tmp_path / "lckv", "--prompt-length", 32)["tolerance"]
     assert rows[1]["perplexity"] == pytest.approx(rows[0]["perplexity"], rel=0.01)
+    flags = "--prompt-length 32 --groups 1 4 --passes 2".split()
+    exact, default, plain, grouped = tables("passes", "--ckpt", tmp_path / "lckv", *flags)["passes"]
+    assert exact["KL"] == 0 and default["KL"] < plain["KL"] > grouped["KL"]
 
 
 def test_layouts_and_train(tables):

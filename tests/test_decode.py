@@ -192,7 +192,7 @@ def test_a_tolerance_ends_the_passes_early_and_stays_close():
     model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))
     logits, passes = [], []
     for tolerance in (0.0, 0.1):
-        runner = Decoder(model, prefill=Prefill(tolerance=tolerance)).runner
+        runner = Decoder(model, prefill=Prefill(groups=1, tolerance=tolerance)).runner
         runner.reserve(1, 40, 40)
         calls.clear()
         logits.append(runner.prefill(0, [*range(12)] * 3))

@@ -390,7 +390,12 @@ class Decoder:
             predictions = list(map(Predictions.of, [tree.wanted for tree in trees], *likeliest))
         if drawn:
             return drawn, predictions
-        sequences = enumerate(zip(active, trees, predictions, strict=True))
+        known = predictions
+        greedy_batch = len(active) > 1 and active[0].sampler.takes_likeliest
+        if greedy_batch and not top_k and "c" in self.model.ops.fast:  # one call, on all threads
+            best_two = self.model.ops.send_likeliest(logits, 2)
+            known = list(map(Predictions.of, [tree.wanted for tree in trees], *best_two))
+        sequences = enumerate(zip(active, trees, known, strict=True))
         return [partial(_draw, logits, b, *sequence) for b, sequence in sequences], predictions
 
 

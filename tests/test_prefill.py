@@ -1,0 +1,166 @@
+"""Interleaved passes, prompts that enter together, and the 16-bit cache."""
+
+import json
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from helpers import LAYOUTS, naive_logits, tiny_model
+
+from nanolook.checkpoint import load_model, save_checkpoint
+from nanolook.decoding.decode import Decoder, Runner
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.prefill import Prefill
+from nanolook.decoding.tuning import tune
+from nanolook.drafters.draft import Drafter
+from nanolook.kvcache import Streaming
+from nanolook.model import Attention
+
+CYCLIC = {
+    "lckv": LAYOUTS["lckv"],
+    "sliding": LAYOUTS["sliding"],
+    "two spans": {"sharing": "index", "layer_types": "1_1_3_3"},
+    "a producer inside": {"sharing": "index", "layer_types": "3_1_1_3"},
+    "a top that reads below": {"sharing": "index", "layer_types": "0_3_3_0"},
+}
+IDS = random.Random(0).choices(range(12), k=29)
+close = partial(torch.testing.assert_close, atol=1e-4, rtol=0)
+every_cyclic = pytest.mark.parametrize("layout", CYCLIC.values(), ids=CYCLIC)
+
+
+@torch.inference_mode()
+def fed(model, texts, prefill, streaming=None, all_logits=True):
+    """Each text's logits, from a cache that an earlier run has left full."""
+    runner = Runner(model, streaming=streaming, prefill=prefill)
+    longest = max(map(len, texts))
+    runner.reserve(len(texts), longest, longest)
+    for stored in runner.cache.storage.values():
+        stored.normal_()
+    found = [[] for _ in texts]
+    for b, logits in runner.feed_batch(0, texts, all_logits):
+        found[b].append(logits)
+    assert runner.cache.lengths == list(map(len, texts)) and not runner.replays.obstacle
+    return [torch.cat(each) for each in found]
+
+
+@every_cyclic
+@pytest.mark.parametrize(("groups", "passes"), [(1, 3), (2, 2), (3, 1), (4, 3)])
+def test_each_pass_makes_one_token_of_each_group_exact(layout, groups, passes):
+    model = tiny_model(pass_groups=groups, forward_passes=passes - 1, backward_passes=1, **layout)
+    trained_on = model(torch.tensor([IDS]))[0].detach()
+    exact = (trained_on - naive_logits(model, IDS)).abs().amax(1) < 1e-4
+    assert exact.cumprod(0).sum() == groups * passes
+    for kernels in ("torch", "auto"):
+        (prompt,) = fed(tune(model, kernels), [IDS], Prefill(groups=groups, passes=passes))
+        close(prompt, trained_on)
+
+
+@every_cyclic
+@pytest.mark.parametrize("recompute", [False, True])
+def test_converged_groups_have_the_token_by_token_gradient(layout, recompute):
+    model = tiny_model(pass_groups=4, forward_passes=0, backward_passes=3, **layout)
+    model.model.recompute = recompute
+    ids = torch.tensor([IDS[:12], IDS[12:24]])
+    losses = [model(ids[:, :-1], sequential, ids[:, 1:])[0] for sequential in (False, True)]
+    close(*(torch.autograd.grad(loss, [*model.parameters()]) for loss in losses))
+
+
+def test_the_default_is_near_the_models_own_passes_and_one_group_is_them():
+    model = tiny_model(**LAYOUTS["lckv"])
+    close(fed(model, [IDS], Prefill(groups=1))[0], model(torch.tensor([IDS]))[0].detach())
+    assert Prefill().schedule(model, 256) == (8, 3)
+    assert Prefill().schedule(model, 24) == (24, 1)  # exact
+    assert Prefill(tolerance=0.1).schedule(model, 256) == (1, 9)
+    assert Prefill().schedule(tiny_model(forward_passes=30, **LAYOUTS["lckv"]), 256) == (8, 9)
+    assert Prefill().schedule(model.to("meta"), 256) == (1, 9)
+
+
+@pytest.mark.parametrize("layout", (LAYOUTS | CYCLIC).values(), ids=LAYOUTS | CYCLIC)
+def test_a_prompts_logits_do_not_depend_on_its_batch(layout):
+    draw = random.Random(str(layout))
+    model = tune(tiny_model(**layout).bfloat16())
+    settings = [
+        Prefill(),
+        Prefill(chunk=16, groups=3, passes=2),
+        Prefill(chunk=7, groups=1, passes=2),
+        Prefill(sequential=True),
+        Prefill(groups=2, tolerance=0.3),
+    ]
+    for prefill in settings:
+        lengths = [1, 16, draw.randrange(2, 7), draw.randrange(25, 40), draw.randrange(7, 25)]
+        texts = [draw.choices(range(12), k=length) for length in draw.sample(lengths, 5)]
+        how = prefill, draw.choice([None, Streaming(2, 6)]), draw.random() < 0.5
+        for text, together in zip(texts, fed(model, texts, *how), strict=True):
+            assert together.equal(fed(model, [text], *how)[0]), how
+
+
+@pytest.mark.parametrize("name", ["standard", "lckv"])
+@pytest.mark.parametrize(
+    ("lengths", "shapes"),
+    [
+        ([3, 30, 1, 11], [(3, 30), (1, 1)]),  # the last would bring too much padding
+        ([9, 30, 17], [(3, 30)]),
+        ([260, 256, 300, 280, 256], [(4, 256), (1, 256), (3, 44)]),
+    ],
+)
+def test_prompts_of_different_lengths_share_calls(name, lengths, shapes):
+    model, calls = tiny_model(max_position_embeddings=512, **LAYOUTS[name]), []
+    prompts = [(IDS * 11)[i : i + length] for i, length in enumerate(lengths)]
+    alone = Decoder(model).generate(prompts, Sampling(1))
+    model.model.embed_tokens.register_forward_hook(lambda _, ids, out: calls.append(ids[0].shape))
+    together = Decoder(model, batch_size=8).generate(prompts, Sampling(1))
+    assert calls == shapes and [each.ids for each in together] == [each.ids for each in alone]
+
+
+def test_each_guesser_hears_of_its_own_prompt():
+    model, heard = tune(tiny_model()), {1: {}, 3: {}}
+    for batch, found in heard.items():
+        drafter = Drafter()
+        drafter.prompt_top_k = 2
+        drafter.observe_prompt = lambda text, predicted, to=found: to.update({len(text): predicted})
+        Decoder(model, None, drafter, batch).generate([IDS[:4], IDS, IDS[:9]], Sampling(1))
+    assert heard[1] == heard[3] and [len(heard[3][n + 1]) for n in (4, 9, 29)] == [4, 9, 29]
+
+
+def test_groups_are_stored_only_where_they_are_set(tmp_path):
+    config = tiny_model(**LAYOUTS["lckv"]).config
+    for groups in (1, 4):
+        model = tiny_model(pass_groups=groups, **LAYOUTS["lckv"])
+        save_checkpoint(tmp_path, replace(config, pass_groups=groups), model.state_dict())
+        assert ("pass_groups" in json.loads((tmp_path / "config.json").read_text())) == (groups > 1)
+        assert load_model(tmp_path).config.pass_groups == groups
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["standard", "lckv"])
+def test_a_16_bit_model_has_a_16_bit_cache(dtype, name):
+    model = tune(tiny_model(**LAYOUTS[name]).to(dtype))
+    wide = tune(tiny_model(**LAYOUTS[name]).to(dtype).float())
+    caches = []
+    for each in (model, wide):
+        decoder = Decoder(each)
+        decoder.generate([IDS], Sampling(2))
+        caches.append(decoder.runner.cache)
+    assert 2 * caches[0].nbytes == caches[1].nbytes and caches[0].kv[0][0].dtype == dtype
+    (found,) = fed(model, [IDS], Prefill(sequential=True))
+    wanted = naive_logits(wide, IDS)
+    assert (found - wanted).norm() / wanted.norm() < 4 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("edit", ["attend", "operation"])
+def test_attention_of_ones_own_gets_keys_like_its_queries(edit, monkeypatch):
+    decoder, seen = Decoder(tune(tiny_model().bfloat16())), set()
+    decoder.generate([IDS], Sampling(2))
+    attend, attention = Attention.attend, decoder.model.ops.attention
+    if edit == "attend":
+        monkeypatch.setattr(
+            Attention,
+            "attend",
+            lambda self, q, kv, rows: seen.add(kv[0].dtype) or attend(self, q, kv, rows),
+        )
+    else:
+        decoder.model.ops.attention = lambda *args: seen.add(args[1].dtype) or attention(*args)
+    decoder.generate([IDS], Sampling(2))
+    assert seen == {torch.float32}
