@@ -37,8 +37,8 @@ from nanolook.kernels.mask import Mask, TextMask, TreeMask
 
 TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy"})
 # For decoding. pack: packed weights, and their products. c: the model's other C kernels.
-# tables: the drafter's, which run on the host beside a GPU too.
-C_KERNELS = frozenset({"pack", "c", "replay", "tables"})
+# tables: the drafter's, which run on the host beside a GPU too. cache16: K/V in the weights' dtype.
+C_KERNELS = frozenset({"pack", "c", "replay", "tables", "cache16"})
 # graphs: static decode steps. chunked_loss: cross_entropy's chunks, in PyTorch.
 # onednn: float32 products on a CPU, for weights that are not packed.
 FAST_PATHS = TRITON_KERNELS | C_KERNELS | {"graphs", "chunked_loss", "onednn"}

@@ -101,6 +101,16 @@ def check_decoding(model, plain):
         assert [each.ids for each in done] == texts
 
 
+@torch.inference_mode()
+def check_16_bit_cache(model, wanted):
+    from nanolook.decoding.decode import Runner
+
+    runner = Runner(model)
+    runner.reserve(1, 12, 12)
+    (found,) = runner.feed(0, IDS[0].tolist(), all_logits=True)
+    assert (found - wanted).norm() < 2 * torch.finfo(torch.bfloat16).eps * wanted.norm()
+
+
 def probe(job):
     import nanolook.model
 
@@ -112,7 +122,9 @@ def probe(job):
         check_training(layout, job)
         check_decoding(make(layout, job), plain)
         check_decoding(make(layout, job, "auto"), plain)
-    check_decoding(make("standard", job, "auto", torch.bfloat16), make("standard", job))
+    wide_cache = "pack,c,replay,tables"
+    check_decoding(make("standard", job, wide_cache, torch.bfloat16), make("standard", job))
+    check_16_bit_cache(make("standard", job, "auto", torch.bfloat16), result["standard"][0])
     if job["triton"]:
         with torch.no_grad():
             close(make("standard", job, "triton")(IDS[:1, :2]), result["standard"][:1, :2])

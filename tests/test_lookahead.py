@@ -169,7 +169,7 @@ def test_unread_rows_leave_after_the_last_producer(name):
     model, rows = tiny_model(**LAYOUTS[name]), {}
     for i, block in enumerate(model.model.layers):
         block.mlp.register_forward_hook(lambda _, x, y, i=i: rows.update({i: y.shape[1]}))
-    decoder = Decoder(model, drafter=Lookahead(W=5, N=4, G=0))
+    decoder = Decoder(model, drafter=Lookahead(W=5, N=4, G=0), prefill=Prefill(groups=1))
     last, tokens = model.config.layout.producers[-1], decoder.stream(list(range(9)))
     for every, wanted in ((9, 1), (15, 6)):  # the prompt, then a step
         next(tokens)

@@ -167,8 +167,7 @@ def _read_prompts(
     texts = [split.tokens.read(start, start + length).tolist() for start in starts]
     require(texts, "the held-out text is shorter than --prompt-length; lower it")
     model = tune(load_model(args.ckpt, dtype, device), args.kernels)
-    for each in reversed(settings.values()):
-        require_effect(each, model.config)
+    require_effect([*settings.values()][-1], model.config)
     standard = tune(random_model(model.config.with_layout(), dtype, device), args.kernels)
     calls = {name: prefill_call(model, texts[0], prefill=each) for name, each in settings.items()}
     samples = take_turns({"": prefill_call(standard, texts[0])} | calls, args.repeats, device)

@@ -214,7 +214,7 @@ class Decoder:
         while waiting or active:
             tokens = []
             with self._turn(reservation):
-                new = []
+                new = list[Generation]()
                 while waiting and len(active) + len(new) < self.batch_size:
                     index, prompt = waiting.popleft()
                     new.append(Generation(self, index, prompt, settings, repeats[tuple(prompt)]))

@@ -29,7 +29,7 @@ def cache_dtype(model: Llama) -> torch.dtype:
     readers = {type(each).attend for each in model.modules() if isinstance(each, Attention)}
     in_c = model.ops.attention is tree_attention_c and model.ops.store is store_c
     unedited = readers and all(matches("attend", reader) for reader in readers)
-    return weight_dtype(model) if in_c and unedited else model.dtype
+    return weight_dtype(model) if "cache16" in model.ops.fast and in_c and unedited else model.dtype
 
 
 def _pack_weights(model: Llama) -> None:
