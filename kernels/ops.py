@@ -54,7 +54,7 @@ FINGERPRINTS = {
     "pick": "196b8cb9",
     "interleave": "990021b6",
     "likeliest": "11864f67",
-    "attend": "c7a59a22",
+    "attend": "5235d8d4",
     "greedy": "53d09a68",
     "tables": "da93c4e8",
 }
@@ -111,6 +111,17 @@ def _unedited(name: str, *definitions: Any) -> bool:
             f"the two agree again, set its fingerprint to {found} in kernels/ops.py"
         )
     return found == FINGERPRINTS[name]
+
+
+def leaves_kv_to_kernels(*methods: Any) -> bool:
+    """Whether these are Attention's own `forward` and `attend`, which only hand K/V on."""
+    found = _fingerprint(*methods)
+    if found != FINGERPRINTS["attend"]:
+        notice_once(
+            "note: Attention was edited, so the cache stays float32, like its queries; if your "
+            f"code never reads K/V, set the fingerprint of attend to {found} in kernels/ops.py"
+        )
+    return found == FINGERPRINTS["attend"]
 
 
 class Ops:

@@ -82,7 +82,12 @@ def make_parser() -> Parser:
     add("--llama-batched-bench", default="llama-batched-bench", metavar="PATH", help="its program")
     serving("batches", "tokens/s and latency against the batch size, up to --memory", 1, 512, 50)
     add = shapes("layouts", "layouts", "prefill and training time against the standard", 7, 1024)
-    add("overrides", nargs="*", metavar="model.key=value", help="such as model.pass_groups=4")
+    add(
+        "overrides",
+        nargs="*",
+        metavar="model.key=value",
+        help="as model.pass_groups=4; put it first",
+    )
     add = trained("passes", "a prompt's time and error, by its groups and passes", 3)
     add("--groups", dest="group_counts", type=int, nargs="+", default=[1, 4, 8, 16], metavar="G")
     add("--passes", dest="pass_counts", type=int, nargs="+", default=[2, 3, 4], metavar="P")

@@ -110,6 +110,20 @@ def test_the_study_and_the_tolerance(tables, corpus, tmp_path, monkeypatch):
     assert exact["KL"] == 0 and default["KL"] < plain["KL"] > grouped["KL"]
 
 
+def test_settings_of_passes_reach_the_cyclic_layout_or_are_refused(tables, refusal, monkeypatch):
+    heard = []
+    monkeypatch.setattr(
+        "nanolook.benchmarks.layouts.training_call",
+        lambda model, *_: lambda: heard.append((model.config.pass_groups, *model.config.passes)),
+    )
+    flags = "--config tiny_lckv --prompt-length 8 --layouts".split()
+    tables("layouts", "model.pass_groups=4", *flags, "sandwich-top-3")
+    assert heard[-1] == (4, 7, 2)
+    assert "only these" in refusal(bench, "layouts", "model.train_kv=true", *flags, "standard")
+    assert "cyclic" in refusal(bench, "layouts", "model.pass_groups=4", *flags, "standard")
+    assert "cyclic" in refusal(bench, "throughput", "--groups", 4, *flags, "standard")
+
+
 def test_layouts_and_train(tables):
     rows = tables("layouts", *"--config tiny --layouts 0_0_2s_2_4_4 --prompt-length 8".split())
     assert [row["layout"] for row in rows["layouts"]] == ["standard", "0_0_2s_2_4_4"]

@@ -7,7 +7,7 @@ import torch
 from helpers import LAYOUTS, Oracle, naive_logits, tiny_model
 
 from nanolook.checkpoint import load_model, save_checkpoint
-from nanolook.decoding.decode import Decoder, Prefill, Runner
+from nanolook.decoding.decode import Decoder, Prefill
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
@@ -206,7 +206,7 @@ def test_use_sequential_makes_training_and_prompts_exact():
     ids, errors = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3], {}
     for sequential in (False, True):
         model = tiny_model(forward_passes=0, use_sequential=sequential, **LAYOUTS["lckv"])
-        runner, exact = Runner(model, prefill=Prefill(groups=1)), naive_logits(model, ids)
+        runner, exact = Decoder(model).runner, naive_logits(model, ids)
         runner.reserve(1, 20, 10)
         found = model(torch.tensor([ids]))[0, -1], runner.prefill(0, ids)[0]
         errors[sequential] = [(logits - exact[-1]).abs().max() for logits in found]

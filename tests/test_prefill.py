@@ -74,6 +74,9 @@ def test_the_default_is_near_the_models_own_passes_and_one_group_is_them():
     assert Prefill().schedule(model, 24) == (24, 1)  # exact
     assert Prefill(tolerance=0.1).schedule(model, 256) == (1, 9)
     assert Prefill().schedule(tiny_model(forward_passes=30, **LAYOUTS["lckv"]), 256) == (8, 9)
+    for groups, passes in ((1, 2), (4, 3), (15, 8)):  # eight groups would save these no pass
+        own = tiny_model(pass_groups=groups, forward_passes=passes - 2, **LAYOUTS["lckv"])
+        assert Prefill().schedule(own, 256) == (groups, passes)
     assert Prefill().schedule(model.to("meta"), 256) == (1, 9)
 
 
@@ -114,6 +117,17 @@ def test_prompts_of_different_lengths_share_calls(name, lengths, shapes):
     assert calls == shapes and [each.ids for each in together] == [each.ids for each in alone]
 
 
+def test_a_prefill_of_ones_own_runs_in_a_batch_too():
+    class Counting(Decoder):
+        def prefill(self, generation, sequence):
+            seen.append(sequence)
+            return super().prefill(generation, sequence)
+
+    seen = []
+    Counting(tiny_model(), batch_size=3).generate([[1], [2, 3], [4]], Sampling(2))
+    assert seen == [0, 1, 2]
+
+
 def test_each_guesser_hears_of_its_own_prompt():
     model, heard = tune(tiny_model()), {1: {}, 3: {}}
     for batch, found in heard.items():
@@ -149,7 +163,7 @@ def test_a_16_bit_model_has_a_16_bit_cache(dtype, name):
     assert (found - wanted).norm() / wanted.norm() < 4 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize("edit", ["attend", "operation"])
+@pytest.mark.parametrize("edit", ["attend", "forward", "operation"])
 def test_attention_of_ones_own_gets_keys_like_its_queries(edit, monkeypatch):
     decoder, seen = Decoder(tune(tiny_model().bfloat16())), set()
     decoder.generate([IDS], Sampling(2))
@@ -160,6 +174,9 @@ def test_attention_of_ones_own_gets_keys_like_its_queries(edit, monkeypatch):
             "attend",
             lambda self, q, kv, rows: seen.add(kv[0].dtype) or attend(self, q, kv, rows),
         )
+    elif edit == "forward":
+        one = decoder.model.model.layers[1].self_attn
+        one.forward = lambda *args: seen.add(args[2][0].dtype) or Attention.forward(one, *args)
     else:
         decoder.model.ops.attention = lambda *args: seen.add(args[1].dtype) or attention(*args)
     decoder.generate([IDS], Sampling(2))

@@ -3,9 +3,8 @@
 import itertools
 import math
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
-from operator import itemgetter
 from pathlib import Path
 from statistics import median
 
@@ -125,10 +124,15 @@ def costs(
 
 
 def layouts(args: Namespace, device: torch.device) -> Result:
-    given = load_config(args.config, getattr(args, "overrides", ())).model
-    passing = {key: given[key] for key in _PASS_KEYS if key in given}
-    shared = variants(ModelConfig(**given).with_layout(), args.layouts)
-    configs = {n: replace(c, **passing) if c.layout.spans else c for n, c in shared.items()}
+    overrides = getattr(args, "overrides", [])
+    given = load_config(args.config, overrides).model
+    keys = [each.partition("=")[0].removeprefix("model.") for each in overrides]
+    require({*keys} <= {*_PASS_KEYS}, f"only these can be set: model.{', model.'.join(_PASS_KEYS)}")
+    configs = variants(shape_of(args.config), args.layouts)
+    cyclic = max(configs.values(), key=lambda config: len(config.layout.spans))
+    require(cyclic.layout.spans or not keys, "passes are for cyclic layouts; add one to --layouts")
+    require_effect(prefill_of(args), cyclic)
+    configs = {name: replace(c, **{key: given[key] for key in keys}) for name, c in configs.items()}
     rows = costs(configs, args.prompt_length, (2, 256), args, device)
     return {"layouts": rows}, ["prefill x", "training x"]
 
@@ -146,13 +150,30 @@ def passes(args: Namespace, device: torch.device) -> Result:
     return {"passes": _read_prompts("prompts", settings, args, device)}, ["prefill x", "KL"]
 
 
+def _log_chances(runner: Runner, text: list[int]) -> torch.Tensor:
+    """[tokens, V]: after each token but the last."""
+    runner.reserve(1, len(text), len(text))
+    runner.cache.rewind(0, 0)
+    return torch.cat(list(runner.feed(0, text[:-1], all_logits=True))).float().log_softmax(1)
+
+
 @torch.inference_mode()
-def _log_chances(model: Llama, texts: list[list[int]], prefill: Prefill) -> torch.Tensor:
-    """[tokens, V]: after each token but a text's last."""
-    runner = Runner(model, prefill=prefill)
-    runner.reserve(len(texts), len(texts[0]), len(texts[0]))
-    fed = sorted(runner.feed_batch(0, [text[:-1] for text in texts], True), key=itemgetter(0))
-    return torch.cat([logits.float().log_softmax(1).cpu() for _, logits in fed])
+def _errors(model: Llama, texts: list[list[int]], settings: Iterable[Prefill]) -> list[Row]:
+    """Each setting's perplexity, and its distance from the token-by-token result."""
+    runners = [Runner(model, prefill=each) for each in (Prefill(sequential=True), *settings)]
+    means = torch.zeros(len(runners), 2, dtype=torch.float64)  # of the loss and the KL
+    for text in texts:
+        targets = torch.tensor(text[1:], device=model.device)
+        exact = _log_chances(runners[0], text)
+        for mean, runner in zip(means, runners, strict=True):
+            found = exact if runner.settings.sequential else _log_chances(runner, text)
+            kl = F.kl_div(found, exact, reduction="batchmean", log_target=True)
+            mean += torch.stack([F.nll_loss(found, targets), kl]).cpu() / len(texts)
+    (exact_loss, _), *others = means.tolist()
+    return [
+        {"perplexity": math.exp(loss), "% off": 100 * math.expm1(loss - exact_loss), "KL": kl}
+        for loss, kl in others
+    ]
 
 
 def _read_prompts(
@@ -171,19 +192,7 @@ def _read_prompts(
     standard = tune(random_model(model.config.with_layout(), dtype, device), args.kernels)
     calls = {name: prefill_call(model, texts[0], prefill=each) for name, each in settings.items()}
     samples = take_turns({"": prefill_call(standard, texts[0])} | calls, args.repeats, device)
-    targets = torch.tensor(texts)[:, 1:].flatten()
-    exact = _log_chances(model, texts, Prefill(sequential=True))
-    rows = []
-    for name, prefill in settings.items():
-        found = _log_chances(model, texts, prefill)
-        score, exact_score = (math.exp(F.nll_loss(each, targets)) for each in (found, exact))
-        rows.append(
-            {
-                heading: name,
-                "prefill x": ratio(samples[name], samples[""]),
-                "perplexity": score,
-                "% off": 100 * (score / exact_score - 1),
-                "KL": float(F.kl_div(found, exact, reduction="batchmean", log_target=True)),
-            }
-        )
-    return rows
+    return [
+        {heading: name, "prefill x": ratio(samples[name], samples[""])} | errors
+        for name, errors in zip(settings, _errors(model, texts, settings.values()), strict=True)
+    ]

@@ -13,7 +13,7 @@ from nanolook.benchmarks.layouts import random_ids, random_model, shape_of, vari
 from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import MIB, now, ratio
 from nanolook.checkpoint import load_model
-from nanolook.cli.options import prefill_of
+from nanolook.cli.options import prefill_of, require_effect
 from nanolook.decoding.decode import CACHE_GRAIN, Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.prefill import Prefill
@@ -88,6 +88,8 @@ def _models(args: Namespace, device: torch.device) -> dict[str, Llama]:
         shape = replace(shape_of(args.config), max_position_embeddings=length)
         configs = variants(shape, args.layouts)
         models = {name: random_model(config, dtype, device) for name, config in configs.items()}
+    configs = {name: model.config for name, model in models.items()}
+    require_effect(prefill_of(args), max(configs.values(), key=lambda c: len(c.layout.spans)))
     return {name: tune(model, args.kernels) for name, model in models.items()}
 
 

@@ -305,10 +305,11 @@ class Decoder:
         return self._start({sequence: generation}, ((sequence, each) for each in fed), started)[0]
 
     def _prefill_batch(self, generations: list[Generation], first: int) -> list[Token]:
-        if len(generations) == 1:  # it may have a kept cache
-            return [self.prefill(generations[0], first)]
-        started = time.perf_counter()
         sequences = dict(enumerate(generations, first))
+        singly = [getattr(method, "__func__", None) for method in (self.prefill, self.runner.feed)]
+        if len(sequences) == 1 or singly != [Decoder.prefill, Runner.feed]:  # a user's own must run
+            return [self.prefill(each, sequence) for sequence, each in sequences.items()]
+        started = time.perf_counter()
         for sequence in sequences:
             self.runner.cache.rewind(sequence, 0)
         texts = [each.text for each in generations]

@@ -26,7 +26,7 @@ class Prefill:
     chunk: int = 256
     sequential: bool = False  # token by token, which is exact, in place of the passes
     tolerance: float = 0.0  # end the passes once K/V move by less than this share
-    groups: int | None = None  # that take turns in a pass; default: see `schedule`
+    groups: int | None = None  # that take turns in a pass; default: CPU_GROUPS, where that pays
     passes: int | None = None  # default: as many as come close to the model's m + b
 
     def __post_init__(self) -> None:
@@ -38,13 +38,18 @@ class Prefill:
         """The groups and the passes for a chunk of so many rows."""
         if not model.config.layout.spans:
             return 1, 1
-        # Groups multiply the calls from Python, which a GPU waits for, and a tolerance too.
-        replayed = model.device.type == "cpu" and not self.tolerance
-        groups = self.groups or (CPU_GROUPS if replayed else 1)
+        groups = self.groups or self._default_groups(model)
         passes = self.passes or _equal_passes(model.config, 1 if self.tolerance else groups)
         if groups > 1 and rows <= groups * passes:  # they would all end up exact: this is less work
             return rows, 1
         return groups, min(passes, rows)
+
+    def _default_groups(self, model: Llama) -> int:
+        # Groups multiply the calls from Python, and only a replay hides those.
+        if self.tolerance or model.device.type != "cpu":
+            return 1
+        saves_passes = _equal_passes(model.config, CPU_GROUPS) < sum(model.config.passes)
+        return CPU_GROUPS if saves_passes or self.passes else model.config.pass_groups
 
     def calls(
         self, model: Llama, first: int, texts: Sequence[Sequence[int]], all_logits: bool
@@ -79,8 +84,8 @@ class Prefill:
 
 def _equal_passes(config: ModelConfig, groups: int) -> int:
     """A pass after the first is worth about 1 + log2(groups) plain ones."""
-    plain = (sum(config.passes) - 1) * (1 + math.log2(config.pass_groups))
-    return 1 + math.ceil(plain / (1 + math.log2(groups)))
+    worth = (1 + math.log2(config.pass_groups)) / (1 + math.log2(groups))
+    return 1 + math.ceil((sum(config.passes) - 1) * worth)
 
 
 def _neighbours(lengths: list[int], limit: int) -> Iterator[range]:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from nanolook.kernels.attention import tree_attention_c
-from nanolook.kernels.ops import fast_paths, matches
+from nanolook.kernels.ops import fast_paths, leaves_kv_to_kernels
 from nanolook.kernels.packed import Packed, can_pack, pack_all
 from nanolook.kernels.store import store_c
 from nanolook.model import Attention, Linear, Llama
@@ -26,10 +26,17 @@ def weight_dtype(model: Llama) -> torch.dtype:
 
 def cache_dtype(model: Llama) -> torch.dtype:
     """The weights' own, if only the C kernels touch K/V. Other code expects that of q."""
-    readers = {type(each).attend for each in model.modules() if isinstance(each, Attention)}
-    in_c = model.ops.attention is tree_attention_c and model.ops.store is store_c
-    unedited = readers and all(matches("attend", reader) for reader in readers)
-    return weight_dtype(model) if "cache16" in model.ops.fast and in_c and unedited else model.dtype
+    ops = model.ops
+    in_c = "cache16" in ops.fast and ops.attention is tree_attention_c and ops.store is store_c
+    if not in_c or weight_dtype(model) == model.dtype:
+        return model.dtype
+    methods = {
+        tuple(getattr(method, "__func__", method) for method in (each.forward, each.attend))
+        for each in model.modules()
+        if isinstance(each, Attention)
+    }
+    untouched = methods and all(leaves_kv_to_kernels(*pair) for pair in methods)
+    return weight_dtype(model) if untouched else model.dtype
 
 
 def _pack_weights(model: Llama) -> None:
