@@ -92,7 +92,7 @@ def test_a_prompts_logits_do_not_depend_on_its_batch(layout):
         Prefill(groups=2, tolerance=0.3),
     ]
     for prefill in settings:
-        lengths = [1, 16, draw.randrange(2, 7), draw.randrange(25, 40), draw.randrange(7, 25)]
+        lengths = [1, 6, 7, 16, draw.randrange(25, 40)]  # three groups in two passes make 6 exact
         texts = [draw.choices(range(12), k=length) for length in draw.sample(lengths, 5)]
         how = prefill, draw.choice([None, Streaming(2, 6)]), draw.random() < 0.5
         for text, together in zip(texts, fed(model, texts, *how), strict=True):
