@@ -16,7 +16,7 @@ from nanolook.model import Llama
 
 CALL_ROWS = 1024  # that the prompts of one call have between them, at most
 PADDING_ROWS = 64  # of those, at most; more would cost more than another call
-CPU_GROUPS = 8  # docs/layouts.md has the times and errors behind it
+CPU_GROUPS = 8  # docs/benchmarks.md has the times and errors behind it
 
 
 @dataclass(frozen=True)
