@@ -88,8 +88,8 @@ def _models(args: Namespace, device: torch.device) -> dict[str, Llama]:
         shape = replace(shape_of(args.config), max_position_embeddings=length)
         configs = variants(shape, args.layouts)
         models = {name: random_model(config, dtype, device) for name, config in configs.items()}
-    configs = {name: model.config for name, model in models.items()}
-    require_effect(prefill_of(args), max(configs.values(), key=lambda c: len(c.layout.spans)))
+    cyclic = max(models.values(), key=lambda model: len(model.config.layout.spans))
+    require_effect(prefill_of(args), cyclic.config)
     return {name: tune(model, args.kernels) for name, model in models.items()}
 
 
