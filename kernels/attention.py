@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nanolook.kernels.causal import sdpa
 from nanolook.kernels.copies import zeros
 from nanolook.kernels.jit import Kernel, cdiv, dense_last, power_of_two
 from nanolook.kernels.launch import run_kernel, stands_in_for, suits, suits_as_cache
@@ -45,7 +46,7 @@ def tree_attention(
         keys = torch.cat([keys * ~is_sink, keys * is_sink], dim=3)
         values = F.pad(values, (0, size))  # the flash path needs equal widths
     q = q.transpose(1, 2).reshape(batch, heads // fold, fold * queries, -1)
-    out = F.scaled_dot_product_attention(q, keys, values, bias, scale=size**-0.5, enable_gqa=True)
+    out = sdpa(q, keys, values, bias, scale=size**-0.5)
     out = out if q_sink is None else out[..., :size]
     out = out.view(batch, -1, fold, queries, size).permute(0, 3, 1, 2, 4)
     return out.reshape(batch, queries, heads, size)
@@ -88,17 +89,25 @@ def tree_attention_c(
     return out
 
 
-@Kernel
+@Kernel.varying(
+    "lengths_ptr positions_ptr enter_ptr leave_ptr query_positions_ptr query_enter_ptr "
+    "lengths_batch positions_batch enter_batch leave_batch query_positions_batch "
+    "query_enter_batch queries staged_rows reach sink pinned ring_size splits"
+)
 def attention_kernel(  # type: ignore[no-untyped-def]
-    q_ptr, q_sink_ptr, keys_ptr, values_ptr, out_ptr, log_total_ptr,
+    q_ptr, q_sink_ptr, keys_ptr, values_ptr, out_ptr, parts_ptr, log_total_ptr,
     lengths_ptr, positions_ptr, enter_ptr, leave_ptr, query_positions_ptr, query_enter_ptr,
     lengths_batch, positions_batch, enter_batch, leave_batch, query_positions_batch,
     query_enter_batch, kv_batch, kv_head, kv_slot,
-    queries, staged_rows, reach, sink, pinned, ring_size, scale,
+    queries, staged_rows, reach, sink, pinned, ring_size, scale, splits,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, NODIAG: tl.constexpr,
-    SINKS: tl.constexpr, WRAPS: tl.constexpr, SPLITS: tl.constexpr,
+    SINKS: tl.constexpr, WRAPS: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    OVERLAP: tl.constexpr = False,
 ):  # fmt: skip
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
     b = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
     split = tl.program_id(2)
@@ -119,10 +128,18 @@ def attention_kernel(  # type: ignore[no-untyped-def]
 
     # The keys are the sinks, then the prefix within reach, then the staged rows.
     length = tl.load(lengths_ptr + b * lengths_batch).to(tl.int32)
+    if staged_rows > BLOCK_N:  # as in a prompt: rows entered after all these queries are skipped
+        latest = tl.max(entered)
+        last = 0
+        for first in range(0, staged_rows, 1024):
+            rows = first + tl.arange(0, 1024)
+            enters = tl.load(enter_ptr + b * enter_batch + rows, rows < staged_rows, 1 << 30)
+            last = tl.maximum(last, tl.max(tl.where(enters <= latest, rows, 0)))
+        staged_rows = last + 1
     oldest = tl.maximum(length - reach, 0)
     sinks = tl.minimum(sink, oldest)
     count = sinks + length + staged_rows - oldest
-    share = tl.cdiv(count, SPLITS * BLOCK_N) * BLOCK_N
+    share = tl.cdiv(count, splits * BLOCK_N) * BLOCK_N
     stop = tl.minimum(count, (split + 1) * share)
 
     peak = tl.full([BLOCK_M], -1e30, tl.float32)  # finite, so that an empty row makes no NaN
@@ -165,23 +182,36 @@ def attention_kernel(  # type: ignore[no-untyped-def]
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)
-    row = row * SPLITS + split
-    tl.store(out_ptr + row[:, None] * D + d, out / total[:, None], in_tile)
-    if SPLITS > 1:
-        tl.store(log_total_ptr + row, peak + tl.log2(total), is_query)
+    out /= total[:, None]
+    if splits == 1:
+        tl.store(out_ptr + row[:, None] * D + d, out, in_tile)
+    else:
+        part = row * splits + split
+        tl.store(parts_ptr + part[:, None] * D + d, out, in_tile)
+        tl.store(log_total_ptr + part, peak + tl.log2(total), is_query)
 
 
-@Kernel
+@Kernel.varying("splits")
 def merge_kernel(  # type: ignore[no-untyped-def]
-    parts_ptr, log_total_ptr, out_ptr, D: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr
-):
+    parts_ptr, log_total_ptr, out_ptr, splits,
+    D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr = False,
+):  # fmt: skip
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
-    split = row * SPLITS + tl.arange(0, SPLITS)
+    part = row * splits + tl.arange(0, BLOCK_S)
+    is_part = tl.arange(0, BLOCK_S) < splits
     d = tl.arange(0, BLOCK_D)
-    log_total = tl.load(log_total_ptr + split)
+    log_total = tl.load(log_total_ptr + part, is_part, float("-inf"))
+    parts = tl.load(parts_ptr + part[:, None] * D + d, is_part[:, None] & (d < D), 0.0)
     weights = tl.exp2(log_total - tl.max(log_total))
-    parts = tl.load(parts_ptr + split[:, None] * D + d[None, :], d[None, :] < D, 0.0)
     tl.store(out_ptr + row * D + d, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), d < D)
+
+
+def _tile(rows: int, block_d: int, itemsize: int) -> tuple[int, int, int, int, int]:
+    block_n = TILE_BYTES // itemsize
+    return MIN_TILE if rows <= MIN_TILE else block_n, block_n, 4, 2, PROGRAMS
 
 
 @torch.library.custom_op("nanolook::tree_attention", mutates_args=())
@@ -195,26 +225,26 @@ def forward(
         keys, values = keys.contiguous(), values.contiguous()
     tree = [dense_last(tensor) for tensor in tree]
     group = heads // kv_heads
-    block_n = TILE_BYTES // q.itemsize
-    block_m = min(max(power_of_two(queries * group), MIN_TILE), block_n)
     block_d = max(power_of_two(size), MIN_TILE)
+    block_m, block_n, warps, stages, programs = _tile(queries * group, block_d, q.itemsize)
     tiles = cdiv(queries * group, block_m)
     # The grid depends on shapes alone and lengths are read on the device: a graph can replay it.
-    splits = min(cdiv(PROGRAMS, batch * kv_heads * tiles), cdiv(slots, 2 * block_n), MAX_SPLITS)
-    splits = power_of_two(splits)
+    splits = min(cdiv(programs, batch * kv_heads * tiles), cdiv(slots, block_n), MAX_SPLITS)
     out = q.new_empty(q.shape)
     log_total = q.new_empty(batch * queries * heads, splits, dtype=torch.float32)
-    parts = log_total.new_empty(*log_total.shape, size) if splits > 1 else out
+    parts = log_total.new_empty(*log_total.shape, size) if splits > 1 else log_total
     attention_kernel[(batch * kv_heads, tiles, splits)](
-        q.contiguous(), q_sink.contiguous(), keys, values, parts, log_total,
+        q.contiguous(), q_sink.contiguous(), keys, values, out, parts, log_total,
         *tree, *(tensor.stride(0) for tensor in tree), *keys.stride()[:3],
         queries, tree[1].shape[1], reach, sink, pinned, slots, math.log2(math.e) * size**-0.5,
-        KV_HEADS=kv_heads, GROUP=group, D=size, NODIAG=nodiag, SINKS=sink > 0,
-        WRAPS=reach < NO_LIMIT, SPLITS=splits, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d,
-        num_stages=2,
+        splits, KV_HEADS=kv_heads, GROUP=group, D=size, NODIAG=nodiag, SINKS=sink > 0,
+        WRAPS=reach < NO_LIMIT, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
-        merge_kernel[(len(parts),)](parts, log_total, out, D=size, SPLITS=splits, BLOCK_D=block_d)
+        merge_kernel[(len(parts),)](
+            parts, log_total, out, splits, D=size, BLOCK_S=MAX_SPLITS, BLOCK_D=block_d
+        )
     return out
 
 

@@ -3,9 +3,38 @@
 Its twin is `tree_attention`, in attention.py.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends import cuda
+
+
+def sdpa(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:  # fmt: skip
+    """PyTorch's attention over [B, heads, tokens, D], kept from two slow choices on a GPU."""
+    attend = partial(F.scaled_dot_product_attention, is_causal=causal, scale=scale, enable_gqa=True)
+    if q.is_cpu:
+        return attend(q, k, v, mask)
+    group = q.shape[1] // k.shape[1]
+    if group > 1 and not cuda.can_use_flash_attention(
+        cuda.SDPAParams(q, k, v, mask, 0.0, causal, True)
+    ):
+        # Only flash takes grouped heads. PyTorch's last resort holds every score in memory.
+        k = k.repeat_interleave(group, 1)
+        v = v.repeat_interleave(group, 1)
+    # cuDNN is the fastest, but plans anew for each shape. Only training keeps to one.
+    trains = q.requires_grad and q.shape[2] > 1
+    if trains or torch.compiler.is_compiling() or not cuda.cudnn_sdp_enabled():
+        return attend(q, k, v, mask)
+    cuda.enable_cudnn_sdp(False)
+    try:
+        return attend(q, k, v, mask)
+    finally:
+        cuda.enable_cudnn_sdp(True)
 
 
 def causal_attention(
@@ -18,8 +47,7 @@ def causal_attention(
         seen = slice(max(0, start + 1 - window) if window else 0, start + 1 - nodiag)
         if seen.start >= seen.stop:
             return torch.zeros_like(q).transpose(1, 2)
-        out = F.scaled_dot_product_attention(q, k[:, :, seen], v[:, :, seen], enable_gqa=True)
-        return out.transpose(1, 2)
+        return sdpa(q, k[:, :, seen], v[:, :, seen]).transpose(1, 2)
     if nodiag:  # query i + 1 against keys up to i is plain causal attention: no mask is needed
         q = q[:, :, 1:]
         k = k[:, :, :-1]
@@ -28,6 +56,5 @@ def causal_attention(
     if window and window < length:
         band = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
         band = band.tril().triu(1 + nodiag - window)
-    out = F.scaled_dot_product_attention(q, k, v, band, is_causal=band is None, enable_gqa=True)
-    out = out.transpose(1, 2)
+    out = sdpa(q, k, v, band, causal=band is None).transpose(1, 2)
     return F.pad(out, (0, 0, 0, 0, 1, 0)) if nodiag else out  # the first token sees nothing

@@ -1,7 +1,10 @@
 """Decode steps in a few fixed shapes, each captured once as a CUDA graph and then replayed."""
 
+import gc
+import time
 from collections.abc import Callable, Hashable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +13,8 @@ from nanolook.errors import first_line, notice_once
 from nanolook.kernels import watch
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+_STREAMS = 32  # that PyTorch has for a device, and hands out in turn
+_owners = WeakValueDictionary[torch.cuda.Stream, "Graphs"]()
 
 
 def padded_size(rows: int) -> int:
@@ -27,14 +32,20 @@ class Graphs:
         self.capturable = True
         self.modules: list[nn.Module] = []
         self.model_state: watch.State | None = None
+        self.capture_s = 0.0  # in all captures so far, with the kernels' builds
+        self._stream: torch.cuda.Stream | None = None
+
+    def clear(self) -> None:
+        """All go together: destroying one frees the cuBLAS workspace of its stream."""
+        self.captured.clear()
+        self.pool = None
 
     def follow(self, model: nn.Module) -> None:
         """Before a run: drops the graphs if anything about the model has changed."""
         self.modules = list(model.modules())
         state = watch.State(model)
         if not state.same_as(self.model_state):
-            self.captured.clear()
-            self.pool = None
+            self.clear()
         self.model_state = state
 
     def run(
@@ -47,20 +58,50 @@ class Graphs:
             return call(packed, plan)
         key = len(packed), plan
         if key not in self.captured:
-            inputs = packed.to(device)
-            logits = call(inputs, plan)  # compiles the kernels; it only stages, so it may run twice
-            graph = torch.cuda.CUDAGraph()
-            try:  # a failed capture does not give the stream back itself
-                stream = torch.cuda.stream(torch.cuda.current_stream())
-                with stream, torch.cuda.graph(graph, pool=self.pool):
-                    output = call(inputs, plan)
-            except RuntimeError as error:  # an edit that waits for the GPU, such as .item()
-                notice_once(f"note: steps run without CUDA graphs ({first_line(error)})")
+            started = time.perf_counter()
+            with torch.cuda.device(device):
+                refusal = self._capture(key, call, packed.to(device), plan)
+            self.capture_s += time.perf_counter() - started
+            if refusal:
+                notice_once(f"note: steps run without CUDA graphs ({refusal})")
                 self.capturable = False
-                return logits
-            self.captured[key] = graph, inputs, output
-            self.pool = graph.pool()
+                self.clear()
+                return call(packed, plan)
         graph, inputs, logits = self.captured[key]
         inputs.copy_(packed, non_blocking=True)
         graph.replay()
         return logits
+
+    def _own_stream(self) -> torch.cuda.Stream | None:
+        """One that no other set of graphs has, whose end would free the workspace under these."""
+        if self._stream is None:
+            streams = (torch.cuda.Stream() for _ in range(_STREAMS))
+            self._stream = next((each for each in streams if each not in _owners), None)
+        if self._stream is not None:
+            _owners[self._stream] = self
+        return self._stream
+
+    def _capture(
+        self, key: Any, call: Callable[[Tensor, Any], Tensor], inputs: Tensor, plan: Any
+    ) -> str | None:
+        """Returns the reason, if it cannot."""
+        stream = self._own_stream()
+        if stream is None:
+            return f"{_STREAMS} other decoders hold every stream"
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # a failed capture does not give the stream back itself
+            call(inputs, plan)  # builds the kernels; it only stages, so it may run twice
+            graph = torch.cuda.CUDAGraph()
+            collects = gc.isenabled()
+            gc.disable()  # freeing a dropped decoder's graphs would spoil the capture
+            try:
+                with torch.cuda.graph(graph, pool=self.pool, stream=stream):
+                    logits = call(inputs, plan)
+            except RuntimeError as error:  # an edit that waits for the GPU, such as .item()
+                return first_line(error)
+            finally:
+                if collects:
+                    gc.enable()
+        self.captured[key] = graph, inputs, logits
+        self.pool = graph.pool()
+        return None

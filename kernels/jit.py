@@ -1,17 +1,39 @@
 """`triton.jit`, put off until the first launch, so that the PyTorch twins need no Triton."""
 
+import inspect
+import os
+import tempfile
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from nanolook.errors import first_line
+
+_STDERR = 2
+_HOPPER = 9, 0  # the compute capability from which a kernel can start before the last one ends
 
 
 class Kernel:
-    """Only constexpr parameters are annotated: Triton reads annotations as its own types."""
+    """Only constexpr parameters are annotated: Triton reads annotations as its own types.
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    One with an OVERLAP parameter starts while those before it still run, where the GPU can do so.
+    It must call `gdc_wait` before it writes anything, or reads anything but a weight.
+    """
+
+    def __init__(self, function: Callable[..., None], varying: str = "") -> None:
         self.function = function
+        self._varying = varying.split()
+        self._may_overlap = "OVERLAP" in inspect.signature(function).parameters
+
+    @classmethod
+    def varying(cls, names: str) -> Callable[[Callable[..., None]], "Kernel"]:
+        """Names the arguments that change from step to step. Triton would otherwise build the
+        kernel again whenever one of them is 1, or a multiple of 16, or ceases to be.
+        """
+        return partial(cls, varying=names)
 
     @cached_property
     def jitted(self) -> Any:
@@ -19,10 +41,38 @@ class Kernel:
         import triton.language
 
         self.function.__globals__["tl"] = triton.language  # kernel files import it only for typing
-        return triton.jit(self.function)
+        return triton.jit(self.function, do_not_specialize=self._varying)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        return self.jitted[grid]
+        return partial(self._launch, grid)
+
+    def _launch(self, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> Any:
+        if self._may_overlap and overlaps(first.device):
+            options |= {"OVERLAP": True, "launch_pdl": True}
+        with torch.cuda.device_of(first):  # Triton launches on the current device
+            return self.jitted[grid](first, *args, **options)
+
+
+@cache
+def overlaps(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _HOPPER
+
+
+def failure_of(launch: Callable[[], object]) -> str | None:
+    """Why it fails, in one line. Triton lets the C compiler print the reason, so that is caught."""
+    with tempfile.TemporaryFile("w+", errors="replace") as printed:
+        stderr = os.dup(_STDERR)
+        os.dup2(printed.fileno(), _STDERR)
+        try:
+            launch()
+        except Exception as error:
+            printed.seek(0)
+            said = [line.partition("error: ")[2].strip() for line in printed if "error: " in line]
+            return said[0] if said else first_line(error)
+        finally:
+            os.dup2(stderr, _STDERR)
+            os.close(stderr)
+    return None
 
 
 def cdiv(a: int, b: int) -> int:

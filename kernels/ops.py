@@ -18,6 +18,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from nanolook.errors import notice_once, require
+from nanolook.hardware import is_ampere
 from nanolook.kernels import (
     attention,
     build,
@@ -32,6 +33,7 @@ from nanolook.kernels import (
     top_k,
 )
 from nanolook.kernels.causal import causal_attention
+from nanolook.kernels.jit import failure_of
 from nanolook.kernels.launch import suits
 from nanolook.kernels.mask import Mask, TextMask, TreeMask
 
@@ -48,7 +50,7 @@ FINGERPRINTS = {
     "swiglu": "8a7190d4",
     "rope": "46eadbe2",
     "store": "555dfebd",
-    "tree_attention": "77d3d335",
+    "tree_attention": "ce32aeca",
     "head_loss": "638d8742",
     "head_kl": "a2c78697",
     "pick": "196b8cb9",
@@ -63,10 +65,9 @@ FINGERPRINTS = {
 def fast_paths(kernels: str, device: torch.device) -> frozenset[str]:
     """`auto`, `triton`, `torch`, or exactly the fast paths in a list such as `rmsnorm,pack`."""
     cuda = device.type == "cuda"
-    installed = importlib.util.find_spec("triton") is not None
     if kernels == "torch":
         return frozenset()
-    if kernels == "auto" and not (cuda and installed):
+    if kernels == "auto" and not cuda:
         chosen = C_KERNELS | {"chunked_loss", "onednn"}
     elif kernels in ("auto", "triton"):
         chosen = FAST_PATHS - {"c", "replay"} - (set() if cuda else {"graphs"})
@@ -77,12 +78,30 @@ def fast_paths(kernels: str, device: torch.device) -> frozenset[str]:
         f"kernels {kernels!r} is unknown; use auto, triton, torch, or some of "
         + ",".join(sorted(FAST_PATHS)),
     )
-    require(
-        not chosen & TRITON_KERNELS
-        or (installed and (cuda or os.environ.get("TRITON_INTERPRET") == "1")),
-        "Triton kernels need triton and a GPU (or TRITON_INTERPRET=1); use --kernels auto",
-    )
+    if chosen & TRITON_KERNELS and (why := _why_no_triton(device)):
+        require(kernels == "auto", f"Triton kernels {why}; use --kernels auto")
+        notice_once(f"note: Triton kernels {why}, so PyTorch's run in their place")
+        chosen -= TRITON_KERNELS
     return chosen - (C_KERNELS - {"tables"}) if cuda else chosen
+
+
+def _why_no_triton(device: torch.device) -> str | None:
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if not (importlib.util.find_spec("triton") and (device.type == "cuda" or interpreted)):
+        return "need triton and a GPU (or TRITON_INTERPRET=1)"
+    if device.type != "cuda":
+        return None
+    if not is_ampere(device):
+        return f"need an Ampere GPU or newer, and this is a {torch.cuda.get_device_name(device)}"
+    return _launch_failure(device)
+
+
+@cache
+def _launch_failure(device: torch.device) -> str | None:
+    """Triton compiles its launcher from C at the first launch, so only a launch can tell."""
+    one = torch.ones(1, device=device)
+    failure = failure_of(partial(swiglu.swiglu_triton, one, one))
+    return failure and f"cannot be built ({failure})"
 
 
 def usable(fast: frozenset[str]) -> frozenset[str]:

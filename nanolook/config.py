@@ -192,7 +192,7 @@ class TrainConfig:
     grad_clip: float = 1.0  # 0: off
     seed: int = 0
     device: str = "auto"
-    dtype: str = "auto"  # of autocast; auto is bfloat16 on CUDA and float32 on a CPU
+    dtype: str = "auto"  # of autocast; auto is bfloat16 on a GPU that has it, else float32
     kernels: str = "auto"
     compile: bool = False
     activation_checkpointing: bool = False

@@ -7,6 +7,8 @@ import torch
 
 from nanolook.errors import UserError, require
 
+_AMPERE = 8, 0  # its compute capability
+
 
 def pick_device(name: str | torch.device = "auto") -> torch.device:
     if name == "auto":
@@ -22,18 +24,29 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
     return torch.device(name)
 
 
+def is_ampere(device: torch.device) -> bool:
+    """Or newer. Older cards only emulate bfloat16, and Triton does not support them."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _AMPERE
+
+
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     if name == "auto":
-        name = "bfloat16" if device.type == "cuda" else "float32"
+        name = (
+            "float32" if device.type != "cuda" else "bfloat16" if is_ampere(device) else "float16"
+        )
     return getattr(torch, name)
 
 
+def free_memory(device: torch.device) -> int:
+    """In bytes. On a CPU, all that is installed."""
+    if device.type != "cuda":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
 def require_memory(nbytes: int, device: torch.device, what: str, mend: str) -> None:
-    if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        available = torch.cuda.mem_get_info(device)[0] + idle
-    else:
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = free_memory(device)
     if nbytes > available:
         needed = format_bytes(nbytes)
         there = format_bytes(available)

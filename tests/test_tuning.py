@@ -1,9 +1,7 @@
 """A fast path changes how the model runs, and nothing that a user can do with it."""
 
-import contextlib
 import copy
 import io
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,7 +16,6 @@ from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.kernels import cross_entropy
-from nanolook.kernels.graphs import Graphs
 from nanolook.kernels.packed import Packed
 from nanolook.measuring.scoring import block_scores
 from nanolook.model import MLP
@@ -166,54 +163,3 @@ def test_a_twin_replaced_at_run_time_is_what_runs(monkeypatch):
     model = tune(tiny_model(**LAYOUTS["cla"]), "chunked_loss")
     wanted = F.cross_entropy(model(IDS).mT, IDS, label_smoothing=0.5)
     torch.testing.assert_close(model(IDS, targets=IDS)[0], wanted)
-
-
-class _Cuda(str):
-    """Says that it is a GPU, and keeps tensors where they are."""
-
-    type = "cuda"
-
-
-@pytest.fixture
-def python_calls(monkeypatch):
-    """Runs a step under stand-in graphs, and counts how often the model's Python ran for it."""
-    graph = SimpleNamespace(replay=lambda: None, pool=lambda: None)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
-    for name in ("graph", "stream"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_, **__: contextlib.nullcontext())
-
-    def count(graphs, capturable=True):
-        calls = []
-
-        def call(packed, plan):
-            calls.append(plan)
-            if len(calls) == 2 and not capturable:
-                raise RuntimeError("operation not permitted when stream is capturing")
-            return packed + 1
-
-        assert graphs.run(call, IDS, "plan", _Cuda("cpu")).equal(IDS + 1)
-        return len(calls)
-
-    return count
-
-
-def test_graphs_stand_aside_for_hooks_and_follow_the_model(python_calls):
-    model, graphs = tiny_model(), Graphs()
-    mlp = model.model.layers[0].mlp
-    graphs.follow(model)
-    assert [python_calls(graphs), python_calls(graphs)] == [2, 0]
-    for register in (mlp.register_forward_hook, nn.modules.module.register_module_forward_hook):
-        with register(print):
-            assert python_calls(graphs) == 1
-    graphs.follow(model)
-    assert python_calls(graphs) == 0
-    for name, value in (("up_proj", copy.deepcopy(mlp.up_proj)), ("gain", 2.0)):
-        setattr(mlp, name, value)
-        graphs.follow(model)
-        assert [python_calls(graphs), python_calls(graphs)] == [2, 0]
-
-
-def test_a_step_that_cannot_be_captured_still_runs(python_calls):
-    graphs = Graphs()
-    assert [python_calls(graphs, capturable=False) for _ in range(2)] == [2, 1]

@@ -18,14 +18,14 @@ import torch
 
 from nanolook.benchmarks import layouts, operations, peers, serving, training
 from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.timing import MIB, Call, bandwidth, take_turns
+from nanolook.benchmarks.timing import MIB, Call, bandwidth, on_this_gpu, take_turns
 from nanolook.cli.summary import count_parameters
 from nanolook.config import ModelConfig
 from nanolook.decoding.decode import Runner
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.draft import Tree
 from nanolook.errors import first_line, notice, require
-from nanolook.hardware import pick_dtype
+from nanolook.hardware import pick_device, pick_dtype
 from nanolook.model import Llama
 
 Part = Callable[[Namespace, torch.device], Iterator[Row]]
@@ -40,7 +40,9 @@ def tests(args: Namespace, device: torch.device) -> Iterator[Row]:
     line = [sys.executable, "-m", "pytest", "-q", "--tb=line", "tests/test_kernels.py"]
     line += ["-k", "swiglu" if args.small else "bfloat16 or graph"]
     line += [] if args.small else ["-n", "8"]
-    done = subprocess.run(line, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    env = on_this_gpu() if device.type == "cuda" else None
+    root = Path(__file__).parents[2]
+    done = subprocess.run(line, cwd=root, env=env, capture_output=True, text=True)
     yield {"passed": done.returncode == 0, "output": (done.stdout + done.stderr)[-2000:]}
 
 
@@ -125,6 +127,7 @@ def run_part(name: str, args: Namespace, device: torch.device, path: Path) -> No
     os.setpgrp()  # so that its own children can be stopped with it
     with open(path, "w", buffering=1, encoding="utf-8") as file:
         try:
+            pick_device(device)  # a new process starts on the first GPU
             for row in PARTS[name][0](args, device):
                 file.write(json.dumps(row) + "\n")
         except Exception as error:

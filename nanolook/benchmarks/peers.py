@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from nanolook.benchmarks.timing import on_this_gpu
 from nanolook.config import ModelConfig
 from nanolook.decoding.generation import Completion, Sampling
 from nanolook.errors import require
@@ -89,6 +90,6 @@ def _llama_seconds(program: str, gguf: Path, gpu: bool, **lengths: int) -> float
 def _llama_json(program: str, gguf: Path, gpu: bool, flags: Mapping[str, object]) -> Any:
     flags = {"m": gguf, "t": torch.get_num_threads(), "ngl": 999 * gpu, **flags}
     line = [program, *(part for flag, value in flags.items() for part in (f"-{flag}", str(value)))]
-    done = subprocess.run(line, capture_output=True, text=True)
+    done = subprocess.run(line, capture_output=True, text=True, env=on_this_gpu() if gpu else None)
     require(done.returncode == 0, f"{program} could not run {gguf}; try it alone to see why")
     return json.loads(done.stdout)

@@ -21,12 +21,17 @@ LOOP_SHARE = 0.25  # a text loops if more of its N-grams of that length are repe
 WARM_UP_TOKENS = 8
 
 
+def _decode_s(decoder: Decoder) -> float:
+    """Each round's decoders are new, and capture their graphs again. A user's would not."""
+    return decoder.decode_s - decoder.capture_s
+
+
 def in_lockstep(
     decoders: Mapping[str, Decoder], prompts: Sequence[list[int]], settings: Sampling
 ) -> dict[str, list[Completion]]:
     """Whoever has emitted least goes next, so all meet the same noise within milliseconds."""
     running = {name: decoder.run(prompts, settings) for name, decoder in decoders.items()}
-    before = {name: decoder.decode_s for name, decoder in decoders.items()}
+    before = {name: _decode_s(decoder) for name, decoder in decoders.items()}
     emitted = Counter[str]()
     done = {name: list[Completion]() for name in decoders}
     while running:
@@ -40,7 +45,7 @@ def in_lockstep(
     for name, completions in done.items():  # a batch shares its time
         completions.sort(key=lambda each: each.index)
         for each in completions:
-            each.decode_s = (decoders[name].decode_s - before[name]) / len(prompts)
+            each.decode_s = (_decode_s(decoders[name]) - before[name]) / len(prompts)
     return done
 
 

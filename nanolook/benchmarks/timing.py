@@ -1,6 +1,7 @@
 """Ways to measure. Rivals take turns, so that a busy moment slows them all alike."""
 
 import multiprocessing
+import os
 import resource
 import sys
 import time
@@ -10,6 +11,8 @@ from statistics import median
 from typing import Any
 
 import torch
+
+from nanolook.hardware import pick_device
 
 Call = Callable[[], object]
 MIB = 1 << 20
@@ -47,7 +50,19 @@ def bandwidth(device: torch.device, copy: bool = False) -> float:
     return (1 + copy) * source.nbytes / min(take_turns({"": call}, 10, device)[""])
 
 
+def on_this_gpu() -> dict[str, str]:
+    """The environment for a program that takes no --device: it sees only the current GPU."""
+    index = torch.cuda.current_device()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return os.environ | {
+        "CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)
+    }
+
+
 def measured(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    for device in args:
+        if isinstance(device, torch.device):
+            pick_device(device)  # a new process starts on the first GPU
     result = function(*args)
     if torch.cuda.is_initialized():
         return result, torch.cuda.max_memory_allocated() / MIB

@@ -23,7 +23,7 @@ _PREFILL_FLAGS = "sequential", "tolerance", "groups", "passes"
 def add_device_flags(parser: ArgumentParser, dtype: str = "auto") -> None:
     add = parser.add_argument_group("hardware").add_argument
     add("--dtype", choices=("auto", *DTYPES), default=dtype,
-        help="auto: bfloat16 on CUDA; on a CPU, as stored to decode, else float32")  # fmt: skip
+        help="auto: 16 bits on a GPU; on a CPU, as stored to decode, else float32")  # fmt: skip
     add("--device", default="auto", help="cpu, cuda or cuda:N")
     add("--kernels", default="auto", help="auto, triton, torch, or a list such as rmsnorm,pack")
 

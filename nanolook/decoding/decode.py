@@ -20,14 +20,17 @@ from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import cache_dtype
 from nanolook.drafters.draft import Drafter, Prediction, Predictions, Tree
 from nanolook.errors import UserError, require
+from nanolook.hardware import free_memory
 from nanolook.kernels.graphs import Graphs, padded_size
 from nanolook.kernels.jit import cdiv, power_of_two
 from nanolook.kernels.replay import Replays
-from nanolook.kvcache import KVCache, Step, StepPlan, Streaming, pack
+from nanolook.kvcache import KVCache, Step, StepPlan, Streaming, bytes_per_slot, pack
 from nanolook.model import Llama
 from nanolook.text.tokenizer import Tokenizer
 
 CACHE_GRAIN = 64  # tokens; a cache's length is rounded up, so that similar prompts reuse it
+_FIRST_LENGTH = 4096  # tokens, of a cache under graphs
+_SPARE_SHARE = 0.2  # of the free memory, which such a cache may take before it is needed
 Prompt = str | Sequence[int]
 
 
@@ -64,12 +67,19 @@ class Runner:
     def context(self) -> int:
         return self.model.config.max_position_embeddings
 
+    @property
+    def setup_s(self) -> float:
+        """Spent so far on the first step of each shape: its recording, or its capture."""
+        return self.replays.recording_s + self.graphs.capture_s
+
     def reserve(self, batch: int, length: int, prompt: int, keep: bool = False) -> None:
         """Makes sure of a cache for `batch` sequences of `length`, with prompts up to `prompt`."""
         self.reservations += 1
-        room = max(self.max_rows, min(self.settings.chunk, power_of_two(prompt)))
-        if keep:  # the room may never grow under a kept sequence: that would reshape the rings
-            room = max(room, self.settings.chunk)
+        room = self.settings.chunk_for(self.model, self.streaming)
+        # New room would reshape the rings under a kept sequence, and would cost the graphs.
+        if not (keep or self.static):
+            room = min(room, power_of_two(prompt))
+        room = max(room, self.max_rows)
         cache = self.cache
         small = batch > len(cache.lengths) or length > cache.length or room > cache.room
         if small or cache.dtype != cache_dtype(self.model):
@@ -81,17 +91,30 @@ class Runner:
 
     def _replace_cache(self, batch: int, length: int, room: int, keep: bool) -> None:
         model = self.model
+        self.graphs.clear()
         if not keep:  # free the old one first
             self.cache = KVCache.empty(model.config)
         old = self.cache
-        length = cdiv(length, CACHE_GRAIN) * CACHE_GRAIN
+        length = cdiv(self._with_headroom(batch, length), CACHE_GRAIN) * CACHE_GRAIN
         self.cache = KVCache(
             model.config, batch, length, room, cache_dtype(model), model.device, self.streaming,
             spare=self.max_rows,
         )  # fmt: skip
-        self.graphs = Graphs()
         if keep:
             self.cache.copy(0, old, 0)
+
+    def _with_headroom(self, batch: int, length: int) -> int:
+        """Graphs end with their cache, so it grows in few leaps, where memory is to spare."""
+        model = self.model
+        if not self.static:
+            return length
+        # Triton's attention reads only the slots in use, and PyTorch's reads them all.
+        wanted = max(4 * length, _FIRST_LENGTH) if "attention" in model.ops.fast else 2 * length
+        slot = (
+            batch * len(model.config.layout.producers) * bytes_per_slot(model.config, model.dtype)
+        )
+        affordable = int(_SPARE_SHARE * free_memory(model.device)) // slot
+        return max(length, min(wanted, affordable, wanted if self.streaming else self.context))
 
     def call(self, packed: Tensor, plan: StepPlan, recurs: bool = True) -> Tensor:
         """The recording of a shape that `recurs` is kept."""
@@ -112,9 +135,16 @@ class Runner:
     ) -> Iterator[tuple[int, Tensor]]:
         """`feed` for sequences `first` and on, which hold equally many tokens so far."""
         lengths = self.cache.lengths
-        for chains, plan, recurs in self.settings.calls(self.model, first, texts, all_logits):
+        chunk = self.settings.chunk_for(self.model, self.streaming)
+        for chains, plan, recurs in self.settings.calls(
+            self.model, first, texts, all_logits, chunk
+        ):
             packed = pack(chains, lengths[plan.first :][: len(chains)], plan.rows, plan.wanted)
-            logits = self.call(packed, plan, recurs)
+            if self.static and self.cyclic and recurs and not plan.tolerance:  # many small launches
+                plan = replace(plan, static=True)
+                logits = self.graphs.run(self.call, packed, plan, self.model.device).clone()
+            else:
+                logits = self.call(packed, plan, recurs)
             self.cache.commit([range(len(chain)) for chain in chains], plan.first)
             for b, chain in enumerate(chains):
                 if chain.wanted:
@@ -180,6 +210,7 @@ class Decoder:
         self.drafter.cyclic = self.runner.cyclic and not approximate
         self.last_text: list[int] = []
         self.decode_s = 0.0  # in all steps so far
+        self.capture_s = 0.0  # of that, in capturing graphs
         self.on_step: Callable[[Tree], None] | None = None
         self._busy = False
 
@@ -341,8 +372,7 @@ class Decoder:
 
     def step(self, active: list[Generation]) -> list[Token]:
         started = time.perf_counter()
-        replays = self.runner.replays
-        recorded = replays.recording_s
+        setup_s = self.runner.setup_s
         trees = self.drafter.propose_batch(
             [each.guesser for each in active],
             [each.text for each in active],
@@ -366,11 +396,12 @@ class Decoder:
             generation.guesser.observe(generation.text, tree, predicted)
 
         seconds = time.perf_counter() - started
-        once = replays.recording_s - recorded  # it says nothing of what this shape will cost
+        once = self.runner.setup_s - setup_s  # it says nothing of what this shape will cost
         if once:
             self.drafter.on_setup(once)
         self.drafter.timed(max(seconds - once, 0.0), len(emitted))
         self.decode_s += seconds
+        self.capture_s += once if self.runner.static else 0.0
         for generation, tree in zip(active, trees, strict=True):
             generation.result.steps += 1
             generation.result.passes += passes
@@ -415,6 +446,11 @@ def _draw_all(
     logits: Tensor, active: list[Generation], trees: list[Tree]
 ) -> list[Callable[[int], int]]:
     """After every candidate at once, so that a step waits for the device once."""
+    if active[0].sampler.takes_likeliest:  # no row's past matters, so one call serves the batch
+        flat = logits.flatten(0, 1)
+        best = active[0].sampler.choose(flat, [[]] * len(flat)).view(logits.shape[:2]).tolist()
+        pairs = zip(trees, best, strict=True)
+        return [dict(zip(tree.wanted, own, strict=False)).__getitem__ for tree, own in pairs]
     sequences = zip(active, trees, logits, strict=True)
     drawn = [each.draw(tree, own, list(tree.candidates)) for each, tree, own in sequences]
     tokens = iter(torch.cat(drawn).tolist())

@@ -11,11 +11,15 @@ from dataclasses import dataclass
 from nanolook.config import ModelConfig, at_least
 from nanolook.drafters.draft import Tree
 from nanolook.errors import require
-from nanolook.kvcache import StepPlan
+from nanolook.kvcache import StepPlan, Streaming
 from nanolook.model import Llama
 
 CALL_ROWS = 1024  # that the prompts of one call have between them, at most
 PADDING_ROWS = 64  # of those, at most; more would cost more than another call
+# A GPU waits for the host's launches unless a call is this large. Logits limit it, if all are made.
+_GPU_ROWS = 8192
+_GPU_PADDING_ROWS = 1024
+_GPU_LOGITS = 1 << 27
 CPU_GROUPS = 8  # docs/benchmarks.md has the times and errors behind it
 
 
@@ -23,7 +27,7 @@ CPU_GROUPS = 8  # docs/benchmarks.md has the times and errors behind it
 class Prefill:
     """How a prompt enters the cache. It changes the result on cyclic layouts only."""
 
-    chunk: int = 256
+    chunk: int = 256  # on a GPU, the default grows where that cannot change the result
     sequential: bool = False  # token by token, which is exact, in place of the passes
     tolerance: float = 0.0  # end the passes once K/V move by less than this share
     groups: int | None = None  # that take turns in a pass; default: CPU_GROUPS, where that pays
@@ -33,6 +37,18 @@ class Prefill:
         require(self.chunk >= 1, f"the prefill chunk is {self.chunk}; use 1 or more")
         require(0 <= self.tolerance < math.inf, f"the tolerance is {self.tolerance}; use 0 or more")
         at_least(1, self, "groups passes")
+
+    def chunk_for(self, model: Llama, streaming: Streaming | None = None) -> int:
+        """The most tokens of one sequence in a call."""
+        layout = model.config.layout
+        if model.device.type == "cpu" or layout.spans or self.chunk != Prefill.chunk:
+            return self.chunk
+        # A ring holds a chunk beside its window, and should at most double.
+        windows = [role.window for role in layout.roles if role.window]
+        windows += [streaming.window] if streaming else []
+        # PyTorch's attention needs a mask of rows x keys.
+        most = _GPU_ROWS if "attention" in model.ops.fast else CALL_ROWS
+        return max(self.chunk, min([most, *windows]))
 
     def schedule(self, model: Llama, rows: int) -> tuple[int, int]:
         """The groups and the passes for a chunk of so many rows."""
@@ -52,17 +68,22 @@ class Prefill:
         return CPU_GROUPS if saves_passes or self.passes else model.config.pass_groups
 
     def calls(
-        self, model: Llama, first: int, texts: Sequence[Sequence[int]], all_logits: bool
-    ) -> Iterator[tuple[list[Tree], StepPlan, bool]]:
+        self, model: Llama, first: int, texts: Sequence[Sequence[int]], all_logits: bool,
+        chunk: int | None = None,
+    ) -> Iterator[tuple[list[Tree], StepPlan, bool]]:  # fmt: skip
         """For each call: a chain for each of its sequences, its plan, and if that will recur."""
         config = model.config
         one_by_one = config.layout.spans and (self.sequential or config.use_sequential)
-        size = 1 if one_by_one else self.chunk
-        # A tolerance stops each sequence at its own pass, and logits take much memory.
-        limit = 1 if self.tolerance else self.chunk if all_logits else CALL_ROWS
+        on_cpu = model.device.type == "cpu"
+        limit, padding = (CALL_ROWS, PADDING_ROWS) if on_cpu else (_GPU_ROWS, _GPU_PADDING_ROWS)
+        if all_logits:  # they take much memory
+            limit = max(self.chunk, 0 if on_cpu else min(limit, _GPU_LOGITS // config.vocab_size))
+        size = 1 if one_by_one else min(chunk or self.chunk, max(limit, self.chunk))
+        if self.tolerance:  # it stops each sequence at its own pass
+            limit = 1
         for start in range(0, max(map(len, texts)), size):
             chunks = [text[start : start + size] for text in texts]
-            for together in _neighbours([len(chunk) for chunk in chunks], limit):
+            for together in _neighbours([len(each) for each in chunks], limit, padding):
                 chains = []
                 for b in together:
                     last = int(len(texts[b]) <= start + size)  # only a text's end has logits
@@ -88,7 +109,7 @@ def _equal_passes(config: ModelConfig, groups: int) -> int:
     return 1 + math.ceil((sum(config.passes) - 1) * worth)
 
 
-def _neighbours(lengths: list[int], limit: int) -> Iterator[range]:
+def _neighbours(lengths: list[int], limit: int, padding: int) -> Iterator[range]:
     """Runs of chunks that share a call of up to `limit` rows, each padded to the longest."""
     start = 0
     while start < len(lengths):
@@ -96,7 +117,7 @@ def _neighbours(lengths: list[int], limit: int) -> Iterator[range]:
         while stop < len(lengths) and lengths[start] and lengths[stop]:
             joined = lengths[start : stop + 1]
             rows = len(joined) * max(joined)
-            if rows > limit or rows - sum(joined) > PADDING_ROWS:
+            if rows > limit or rows - sum(joined) > padding:
                 break
             stop += 1
         if lengths[start]:

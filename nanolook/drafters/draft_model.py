@@ -144,21 +144,21 @@ class DraftModel(Adaptive):
     def grow(self, text: list[int], rows: int, max_depth: int) -> Guesses:
         guesses = super().grow(text, rows, max_depth)
         usual = self.rows or self.pacer.usual_rows(MIN_ROWS)  # of the tree that will be verified
-        replays = self.follower.runner.replays
+        runner = self.follower.runner
         self.worth.age()
         asked: set[bytes] = set()
         for _ in range(min(usual - 1, max_depth)):
             doubt = _doubt(guesses, usual, max_depth, asked)
             if not self.worth.pays(doubt, self.pacer.rate):
                 break
-            started = time.perf_counter() - replays.recording_s
+            started = time.perf_counter() - runner.setup_s
             logits = self.follower.predict(text, guesses, usual)
             contexts = guesses.contexts[: len(logits)]
             self.ops.record(self.view, DRAFT, contexts, *self._likeliest(logits, guesses.depths))
             asked.update(map(np.ndarray.tobytes, contexts))
             before = sum(guesses.chances[:usual])
             guesses = self.ops.grow(self.view, contexts[0].tolist(), rows, max_depth)
-            seconds = time.perf_counter() - replays.recording_s - started
+            seconds = time.perf_counter() - runner.setup_s - started
             self.worth.record(seconds, doubt, abs(sum(guesses.chances[:usual]) - before))
         return guesses
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nanolook.config import TrainConfig
+from nanolook.hardware import is_ampere
 from nanolook.model import Llama
 from nanolook.training.data import Split
 from nanolook.training.parallel import accumulating, reshard, whole
@@ -42,7 +43,7 @@ def autocast(settings: TrainConfig, device: torch.device) -> torch.autocast:
 
 
 def is_half(settings: TrainConfig, device: torch.device) -> bool:
-    return settings.dtype == "bfloat16" or (settings.dtype == "auto" and device.type == "cuda")
+    return settings.dtype == "bfloat16" or (settings.dtype == "auto" and is_ampere(device))
 
 
 def accumulate(

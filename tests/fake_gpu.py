@@ -1,0 +1,135 @@
+"""A GPU that is not there. Tensors stay on the CPU, and calls to `torch.cuda` are written down.
+
+Triton works out its real key for every launch, and then builds nothing: the twin gives the result.
+"""
+
+import contextlib
+import itertools
+from types import SimpleNamespace
+
+import torch
+import triton
+import triton.experimental.gluon  # keys need it, and it cannot load once the interpreter is off
+from triton.backends.compiler import GPUTarget
+
+from nanolook.decoding.decode import Runner
+from nanolook.kernels import jit
+from nanolook.kernels.ops import Ops
+from nanolook.model import Llama
+
+STREAMS = 32  # as in PyTorch's pool
+
+
+class Cuda(str):
+    """Says that it is a GPU, and keeps tensors where they are."""
+
+    type = "cuda"
+
+
+class Stream:
+    def __init__(self):
+        self.waited_for = []
+
+    def wait_stream(self, other):
+        self.waited_for.append(other)
+
+
+class FakeGPU:
+    def __init__(self, monkeypatch):
+        self.device = Cuda("cpu")
+        self.capability = 9, 0
+        self.free = 1 << 34
+        self.stream = self.default_stream = Stream()
+        self.current = None  # the device, where one was chosen
+        self.graph = None  # under capture
+        self.replaying = False
+        self.calls = []  # each run of the model's Python, but for replays
+        self.builds = set()
+        pool = itertools.cycle([Stream() for _ in range(STREAMS)])
+        process_wide = Stream()
+
+        def capture(graph, pool=None, stream=None):
+            return self.setting(graph=graph, stream=stream or process_wide)
+
+        stand_ins = {
+            "Stream": lambda *_: next(pool),
+            "current_stream": lambda *_: self.stream,
+            "stream": lambda stream: self.setting(stream=stream),
+            "device": lambda device: self.setting(current=device),
+            "CUDAGraph": lambda: SimpleNamespace(pool=lambda: None),
+            "graph": capture,
+            "get_device_capability": lambda *_: self.capability,
+            "get_device_name": lambda *_: "Tesla T4",
+            "mem_get_info": lambda *_: (self.free, self.free),
+            "memory_reserved": lambda *_: 0,
+            "memory_allocated": lambda *_: 0,
+        }
+        for name, stand_in in stand_ins.items():
+            monkeypatch.setattr(torch.cuda, name, stand_in)
+        monkeypatch.setattr(Llama, "device", self.device)
+        self.watch_steps(monkeypatch)
+        self.watch_triton(monkeypatch)
+
+    @contextlib.contextmanager
+    def setting(self, **values):
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    @property
+    def captures(self):
+        return [call for call in self.calls if call.captured]
+
+    def watch_steps(self, monkeypatch):
+        original = Runner.call
+
+        def call(runner, packed, plan, *more):
+            where = {"stream": self.stream, "device": self.current, "captured": bool(self.graph)}
+            self.calls.append(SimpleNamespace(batch=len(packed), plan=plan, **where))
+            logits = original(runner, packed, plan, *more)
+            cache = runner.cache
+
+            def replay():
+                assert runner.cache is cache, "a graph has outlived its cache"
+                with self.setting(replaying=True):
+                    logits.copy_(original(runner, packed, plan, *more))
+
+            if self.graph:
+                self.graph.replay = replay
+            return logits
+
+        monkeypatch.setattr(Runner, "call", call)
+
+    def watch_triton(self, monkeypatch):
+        def would_build(key, fn, **_):
+            self.builds.add((fn.module, fn.name, key))
+            return True  # which tells Triton not to
+
+        driver = SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", would_build)
+        monkeypatch.setenv("TRITON_INTERPRET", "0")
+        monkeypatch.setattr(jit, "overlaps", lambda _: self.capability >= (9, 0), raising=False)
+        make, made = jit.Kernel.jitted.func, {}
+        fresh = property(lambda kernel: made.get(kernel) or made.setdefault(kernel, make(kernel)))
+        monkeypatch.setattr(jit.Kernel, "jitted", fresh)
+
+    def let_twins_answer(self, ops):
+        def both(kernel, twin):
+            def call(*args):
+                if not self.replaying:
+                    kernel(*args)
+                return twin(*args)
+
+            return call
+
+        for name, twin in vars(Ops()).items():
+            if callable(twin) and name not in ("record", "grow", "absorb"):
+                setattr(ops, name, both(getattr(ops, name), twin))
