@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     import triton.language as tl
 
 Head = Callable[[Tensor], Tensor]  # hidden states [B, T, C] to logits [B, T, V]
-# From logits [rows, V] and their targets to the summed loss. The logits become its gradient.
-_Score = Callable[[Tensor, Tensor], Tensor]
+# From logits [rows, V] and their targets to the summed loss and its gradient. The logits stay as
+# they are: the head's backward pass, or a hook, may still need them.
+_Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
+_KERNEL_CHUNKS = 4  # the kernel takes so many as one, since it makes no float32 copies
 MAX_BLOCK = 8192  # logits that the kernel takes at once
 IGNORE = -100  # a target that is not scored, as in F.cross_entropy
 
@@ -62,14 +64,15 @@ def chunk_losses(logits: Tensor, targets: Tensor) -> Tensor:
     return (total.log() - chosen)[:, 0]
 
 
-@Kernel
+@Kernel.varying("targets_ptr")
 def loss_kernel(  # type: ignore[no-untyped-def]
-    logits_ptr, targets_ptr, losses_ptr, V: tl.constexpr, BLOCK: tl.constexpr
+    logits_ptr, targets_ptr, losses_ptr, dlogits_ptr, V: tl.constexpr, BLOCK: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64)
     logits = logits_ptr + row * V
-    target = tl.maximum(tl.load(targets_ptr + row), 0)
-    chosen = tl.load(logits + target).to(tl.float32)
+    target = tl.load(targets_ptr + row)
+    scored = tl.where(target < 0, 0.0, 1.0)
+    chosen = tl.load(logits + tl.maximum(target, 0)).to(tl.float32)
     peak = chosen
     total = tl.zeros([], tl.float32)
     for start in range(0, V, BLOCK):
@@ -79,22 +82,24 @@ def loss_kernel(  # type: ignore[no-untyped-def]
         total = total * tl.exp(peak - new_peak) + tl.sum(tl.exp(x - new_peak))
         peak = new_peak
     log_total = peak + tl.log(total)
-    tl.store(losses_ptr + row, log_total - chosen)
+    tl.store(losses_ptr + row, (log_total - chosen) * scored)
     tl.debug_barrier()  # every thread has read the logits before any overwrites them
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         x = tl.load(logits + columns, columns < V, float("-inf")).to(tl.float32)
         gradient = tl.exp(x - log_total) - tl.where(columns == target, 1.0, 0.0)
-        tl.store(logits + columns, gradient, columns < V)
+        tl.store(dlogits_ptr + row * V + columns, gradient * scored, columns < V)
 
 
-def chunk_losses_triton(logits: Tensor, targets: Tensor) -> Tensor:
+def chunk_losses_triton(logits: Tensor, targets: Tensor, dlogits: Tensor | None = None) -> Tensor:
+    """The gradient goes to `dlogits`, if given. A row that is not scored gives zeros."""
     rows, vocabulary = logits.shape
     losses = logits.new_empty(rows, dtype=torch.float32)
     block = min(power_of_two(vocabulary), MAX_BLOCK)
     loss_kernel[(rows,)](
-        logits, targets.contiguous(), losses, V=vocabulary, BLOCK=block, num_warps=warps_for(block)
-    )
+        logits, targets.contiguous(), losses, logits if dlogits is None else dlogits,
+        V=vocabulary, BLOCK=block, num_warps=warps_for(block),
+    )  # fmt: skip
     return losses
 
 
@@ -125,11 +130,12 @@ def _leaves(output: Tensor) -> list[Tensor]:
 
 
 def _sum_in_chunks(
-    head: Head, hidden: Tensor, wanted: Tensor, vocab_size: int, score: _Score
+    head: Head, hidden: Tensor, wanted: Tensor, vocab_size: int, score: _Score, chunks: int = 1
 ) -> Tensor | None:
     """The summed loss. None if a weight of the head has a backward hook, which would run twice."""
     device = hidden.device.type
-    size = max(1, CHUNK_LOGITS[device] // (hidden.shape[:-2].numel() * vocab_size))
+    size = max(1, chunks * CHUNK_LOGITS[device] // (hidden.shape[:-2].numel() * vocab_size))
+    several = size < hidden.shape[-2]
     total = hidden.new_zeros((), dtype=torch.float32)
     dhidden = []
     dweights: dict[Tensor, Tensor] = {}
@@ -137,9 +143,8 @@ def _sum_in_chunks(
         # Contiguous, or a product with a frozen weight would copy that weight.
         x = x.detach().contiguous().requires_grad_(torch.is_grad_enabled())
         logits = head(x)
-        # A copy: the head's backward pass, or a hook, may still need the logits themselves.
-        dlogits = logits.detach().reshape(-1, vocab_size).clone()
-        total += score(dlogits, target)
+        loss, dlogits = score(logits.detach().reshape(-1, vocab_size).contiguous(), target)
+        total += loss
         if logits.requires_grad:
             weights = [leaf for leaf in _leaves(logits) if leaf is not x]
             if any(weight._backward_hooks for weight in weights):
@@ -151,9 +156,12 @@ def _sum_in_chunks(
                 )
             dhidden.append(dx)
             for weight in weights:
-                if weight not in dweights:
-                    dweights[weight] = torch.zeros_like(weight, dtype=torch.float32)
-                dweights[weight] += parts.pop(0)
+                if weight in dweights:
+                    dweights[weight] += parts.pop(0)
+                elif several:
+                    dweights[weight] = parts.pop(0).to(torch.float32, copy=True)
+                else:
+                    dweights[weight] = parts.pop(0)
         del logits, dlogits  # before the next chunk is made
     if dhidden:
         gradients = [torch.cat(dhidden, -2), *dweights.values()]
@@ -164,13 +172,17 @@ def _sum_in_chunks(
 def head_loss_chunked(
     head: Head, hidden: Tensor, targets: Tensor, vocab_size: int, triton: bool = False
 ) -> Tensor:
-    def score(logits: Tensor, wanted: Tensor) -> Tensor:
-        losses = (chunk_losses_triton if triton else chunk_losses)(logits, wanted.flatten())
+    def score(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        if triton:
+            dlogits = torch.empty_like(logits)
+            return chunk_losses_triton(logits, wanted.flatten(), dlogits).sum(), dlogits
+        dlogits = logits.clone()
+        losses = chunk_losses(dlogits, wanted.flatten())
         scored = wanted.flatten() != IGNORE
-        logits.mul_(scored[:, None])
-        return (losses * scored).sum()
+        return (losses * scored).sum(), dlogits.mul_(scored[:, None])
 
-    total = _sum_in_chunks(head, hidden, targets[..., None], vocab_size, score)
+    chunks = _KERNEL_CHUNKS if triton else 1
+    total = _sum_in_chunks(head, hidden, targets[..., None], vocab_size, score, chunks)
     if total is None:
         return head_loss(head, hidden, targets, vocab_size)
     return total / (targets != IGNORE).sum()
@@ -178,14 +190,13 @@ def head_loss_chunked(
 
 def head_kl_chunked(head: Head, hidden: Tensor, teacher: SoftTargets, vocab_size: int) -> Tensor:
     @torch.no_grad()
-    def score(logits: Tensor, their_hidden: Tensor) -> Tensor:
+    def score(logits: Tensor, their_hidden: Tensor) -> tuple[Tensor, Tensor]:
         theirs = teacher.head(their_hidden.contiguous()).reshape(-1, vocab_size)
         theirs = theirs.log_softmax(1, dtype=torch.float32)
         ours = logits.log_softmax(1, dtype=torch.float32)
         shares = theirs.exp()
         total = theirs.sub_(ours).masked_fill_(shares == 0, 0).mul_(shares).sum()  # 0 log 0 is 0
-        logits.copy_(ours.exp_().sub_(shares))
-        return total
+        return total, ours.exp_().sub_(shares).to(logits.dtype)
 
     total = _sum_in_chunks(head, hidden, teacher.hidden, vocab_size, score)
     if total is None:

@@ -240,9 +240,7 @@ def test_a_prompts_logits_are_those_on_a_cpu(monkeypatch, layout, sequential):
     "gcc, why",
     [(None, "C compiler"), ("echo 'x.c:1: fatal error: Python.h: No such file' >&2", "Python.h")],
 )
-def test_auto_falls_back_where_triton_cannot_build(
-    gpu, monkeypatch, tmp_path, capfd, gcc, why
-):
+def test_auto_falls_back_where_triton_cannot_build(gpu, monkeypatch, tmp_path, capfd, gcc, why):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

@@ -115,7 +115,7 @@ def test_rope_and_the_cache_write(dtype, rotate, write):
 
 @pytest.mark.parametrize("vocabulary", [37, 9001])
 def test_cross_entropy(dtype, vocabulary, monkeypatch):
-    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, DEVICE, 4 * vocabulary)  # chunks of 4 rows
+    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, DEVICE, 2 * vocabulary)  # 2 rows; Triton's, 8
     targets = torch.randint(vocabulary, (2, 5), device=DEVICE)
     targets[0, 1], targets[1, 0] = cross_entropy.IGNORE, vocabulary - 1
     inputs = [strided(dtype, 2, 5, 13), strided(dtype, vocabulary, 13) / 4]

@@ -21,11 +21,13 @@ from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import MIB, Call, bandwidth, on_this_gpu, take_turns
 from nanolook.cli.summary import count_parameters
 from nanolook.config import ModelConfig
-from nanolook.decoding.decode import Runner
+from nanolook.decoding.decode import Decoder, Runner
+from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.draft import Tree
 from nanolook.errors import first_line, notice, require
 from nanolook.hardware import pick_device, pick_dtype
+from nanolook.kvcache import bytes_per_slot
 from nanolook.model import Llama
 
 Part = Callable[[Namespace, torch.device], Iterator[Row]]
@@ -34,6 +36,7 @@ SMALL = ModelConfig(
     num_attention_heads=2, num_key_value_heads=1,
 )  # fmt: skip
 CACHE_SHARE = 0.8  # of a GPU's free memory
+_PEER_ROUNDS = 3  # of whole texts, which take transformers a second each
 
 
 def tests(args: Namespace, device: torch.device) -> Iterator[Row]:
@@ -63,13 +66,21 @@ def step_call(runner: Runner, batch: int, prefix: int, rows: int) -> Call:
     return lambda: runner.step([tree] * batch)[0].argmax(-1).tolist()
 
 
+def _bytes_read(config: ModelConfig, dtype: torch.dtype, prefix: int) -> int:
+    """By a step: the cache, and every weight but an embedding table that is not the head too."""
+    table = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+    cache = prefix * config.num_hidden_layers * bytes_per_slot(config, dtype)
+    return (count_parameters(config) - table) * dtype.itemsize + cache
+
+
 @torch.inference_mode()
 def steps(name: str, args: Namespace, device: torch.device) -> Iterator[Row]:
-    config = shape_of(name, args)
+    config = replace(shape_of(name, args), max_position_embeddings=8192, eos_token_id=())
     dtype = pick_dtype(args.dtype, device)
     prefix, sizes = (8, (1, 3)) if args.small else (512, (1, 2, 4, 8, 16, 30, 64, 128))
-    limit = count_parameters(config) * dtype.itemsize / bandwidth(device)
-    runner = Runner(tuned(config, args, device), max_rows=128)
+    limit = _bytes_read(config, dtype, prefix) / bandwidth(device)
+    model = tuned(config, args, device)
+    runner = Runner(model, max_rows=128)
     peer = peers.random_llama(config, dtype, device)
     ids = torch.zeros(1, prefix, dtype=torch.long, device=device)
     cache = peer(ids).past_key_values
@@ -86,6 +97,27 @@ def steps(name: str, args: Namespace, device: torch.device) -> Iterator[Row]:
         seconds = {who: median(s) for who, s in take_turns(calls, args.repeats, device).items()}
         row = {"rows": rows} | {f"{who} ms": 1000 * each for who, each in seconds.items()}
         yield row | {"% of bandwidth": 100 * limit / seconds["nanolook"]}
+
+    decoder = Decoder(model)
+    for length in (prefix, 8 * prefix):
+        prompt = layouts.random_ids(config, length).tolist()
+        settings = Sampling(prefix // 8 + 1 if length == prefix else 1, eos=())
+        _, *rounds = (
+            (decoder.generate([prompt], settings)[0], peers.generate(peer, prompt, settings, None))
+            for _ in range(1 + min(args.repeats, _PEER_ROUNDS))
+        )
+        each = dict(zip(("nanolook ms", "transformers ms"), zip(*rounds, strict=True), strict=True))
+        if length == prefix:
+            row = {
+                who: 1000 * median(c.decode_s / c.steps for c in own) for who, own in each.items()
+            }
+            yield (
+                {"rows": "plain decoding"}
+                | row
+                | {"% of bandwidth": 1e5 * limit / row["nanolook ms"]}
+            )
+        row = {who: 1000 * median(c.prefill_s for c in own) for who, own in each.items()}
+        yield {"rows": f"a prompt of {length}"} | row
 
 
 def train(args: Namespace, device: torch.device) -> Iterator[Row]:
