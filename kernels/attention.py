@@ -22,6 +22,7 @@ PROGRAMS = 264  # enough to fill a large GPU twice; the keys are split until the
 MAX_SPLITS = 32
 MIN_TILE = 16  # tl.dot takes no less
 TILE_BYTES = 128  # of one feature over a tile's keys; more would overflow shared memory
+_WIDE_HEAD = 128  # features; past this, a tile has fewer keys
 MAX_FOLDED = 128  # queries; past this, a mask for each head of the group costs more than it saves
 NO_LIMIT = 1 << 30
 
@@ -210,7 +211,7 @@ def merge_kernel(  # type: ignore[no-untyped-def]
 
 
 def _tile(rows: int, block_d: int, itemsize: int) -> tuple[int, int, int, int, int]:
-    block_n = TILE_BYTES // itemsize
+    block_n = max(TILE_BYTES // itemsize // cdiv(block_d, _WIDE_HEAD), MIN_TILE)
     return MIN_TILE if rows <= MIN_TILE else block_n, block_n, 4, 2, PROGRAMS
 
 

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 
+from nanolook.hardware import is_ampere
+
 
 def sdpa(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False,
@@ -20,15 +22,15 @@ def sdpa(
     if q.is_cpu:
         return attend(q, k, v, mask)
     group = q.shape[1] // k.shape[1]
-    if group > 1 and not cuda.can_use_flash_attention(
-        cuda.SDPAParams(q, k, v, mask, 0.0, causal, True)
-    ):
+    if group > 1 and not (mask is None and q.dtype.itemsize == 2 and is_ampere(q.device)):
         # Only flash takes grouped heads. PyTorch's last resort holds every score in memory.
         k = k.repeat_interleave(group, 1)
         v = v.repeat_interleave(group, 1)
     # cuDNN is the fastest, but plans anew for each shape. Only training keeps to one.
     trains = q.requires_grad and q.shape[2] > 1
-    if trains or torch.compiler.is_compiling() or not cuda.cudnn_sdp_enabled():
+    if trains or torch.compiler.is_compiling():
+        return attend(q, k, v, mask)
+    if not (cuda.cudnn_sdp_enabled() and cuda.math_sdp_enabled()):  # the user has chosen
         return attend(q, k, v, mask)
     cuda.enable_cudnn_sdp(False)
     try:

@@ -39,6 +39,7 @@ class Graphs:
         """All go together: destroying one frees the cuBLAS workspace of its stream."""
         self.captured.clear()
         self.pool = None
+        self.capturable = True
 
     def follow(self, model: nn.Module) -> None:
         """Before a run: drops the graphs if anything about the model has changed."""
@@ -47,6 +48,7 @@ class Graphs:
         if not state.same_as(self.model_state):
             self.clear()
         self.model_state = state
+        self._own_stream(next(model.parameters()).device)  # before a draft model takes them all
 
     def run(
         self, call: Callable[[Tensor, Any], Tensor], packed: Tensor, plan: Any, device: torch.device
@@ -64,18 +66,18 @@ class Graphs:
             self.capture_s += time.perf_counter() - started
             if refusal:
                 notice_once(f"note: steps run without CUDA graphs ({refusal})")
-                self.capturable = False
                 self.clear()
+                self.capturable = False
                 return call(packed, plan)
         graph, inputs, logits = self.captured[key]
         inputs.copy_(packed, non_blocking=True)
         graph.replay()
         return logits
 
-    def _own_stream(self) -> torch.cuda.Stream | None:
+    def _own_stream(self, device: torch.device) -> torch.cuda.Stream | None:
         """One that no other set of graphs has, whose end would free the workspace under these."""
         if self._stream is None:
-            streams = (torch.cuda.Stream() for _ in range(_STREAMS))
+            streams = (torch.cuda.Stream(device) for _ in range(_STREAMS))
             self._stream = next((each for each in streams if each not in _owners), None)
         if self._stream is not None:
             _owners[self._stream] = self
@@ -85,7 +87,7 @@ class Graphs:
         self, key: Any, call: Callable[[Tensor, Any], Tensor], inputs: Tensor, plan: Any
     ) -> str | None:
         """Returns the reason, if it cannot."""
-        stream = self._own_stream()
+        stream = self._own_stream(inputs.device)
         if stream is None:
             return f"{_STREAMS} other decoders hold every stream"
         stream.wait_stream(torch.cuda.current_stream())

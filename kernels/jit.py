@@ -46,11 +46,12 @@ class Kernel:
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self._launch, grid)
 
-    def _launch(self, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> Any:
+    def _launch(self, grid: tuple[int, ...], /, *args: Any, **options: Any) -> Any:
+        first = next(each for each in (*args, *options.values()) if isinstance(each, Tensor))
         if self._may_overlap and overlaps(first.device):
             options |= {"OVERLAP": True, "launch_pdl": True}
         with torch.cuda.device_of(first):  # Triton launches on the current device
-            return self.jitted[grid](first, *args, **options)
+            return self.jitted[grid](*args, **options)
 
 
 @cache

@@ -24,6 +24,7 @@ from nanolook.kernels import (
     build,
     copies,
     cross_entropy,
+    few_rows,
     linear,
     rmsnorm,
     rope,
@@ -37,7 +38,7 @@ from nanolook.kernels.jit import failure_of
 from nanolook.kernels.launch import suits
 from nanolook.kernels.mask import Mask, TextMask, TreeMask
 
-TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy"})
+TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy", "linear"})
 # For decoding. pack: packed weights, and their products. c: the model's other C kernels.
 # tables: the drafter's, which run on the host beside a GPU too. cache16: K/V in the weights' dtype.
 C_KERNELS = frozenset({"pack", "c", "replay", "tables", "cache16"})
@@ -163,6 +164,7 @@ class Ops:
     def _choose(self, fast: frozenset[str]) -> None:
         self.fast = fast
         self.linear: Callable[..., Tensor] = F.linear
+        self.add: Callable[..., Tensor] = torch.add
         self.rms_norm: Callable[..., tuple[Tensor, Tensor]] = rmsnorm.rms_norm
         self.swiglu: Callable[..., Tensor] = swiglu.swiglu
         self.rotation = rope.rotation
@@ -182,6 +184,9 @@ class Ops:
             self.linear = linear.linear_onednn
         if "pack" in fast:
             self.linear = linear.linear_c
+        if "linear" in fast and "pack" not in fast:
+            self.linear = few_rows.linear_triton
+            self.add = copies.add_triton
         if fast & {"rmsnorm", "c"} and _unedited("rms_norm", self.rms_norm):
             self.rms_norm = rmsnorm.rms_norm_triton if "rmsnorm" in fast else rmsnorm.rms_norm_c
         if fast & {"swiglu", "c"} and _unedited("swiglu", self.swiglu):
@@ -210,6 +215,15 @@ class Ops:
             self.head_loss = partial(cross_entropy.head_loss_chunked, triton=triton)
         if fast & {"cross_entropy", "chunked_loss"} and _unedited("head_kl", self.head_kl):
             self.head_kl = cross_entropy.head_kl_chunked
+
+    @property
+    def attends_in_triton(self) -> bool:
+        """That kernel reads only the slots in use. Other code needs a mask of rows x all slots."""
+        return (
+            "attention" in self.fast
+            and self.causal
+            and self.attention is self._chosen.get("attention")
+        )
 
     def send_likeliest(self, logits: Tensor, k: int) -> tuple[ndarray, ndarray]:
         """`likeliest`, on the host. From a GPU, they have arrived once it is next waited for."""

@@ -7,58 +7,63 @@ import json
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import triton
+from torch import nn
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, store, swiglu
-from nanolook.kernels.jit import Kernel
+from nanolook.kernels import (
+    attention,
+    copies,
+    cross_entropy,
+    few_rows,
+    jit,
+    rmsnorm,
+    rope,
+    store,
+    swiglu,
+)
 
-POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int64": "*i64"}
+ARCH = int(sys.argv[1])
+driver = SimpleNamespace(
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    get_current_target=lambda: GPUTarget("cuda", ARCH, 32),
+)
+triton.runtime.driver.set_active(driver)
+torch.set_grad_enabled(False)
+jit.overlaps = lambda device: ARCH >= 90
 
 
-def build(dtype, kernel, *args, **constants):
-    options = {key: constants.pop(key) for key in ("num_warps", "num_stages") if key in constants}
-    signature, aligned = {}, {}
-    for i, (name, value) in enumerate(zip(kernel.jitted.arg_names, args, strict=False)):
-        if torch.is_tensor(value):
-            signature[name] = POINTERS[str(value.dtype).removeprefix("torch.")]
-        elif isinstance(value, float):
-            signature[name] = "fp32"
-        elif value == 1:  # a launch makes a constant of it
-            constants[name] = 1
-        else:
-            signature[name] = "i32"
-        if torch.is_tensor(value) or (isinstance(value, int) and value % 16 == 0):
-            aligned[i,] = [["tt.divisibility", 16]]  # which lets loads pipeline, in shared memory
-    signature |= dict.fromkeys(constants, "constexpr")
-    signature = {name: signature[name] for name in kernel.jitted.arg_names}
-    source = ASTSource(kernel.jitted, signature, constants, aligned)
-    built = triton.compile(source, GPUTarget("cuda", int(sys.argv[1]), 32), options)
-    name = f"{kernel.function.__module__}.{kernel.function.__name__}"
-    found = {"kernel": name, "shared": built.metadata.shared, "size": len(built.kernel)}
-    print(json.dumps(found | {"dtype": dtype}))
+def build(dtype, kernel, *args, **options):
+    built = kernel.run(*args, grid=(1,), warmup=True, **options)
+    found = {"kernel": f"{kernel.module}.{kernel.__name__}", "dtype": dtype}
+    print(json.dumps(found | {"shared": built.metadata.shared, "size": len(built.kernel)}))
 
 
 def build_all(dtype):
-    Kernel.__getitem__ = lambda kernel, grid: partial(build, dtype, kernel)
+    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(build, dtype, kernel)
     new = partial(torch.zeros, dtype=getattr(torch, dtype))
     x, weight, heads = new(2, 4096), new(4096), new(1, 2, 32, 128)
     cos_sin = torch.zeros(1, 2, 2, 128)
     for delta in (None, x):
         rmsnorm.forward(x, weight, 1e-5, delta)
         rmsnorm.backward(x, weight, torch.zeros(2), x, delta)
+    copies.add_triton(x, x)
     swiglu.forward(x, x)
     swiglu.backward(x, x, x)
     rope.rope_triton(heads, cos_sin)
     store.store_triton(heads, heads, *new(2, 1, 32, 4, 128), torch.zeros(1, 2).long())
     cross_entropy.chunk_losses_triton(new(2, 32000), torch.zeros(2).long())
-    # The largest tile with every rule on, and the smallest with none.
+    for rows in (x[:1], x):
+        few_rows.linear_triton(rows, nn.Parameter(x), nn.Parameter(new(2)))
+    # The largest tiles with every rule on, and the smallest with none.
     for rows, size, slots, rule in (
         (256, 128, 2048, (True, 999, 4, 4)),
+        (256, 256, 2048, (True, 999, 4, 4)),
         (1, 32, 64, (False, attention.NO_LIMIT, 0, 0)),
     ):
         q, cache = new(1, rows, 8, size), new(1, 2, slots, size)

@@ -132,4 +132,4 @@ class FakeGPU:
 
         for name, twin in vars(Ops()).items():
             if callable(twin) and name not in ("record", "grow", "absorb"):
-                setattr(ops, name, both(getattr(ops, name), twin))
+                ops._chosen[name] = vars(ops)[name] = both(getattr(ops, name), twin)

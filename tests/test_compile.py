@@ -1,10 +1,20 @@
 import pytest
 from helpers import json_lines, run
 
-from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, store, swiglu
+from nanolook.kernels import (
+    attention,
+    copies,
+    cross_entropy,
+    few_rows,
+    rmsnorm,
+    rope,
+    store,
+    swiglu,
+)
 from nanolook.kernels.jit import Kernel
 
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # for one block, on an A100 and an H100
+# For one block: an A100, an RTX 3090 or 4090, and an H100.
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 DTYPES = "bfloat16", "float16", "float32"
 
 
@@ -16,8 +26,8 @@ def test_every_kernel_builds_and_fits(arch):
     assert {(each["dtype"], each["kernel"]) for each in built} == {
         (dtype, f"{module.__name__}.{name}")
         for dtype in DTYPES
-        for module in (attention, cross_entropy, rmsnorm, rope, store, swiglu)
+        for module in (attention, copies, cross_entropy, few_rows, rmsnorm, rope, store, swiglu)
         for name, value in vars(module).items()
-        if isinstance(value, Kernel)
+        if isinstance(value, Kernel) and (module is not few_rows or dtype != "float32")
     }
     assert all(each["size"] and each["shared"] <= SHARED_MEMORY[arch] for each in built)

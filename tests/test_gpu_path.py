@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from helpers import LAYOUTS, tiny_model
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanolook.benchmarks import gpu as gpu_check
 from nanolook.benchmarks import peers, race, timing
@@ -24,8 +25,11 @@ from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter, Tree
+from nanolook.drafters.draft_model import DraftModel
 from nanolook.errors import UserError, notice_once
 from nanolook.hardware import pick_dtype
+from nanolook.kernels import causal
+from nanolook.kernels.attention import tree_attention
 from nanolook.kernels.ops import TRITON_KERNELS, fast_paths
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
@@ -73,15 +77,40 @@ def test_a_chat_builds_and_captures_next_to_nothing(gpu, drafter, keep_cache, fi
 
 
 def test_a_cache_takes_headroom_only_from_spare_memory(gpu):
-    def length(free, **settings):
+    def length(free, keep=True, **settings):
         gpu.free = free
         runner = Runner(on(gpu, **settings))
-        runner.reserve(1, 100, 50)
+        runner.reserve(1, 100, 50, keep)
         return runner.cache.length
 
     assert length(1 << 34) == 4096
     assert length(1 << 34, max_position_embeddings=512) == 512
-    assert length(1 << 17) == 128
+    assert length(1 << 17) == length(1 << 34, keep=False) == 128
+
+
+def test_a_batchs_draft_caches_share_their_headroom_and_leave_the_model_its_graphs(gpu):
+    gpu.free = 1 << 24
+    model = on(gpu, num_hidden_layers=1)
+    decoder = Decoder(model, drafter=DraftModel(model, 3), batch_size=STREAMS + 1)
+    ids_of(decoder, [text(5, seed) for seed in range(STREAMS + 1)])
+    assert decoder.runner.graphs.captured
+    assert sum(each.runner.cache.nbytes for each in decoder.drafter.followers) < gpu.free / 4
+
+
+def test_a_users_attention_gets_no_sizes_that_only_tritons_can_bear(gpu):
+    model = on(gpu, num_hidden_layers=1)
+    model.ops.attention = lambda *args: tree_attention(*args)
+    decoder = Decoder(model, keep_cache=True)
+    assert prompt_calls(gpu, decoder, [text(1100)]) == [(1, 1024), (1, 76)]
+    assert decoder.runner.cache.length < 4096
+
+
+@torch.inference_mode()
+def test_a_chunk_never_exceeds_the_room_of_its_ring(gpu):
+    runner = Runner(on(gpu, kernels="torch"), streaming=Streaming(4, 600))
+    runner.reserve(1, 1500, 256)
+    runner.prefill(0, text(1500))
+    assert max(call.plan.rows for call in gpu.calls) == runner.cache.room
 
 
 def test_graphs_warm_up_and_capture_on_a_stream_of_their_own(gpu):
@@ -175,9 +204,9 @@ def attended(monkeypatch):
         calls.append(Namespace(cudnn=cudnn, grouped=q.shape[1] != k.shape[1]))
         return q + 0
 
-    def run(sequential=False, length=6, **settings):
+    def run(sequential=False, length=6, dtype=torch.float32, **settings):
         calls.clear()
-        model = tiny_model(**settings).to("meta")
+        model = tiny_model(**settings).to("meta", dtype)
         model(torch.zeros(1, length, dtype=torch.long, device="meta"), sequential)
         return calls
 
@@ -191,13 +220,20 @@ def test_only_training_on_whole_rows_may_use_cudnn(attended):
         assert {call.cudnn for call in attended(True, **LAYOUTS["lckv"])} == {False}
     assert {call.cudnn for call in attended(length=1)} == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert all(call.cudnn for call in attended(length=1))
 
 
 def test_heads_stay_grouped_only_for_flash(attended, monkeypatch):
+    monkeypatch.setattr(causal, "is_ampere", lambda device: True, raising=False)
     assert {call.grouped for call in attended()} == {False}  # float32
-    takes = "torch.backends.cuda.can_use_flash_attention"
-    monkeypatch.setattr(takes, lambda asked: asked.attn_mask is None)
-    assert [call.grouped for call in attended(**LAYOUTS["sliding"])][-4:] == [0, 0, 1, 1]
+    calls = attended(dtype=torch.bfloat16, **LAYOUTS["sliding"])
+    assert [call.grouped for call in calls][-4:] == [False, False, True, True]
+
+
+def test_those_choices_break_no_compiled_graph():
+    q, k = (torch.zeros(1, heads, 5, 8, device="meta") for heads in (4, 2))
+    assert torch.compile(causal.sdpa, backend="eager", fullgraph=True)(q, k, k).shape == q.shape
 
 
 def prompt_calls(gpu, decoder, prompts):

@@ -1,20 +1,35 @@
 """Each Triton kernel and its twin against float64: on a GPU, or else in Triton's interpreter."""
 
+import copy
+import gc
+import itertools
 import random
+import warnings
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LAYOUTS, tiny_model
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanolook.config import ModelConfig
-from nanolook.decoding.decode import Decoder
+from nanolook.decoding.decode import Decoder, Runner
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
-from nanolook.drafters.draft import Tree
-from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, store, swiglu
+from nanolook.drafters.adaptive import Adaptive
+from nanolook.drafters.draft import Drafter, Tree
+from nanolook.kernels import (
+    attention,
+    cross_entropy,
+    few_rows,
+    linear,
+    rmsnorm,
+    rope,
+    store,
+    swiglu,
+)
 from nanolook.kernels.mask import Ring, Rule, TreeMask
 from nanolook.kernels.ops import FAST_PATHS, TRITON_KERNELS
 from nanolook.kvcache import Streaming, pack
@@ -111,6 +126,16 @@ def test_rope_and_the_cache_write(dtype, rotate, write):
         wanted[0, b, :, slots[b]] = rotated(k.double(), slots + 9)[b].transpose(0, 1)
         wanted[1, b, :, slots[b]] = v[b].double().transpose(0, 1)
     assert_close(cache, wanted, dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 17, 32])
+@pytest.mark.parametrize("outputs, inputs, biased", [(7, 33, True), (70, 4500, False)])
+@torch.no_grad()
+def test_products_of_few_rows(dtype, rows, outputs, inputs, biased):
+    layer = nn.Linear(inputs, outputs, biased, DEVICE, dtype)
+    x = strided(dtype, 1, rows, inputs)
+    found = few_rows.linear_triton(x, layer.weight, layer.bias)
+    assert_close(found, layer.double()(x.double()), dtype)
 
 
 @pytest.mark.parametrize("vocabulary", [37, 9001])
@@ -227,6 +252,67 @@ def test_a_model_decodes_alike_through_kernels_and_graphs(layout, streaming):
     assert [done.ids for done in found] == [done.ids for done in wanted]
 
 
+@pytest.mark.skipif(not GPU, reason="overlapping kernels and real graphs need a GPU")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@torch.inference_mode()
+def test_replayed_graphs_give_the_logits_of_plain_pytorch(layout, dtype):
+    """At a real width, where a kernel that started too early would read old numbers."""
+    shape = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16}
+    shape |= {"vocab_size": 1000, "initializer_range": 0.02, "attention_bias": True}
+    model = tiny_model(**shape, **LAYOUTS[layout]).to(DEVICE, dtype)
+
+    def logits(model):
+        draw = random.Random(0)
+        runner = Runner(model, 32)
+        runner.reserve(1, 256, 100)
+        found = [runner.prefill(0, draw.choices(range(1000), k=100))]
+        for rows in [1, 1, 5, 30, 1, 30, 5, 1] * 3:
+            tree = Tree.of(draw.sample(range(1000), rows), [-1, *(i // 2 for i in range(rows - 1))])
+            found.append(runner.step([tree])[0][0, :rows].clone())
+            runner.cache.commit([[0, 2][:rows]])
+        return torch.cat(found), runner.graphs.captured
+
+    wanted, _ = logits(copy.deepcopy(model).double())
+    found, graphs = logits(tune(model))
+    assert_close(found, wanted, dtype)
+    assert len(graphs) == 3 and found.equal(logits(model)[0])
+
+
+@pytest.mark.skipif(not GPU, reason="only a GPU makes the host wait")
+@pytest.mark.parametrize("drafter", [Drafter, Lookahead, partial(Adaptive, 8)])
+@pytest.mark.parametrize("how", [{}, {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2}])
+def test_a_step_under_graphs_waits_once(drafter, how):
+    decoder = Decoder(tune(small("standard")), None, drafter(), 2)
+    waits = []
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        decoder.on_step = lambda _: waits.append((len(heard), len(decoder.runner.graphs.captured)))
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            decoder.generate([[1, 2, 3], [4]], Sampling(60, **how))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    replayed = [b[0] - a[0] for a, b in itertools.pairwise(waits) if a[1] == b[1]]
+    assert max(replayed) == 1
+
+
+@pytest.mark.skipif(not GPU, reason="a real capture must fail")
+def test_graphs_survive_a_failed_capture_and_the_end_of_other_graphs():
+    def text(decoder):
+        return decoder.generate([[1, 2, 3]], Sampling(8))[0].ids
+
+    kept = Decoder(tune(small("standard")), drafter=Lookahead())
+    wanted = text(kept)
+    assert text(Decoder(kept.model)) == wanted
+    waiting = tune(small("standard"))
+    waiting.ops.swiglu = lambda gate, up: F.silu(gate) * up + 0 * gate.sum().item()
+    assert text(Decoder(waiting)) == wanted
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert text(kept) == wanted
+    assert kept.generate([[1]], Sampling(4, temperature=1)) and torch.rand(1, device=DEVICE) < 1
+
+
 @pytest.mark.skipif(GPU or not linear.ONEDNN, reason="for a CPU with oneDNN")
 def test_products_through_onednn():
     inputs = [strided(torch.float32, *shape) for shape in [(3, 67, 131), (101, 131), (101,)]]
@@ -239,6 +325,7 @@ def test_each_kernel_can_be_chosen_alone(name):
     ops = tune(small("standard"), name).ops
     chosen = {key for key, f in ops._operations() if "triton" in str(f) or "CustomOp" in str(f)}
     names = {"rmsnorm": {"rms_norm"}, "rope": {"rope", "store"}, "cross_entropy": {"head_loss"}}
+    names |= {"linear": {"linear", "add"}}
     assert chosen == names.get(name, {name})
 
 

@@ -53,6 +53,7 @@ class Runner:
         self.cache = KVCache.empty(model.config)
         self.graphs = Graphs()
         self.replays = Replays(model)
+        self.spare_share = _SPARE_SHARE
         self.reservations = 0  # the cache belongs to whoever made the last one
         if streaming:
             sink, window = streaming.sink, streaming.window
@@ -83,19 +84,22 @@ class Runner:
         cache = self.cache
         small = batch > len(cache.lengths) or length > cache.length or room > cache.room
         if small or cache.dtype != cache_dtype(self.model):
-            self._replace_cache(batch, length, room, keep and small and room == cache.room)
-        if self.model.device.type == "cuda":
+            grows = keep or 0 < cache.length < length  # and so is likely to grow again
+            self._replace_cache(batch, length, room, keep and small and room == cache.room, grows)
+        if self.static and self.model.device.type == "cuda":
             self.graphs.follow(self.model)
         if "replay" in self.model.ops.fast:
             self.replays.follow()
 
-    def _replace_cache(self, batch: int, length: int, room: int, keep: bool) -> None:
+    def _replace_cache(self, batch: int, length: int, room: int, keep: bool, grows: bool) -> None:
         model = self.model
         self.graphs.clear()
         if not keep:  # free the old one first
             self.cache = KVCache.empty(model.config)
         old = self.cache
-        length = cdiv(self._with_headroom(batch, length), CACHE_GRAIN) * CACHE_GRAIN
+        if self.static and grows:
+            length = self._with_headroom(batch, length)
+        length = cdiv(length, CACHE_GRAIN) * CACHE_GRAIN
         self.cache = KVCache(
             model.config, batch, length, room, cache_dtype(model), model.device, self.streaming,
             spare=self.max_rows,
@@ -106,14 +110,11 @@ class Runner:
     def _with_headroom(self, batch: int, length: int) -> int:
         """Graphs end with their cache, so it grows in few leaps, where memory is to spare."""
         model = self.model
-        if not self.static:
-            return length
-        # Triton's attention reads only the slots in use, and PyTorch's reads them all.
-        wanted = max(4 * length, _FIRST_LENGTH) if "attention" in model.ops.fast else 2 * length
+        wanted = max(4 * length, _FIRST_LENGTH) if model.ops.attends_in_triton else 2 * length
         slot = (
             batch * len(model.config.layout.producers) * bytes_per_slot(model.config, model.dtype)
         )
-        affordable = int(_SPARE_SHARE * free_memory(model.device)) // slot
+        affordable = int(self.spare_share * free_memory(model.device)) // slot
         return max(length, min(wanted, affordable, wanted if self.streaming else self.context))
 
     def call(self, packed: Tensor, plan: StepPlan, recurs: bool = True) -> Tensor:
@@ -135,7 +136,7 @@ class Runner:
     ) -> Iterator[tuple[int, Tensor]]:
         """`feed` for sequences `first` and on, which hold equally many tokens so far."""
         lengths = self.cache.lengths
-        chunk = self.settings.chunk_for(self.model, self.streaming)
+        chunk = min(self.settings.chunk_for(self.model, self.streaming), self.cache.room)
         for chains, plan, recurs in self.settings.calls(
             self.model, first, texts, all_logits, chunk
         ):
@@ -446,7 +447,7 @@ def _draw_all(
     logits: Tensor, active: list[Generation], trees: list[Tree]
 ) -> list[Callable[[int], int]]:
     """After every candidate at once, so that a step waits for the device once."""
-    if active[0].sampler.takes_likeliest:  # no row's past matters, so one call serves the batch
+    if all(each.sampler.takes_likeliest for each in active):  # one call then serves the batch
         flat = logits.flatten(0, 1)
         best = active[0].sampler.choose(flat, [[]] * len(flat)).view(logits.shape[:2]).tolist()
         pairs = zip(trees, best, strict=True)

@@ -46,8 +46,7 @@ class Prefill:
         # A ring holds a chunk beside its window, and should at most double.
         windows = [role.window for role in layout.roles if role.window]
         windows += [streaming.window] if streaming else []
-        # PyTorch's attention needs a mask of rows x keys.
-        most = _GPU_ROWS if "attention" in model.ops.fast else CALL_ROWS
+        most = _GPU_ROWS if model.ops.attends_in_triton else CALL_ROWS
         return max(self.chunk, min([most, *windows]))
 
     def schedule(self, model: Llama, rows: int) -> tuple[int, int]:
@@ -69,7 +68,7 @@ class Prefill:
 
     def calls(
         self, model: Llama, first: int, texts: Sequence[Sequence[int]], all_logits: bool,
-        chunk: int | None = None,
+        chunk: int = 0,
     ) -> Iterator[tuple[list[Tree], StepPlan, bool]]:  # fmt: skip
         """For each call: a chain for each of its sequences, its plan, and if that will recur."""
         config = model.config
@@ -78,7 +77,7 @@ class Prefill:
         limit, padding = (CALL_ROWS, PADDING_ROWS) if on_cpu else (_GPU_ROWS, _GPU_PADDING_ROWS)
         if all_logits:  # they take much memory
             limit = max(self.chunk, 0 if on_cpu else min(limit, _GPU_LOGITS // config.vocab_size))
-        size = 1 if one_by_one else min(chunk or self.chunk, max(limit, self.chunk))
+        size = 1 if one_by_one else max(min(chunk, limit), self.chunk)
         if self.tolerance:  # it stops each sequence at its own pass
             limit = 1
         for start in range(0, max(map(len, texts)), size):

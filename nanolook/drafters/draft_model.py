@@ -129,6 +129,7 @@ class DraftModel(Adaptive):
         if not idle:
             with naming("the draft model"):
                 runner = Runner(self.model, max(self.max_rows, SIZES[-1]), streaming)
+            runner.spare_share /= decoder.batch_size  # each sequence has a cache of its own
             if self.followers:
                 runner.replays = self.followers[0].runner.replays
             idle = [_Follower(runner)]
