@@ -8,6 +8,7 @@ import random
 import subprocess
 from argparse import Namespace
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from helpers import LAYOUTS, tiny_model
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from nanolook.benchmarks import gpu as gpu_check
 from nanolook.benchmarks import peers, race, timing
@@ -192,6 +194,31 @@ def test_captures_are_left_out_of_pacing_and_of_the_benchmark(gpu, monkeypatch):
     (done,) = race.in_lockstep({"": decoder}, [text(5)], Sampling(6))[""]
     assert decoder.decode_s >= 100 and done.decode_s == 0
     assert decoder.drafter.pacer.setup_s == 100
+
+
+@pytest.mark.parametrize("drafter", [Drafter, Lookahead, partial(Adaptive, 8)])
+@pytest.mark.parametrize("how", [{}, {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2}])
+def test_a_step_of_a_batch_reads_the_device_once(gpu, drafter, how):
+    reads = [0]
+
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            waits = "tolist item cpu nonzero __bool__ __int__ __float__ __index__".split()
+            reads[-1] += func.__name__ in waits
+            return func(*args, **kwargs or {})
+
+    decoder = Decoder(on(gpu, num_hidden_layers=1), None, drafter(), batch_size=3)
+    step = decoder.step
+
+    def counted(active):
+        with Counting():
+            tokens = step(active)
+        reads.append(0)
+        return tokens
+
+    decoder.step = counted
+    decoder.generate([text(4, seed) for seed in range(3)], Sampling(10, **how))
+    assert set(reads[:-1]) == {1}
 
 
 @pytest.fixture
