@@ -93,17 +93,17 @@ def tree_attention_c(
 @Kernel.varying(
     "lengths_ptr positions_ptr enter_ptr leave_ptr query_positions_ptr query_enter_ptr "
     "lengths_batch positions_batch enter_batch leave_batch query_positions_batch "
-    "query_enter_batch queries staged_rows reach sink pinned ring_size splits"
+    "query_enter_batch queries staged_rows reach sink pinned ring_size SPLITS"
 )
 def attention_kernel(  # type: ignore[no-untyped-def]
-    q_ptr, q_sink_ptr, keys_ptr, values_ptr, out_ptr, parts_ptr, log_total_ptr,
+    q_ptr, q_sink_ptr, keys_ptr, values_ptr, out_ptr, log_total_ptr,
     lengths_ptr, positions_ptr, enter_ptr, leave_ptr, query_positions_ptr, query_enter_ptr,
     lengths_batch, positions_batch, enter_batch, leave_batch, query_positions_batch,
     query_enter_batch, kv_batch, kv_head, kv_slot,
-    queries, staged_rows, reach, sink, pinned, ring_size, scale, splits,
+    queries, staged_rows, reach, sink, pinned, ring_size, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, NODIAG: tl.constexpr,
-    SINKS: tl.constexpr, WRAPS: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    SINKS: tl.constexpr, WRAPS: tl.constexpr, SPLITS,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, parts_ptr=None,
     OVERLAP: tl.constexpr = False,
 ):  # fmt: skip
     if OVERLAP:
@@ -140,7 +140,7 @@ def attention_kernel(  # type: ignore[no-untyped-def]
     oldest = tl.maximum(length - reach, 0)
     sinks = tl.minimum(sink, oldest)
     count = sinks + length + staged_rows - oldest
-    share = tl.cdiv(count, splits * BLOCK_N) * BLOCK_N
+    share = tl.cdiv(count, SPLITS * BLOCK_N) * BLOCK_N
     stop = tl.minimum(count, (split + 1) * share)
 
     peak = tl.full([BLOCK_M], -1e30, tl.float32)  # finite, so that an empty row makes no NaN
@@ -184,25 +184,26 @@ def attention_kernel(  # type: ignore[no-untyped-def]
 
     total = tl.maximum(total, 1e-30)
     out /= total[:, None]
-    if splits == 1:
+    if SPLITS == 1:
         tl.store(out_ptr + row[:, None] * D + d, out, in_tile)
     else:
-        part = row * splits + split
-        tl.store(parts_ptr + part[:, None] * D + d, out, in_tile)
+        part = row * SPLITS + split
+        parts = out_ptr if parts_ptr is None else parts_ptr
+        tl.store(parts + part[:, None] * D + d, out, in_tile)
         tl.store(log_total_ptr + part, peak + tl.log2(total), is_query)
 
 
-@Kernel.varying("splits")
+@Kernel.varying("SPLITS")
 def merge_kernel(  # type: ignore[no-untyped-def]
-    parts_ptr, log_total_ptr, out_ptr, splits,
-    D: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr = False,
+    parts_ptr, log_total_ptr, out_ptr, D: tl.constexpr, SPLITS, BLOCK_D: tl.constexpr,
+    BLOCK_S: tl.constexpr = MAX_SPLITS, OVERLAP: tl.constexpr = False,
 ):  # fmt: skip
     if OVERLAP:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
-    part = row * splits + tl.arange(0, BLOCK_S)
-    is_part = tl.arange(0, BLOCK_S) < splits
+    part = row * SPLITS + tl.arange(0, BLOCK_S)
+    is_part = tl.arange(0, BLOCK_S) < SPLITS
     d = tl.arange(0, BLOCK_D)
     log_total = tl.load(log_total_ptr + part, is_part, float("-inf"))
     parts = tl.load(parts_ptr + part[:, None] * D + d, is_part[:, None] & (d < D), 0.0)
@@ -235,17 +236,15 @@ def forward(
     log_total = q.new_empty(batch * queries * heads, splits, dtype=torch.float32)
     parts = log_total.new_empty(*log_total.shape, size) if splits > 1 else log_total
     attention_kernel[(batch * kv_heads, tiles, splits)](
-        q.contiguous(), q_sink.contiguous(), keys, values, out, parts, log_total,
+        q.contiguous(), q_sink.contiguous(), keys, values, out, log_total,
         *tree, *(tensor.stride(0) for tensor in tree), *keys.stride()[:3],
         queries, tree[1].shape[1], reach, sink, pinned, slots, math.log2(math.e) * size**-0.5,
-        splits, KV_HEADS=kv_heads, GROUP=group, D=size, NODIAG=nodiag, SINKS=sink > 0,
-        WRAPS=reach < NO_LIMIT, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d,
-        num_warps=warps, num_stages=stages,
+        KV_HEADS=kv_heads, GROUP=group, D=size, NODIAG=nodiag, SINKS=sink > 0,
+        WRAPS=reach < NO_LIMIT, SPLITS=splits, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d,
+        parts_ptr=parts, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
-        merge_kernel[(len(parts),)](
-            parts, log_total, out, splits, D=size, BLOCK_S=MAX_SPLITS, BLOCK_D=block_d
-        )
+        merge_kernel[(len(parts),)](parts, log_total, out, D=size, SPLITS=splits, BLOCK_D=block_d)
     return out
 
 

@@ -66,10 +66,11 @@ def chunk_losses(logits: Tensor, targets: Tensor) -> Tensor:
 
 @Kernel.varying("targets_ptr")
 def loss_kernel(  # type: ignore[no-untyped-def]
-    logits_ptr, targets_ptr, losses_ptr, dlogits_ptr, V: tl.constexpr, BLOCK: tl.constexpr
+    logits_ptr, targets_ptr, losses_ptr, V: tl.constexpr, BLOCK: tl.constexpr, dlogits_ptr=None
 ):
     row = tl.program_id(0).to(tl.int64)
     logits = logits_ptr + row * V
+    dlogits = logits if dlogits_ptr is None else dlogits_ptr + row * V
     target = tl.load(targets_ptr + row)
     scored = tl.where(target < 0, 0.0, 1.0)
     chosen = tl.load(logits + tl.maximum(target, 0)).to(tl.float32)
@@ -88,7 +89,7 @@ def loss_kernel(  # type: ignore[no-untyped-def]
         columns = start + tl.arange(0, BLOCK)
         x = tl.load(logits + columns, columns < V, float("-inf")).to(tl.float32)
         gradient = tl.exp(x - log_total) - tl.where(columns == target, 1.0, 0.0)
-        tl.store(dlogits_ptr + row * V + columns, gradient * scored, columns < V)
+        tl.store(dlogits + columns, gradient * scored, columns < V)
 
 
 def chunk_losses_triton(logits: Tensor, targets: Tensor, dlogits: Tensor | None = None) -> Tensor:
@@ -97,8 +98,8 @@ def chunk_losses_triton(logits: Tensor, targets: Tensor, dlogits: Tensor | None 
     losses = logits.new_empty(rows, dtype=torch.float32)
     block = min(power_of_two(vocabulary), MAX_BLOCK)
     loss_kernel[(rows,)](
-        logits, targets.contiguous(), losses, logits if dlogits is None else dlogits,
-        V=vocabulary, BLOCK=block, num_warps=warps_for(block),
+        logits, targets.contiguous(), losses, V=vocabulary, BLOCK=block, dlogits_ptr=dlogits,
+        num_warps=warps_for(block),
     )  # fmt: skip
     return losses
 

@@ -30,11 +30,11 @@ def is_ampere(device: torch.device) -> bool:
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        name = (
-            "float32" if device.type != "cuda" else "bfloat16" if is_ampere(device) else "float16"
-        )
-    return getattr(torch, name)
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if is_ampere(device) else torch.float16
 
 
 def free_memory(device: torch.device) -> int:

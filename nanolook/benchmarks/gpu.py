@@ -99,25 +99,19 @@ def steps(name: str, args: Namespace, device: torch.device) -> Iterator[Row]:
         yield row | {"% of bandwidth": 100 * limit / seconds["nanolook"]}
 
     decoder = Decoder(model)
-    for length in (prefix, 8 * prefix):
+    for length, new in ((prefix, prefix // 8 + 1), (8 * prefix, 1)):
         prompt = layouts.random_ids(config, length).tolist()
-        settings = Sampling(prefix // 8 + 1 if length == prefix else 1, eos=())
-        _, *rounds = (
-            (decoder.generate([prompt], settings)[0], peers.generate(peer, prompt, settings, None))
-            for _ in range(1 + min(args.repeats, _PEER_ROUNDS))
-        )
-        each = dict(zip(("nanolook ms", "transformers ms"), zip(*rounds, strict=True), strict=True))
-        if length == prefix:
-            row = {
-                who: 1000 * median(c.decode_s / c.steps for c in own) for who, own in each.items()
-            }
-            yield (
-                {"rows": "plain decoding"}
-                | row
-                | {"% of bandwidth": 1e5 * limit / row["nanolook ms"]}
-            )
-        row = {who: 1000 * median(c.prefill_s for c in own) for who, own in each.items()}
-        yield {"rows": f"a prompt of {length}"} | row
+        settings = Sampling(new, eos=())
+        rounds = range(1 + min(args.repeats, _PEER_ROUNDS))  # the first warms up
+        ours = [decoder.generate([prompt], settings)[0] for _ in rounds]
+        theirs = [peers.generate(peer, prompt, settings, None) for _ in rounds]
+        texts = {"nanolook ms": ours[1:], "transformers ms": theirs[1:]}
+        ms = {who: 1000 * median(c.prefill_s for c in own) for who, own in texts.items()}
+        yield {"rows": f"a prompt of {length}"} | ms
+        if new > 1:
+            ms = {who: 1000 * median(c.decode_s / c.steps for c in texts[who]) for who in texts}
+            share = limit / (ms["nanolook ms"] / 1000)
+            yield {"rows": "plain decoding"} | ms | {"% of bandwidth": 100 * share}
 
 
 def train(args: Namespace, device: torch.device) -> Iterator[Row]:

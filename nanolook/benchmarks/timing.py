@@ -54,9 +54,8 @@ def on_this_gpu() -> dict[str, str]:
     """The environment for a program that takes no --device: it sees only the current GPU."""
     index = torch.cuda.current_device()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return os.environ | {
-        "CUDA_VISIBLE_DEVICES": visible.split(",")[index] if visible else str(index)
-    }
+    own = visible.split(",")[index] if visible else str(index)
+    return os.environ | {"CUDA_VISIBLE_DEVICES": own}
 
 
 def measured(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:

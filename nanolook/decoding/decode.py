@@ -29,7 +29,7 @@ from nanolook.model import Llama
 from nanolook.text.tokenizer import Tokenizer
 
 CACHE_GRAIN = 64  # tokens; a cache's length is rounded up, so that similar prompts reuse it
-_FIRST_LENGTH = 4096  # tokens, of a cache under graphs
+_FIRST_LENGTH = 4096  # tokens at least, of a cache that grows under graphs
 _SPARE_SHARE = 0.2  # of the free memory, which such a cache may take before it is needed
 Prompt = str | Sequence[int]
 
@@ -111,10 +111,8 @@ class Runner:
         """Graphs end with their cache, so it grows in few leaps, where memory is to spare."""
         model = self.model
         wanted = max(4 * length, _FIRST_LENGTH) if model.ops.attends_in_triton else 2 * length
-        slot = (
-            batch * len(model.config.layout.producers) * bytes_per_slot(model.config, model.dtype)
-        )
-        affordable = int(self.spare_share * free_memory(model.device)) // slot
+        per_token = len(model.config.layout.producers) * bytes_per_slot(model.config, model.dtype)
+        affordable = int(self.spare_share * free_memory(model.device)) // (batch * per_token)
         return max(length, min(wanted, affordable, wanted if self.streaming else self.context))
 
     def call(self, packed: Tensor, plan: StepPlan, recurs: bool = True) -> Tensor:
@@ -137,9 +135,8 @@ class Runner:
         """`feed` for sequences `first` and on, which hold equally many tokens so far."""
         lengths = self.cache.lengths
         chunk = min(self.settings.chunk_for(self.model, self.streaming), self.cache.room)
-        for chains, plan, recurs in self.settings.calls(
-            self.model, first, texts, all_logits, chunk
-        ):
+        calls = self.settings.calls(self.model, first, texts, all_logits, chunk)
+        for chains, plan, recurs in calls:
             packed = pack(chains, lengths[plan.first :][: len(chains)], plan.rows, plan.wanted)
             if self.static and self.cyclic and recurs and not plan.tolerance:  # many small launches
                 plan = replace(plan, static=True)
