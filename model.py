@@ -121,7 +121,6 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, role: Role, ops: Ops) -> None:
         super().__init__()
-        self.ops = ops
         self.role = role
         self.input_layernorm = RMSNorm(config, ops)
         self.self_attn = Attention(config, role, ops)
@@ -136,7 +135,7 @@ class Block(nn.Module):
         if rows.kv_only:  # nobody reads this call's output
             return attended, own
         normed, x = self.post_attention_layernorm(x, attended)  # x is now x + attended
-        return self.ops.add(x, self.mlp(normed)), own
+        return x + self.mlp(normed), own
 
 
 class Stack(nn.Module):

@@ -104,11 +104,7 @@ def attention_kernel(  # type: ignore[no-untyped-def]
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, NODIAG: tl.constexpr,
     SINKS: tl.constexpr, WRAPS: tl.constexpr, SPLITS,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, parts_ptr=None,
-    OVERLAP: tl.constexpr = False,
 ):  # fmt: skip
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
     b = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
     split = tl.program_id(2)
@@ -196,11 +192,8 @@ def attention_kernel(  # type: ignore[no-untyped-def]
 @Kernel.varying("SPLITS")
 def merge_kernel(  # type: ignore[no-untyped-def]
     parts_ptr, log_total_ptr, out_ptr, D: tl.constexpr, SPLITS, BLOCK_D: tl.constexpr,
-    BLOCK_S: tl.constexpr = MAX_SPLITS, OVERLAP: tl.constexpr = False,
+    BLOCK_S: tl.constexpr = MAX_SPLITS,
 ):  # fmt: skip
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     part = row * SPLITS + tl.arange(0, BLOCK_S)
     is_part = tl.arange(0, BLOCK_S) < SPLITS
@@ -209,11 +202,6 @@ def merge_kernel(  # type: ignore[no-untyped-def]
     parts = tl.load(parts_ptr + part[:, None] * D + d, is_part[:, None] & (d < D), 0.0)
     weights = tl.exp2(log_total - tl.max(log_total))
     tl.store(out_ptr + row * D + d, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), d < D)
-
-
-def _tile(rows: int, block_d: int, itemsize: int) -> tuple[int, int, int, int, int]:
-    block_n = max(TILE_BYTES // itemsize // cdiv(block_d, _WIDE_HEAD), MIN_TILE)
-    return MIN_TILE if rows <= MIN_TILE else block_n, block_n, 4, 2, PROGRAMS
 
 
 @torch.library.custom_op("nanolook::tree_attention", mutates_args=())
@@ -228,10 +216,11 @@ def forward(
     tree = [dense_last(tensor) for tensor in tree]
     group = heads // kv_heads
     block_d = max(power_of_two(size), MIN_TILE)
-    block_m, block_n, warps, stages, programs = _tile(queries * group, block_d, q.itemsize)
+    block_n = max(TILE_BYTES // q.itemsize // cdiv(block_d, _WIDE_HEAD), MIN_TILE)
+    block_m = MIN_TILE if queries * group <= MIN_TILE else block_n  # each size is a build
     tiles = cdiv(queries * group, block_m)
     # The grid depends on shapes alone and lengths are read on the device: a graph can replay it.
-    splits = min(cdiv(programs, batch * kv_heads * tiles), cdiv(slots, block_n), MAX_SPLITS)
+    splits = min(cdiv(PROGRAMS, batch * kv_heads * tiles), cdiv(slots, 2 * block_n), MAX_SPLITS)
     out = q.new_empty(q.shape)
     log_total = q.new_empty(batch * queries * heads, splits, dtype=torch.float32)
     parts = log_total.new_empty(*log_total.shape, size) if splits > 1 else log_total
@@ -241,7 +230,7 @@ def forward(
         queries, tree[1].shape[1], reach, sink, pinned, slots, math.log2(math.e) * size**-0.5,
         KV_HEADS=kv_heads, GROUP=group, D=size, NODIAG=nodiag, SINKS=sink > 0,
         WRAPS=reach < NO_LIMIT, SPLITS=splits, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d,
-        parts_ptr=parts, num_warps=warps, num_stages=stages,
+        parts_ptr=parts, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         merge_kernel[(len(parts),)](parts, log_total, out, D=size, SPLITS=splits, BLOCK_D=block_d)

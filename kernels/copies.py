@@ -3,21 +3,13 @@
 PyTorch does these well enough. They are in C too (copies.c) so that a whole step can be replayed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nanolook.kernels.jit import Kernel, cdiv
 from nanolook.kernels.launch import run_kernel, stands_in_for, suits
-
-if TYPE_CHECKING:
-    import triton.language as tl
-
-_BLOCK = 1024
 
 
 def pick(x: Tensor, rows: Tensor) -> Tensor:
@@ -57,32 +49,6 @@ def interleave_c(parts: list[Tensor]) -> Any:
     for place, part in zip(places, parts, strict=True):
         run_kernel("place", [place], [part.contiguous()])
     return x
-
-
-@Kernel
-def add_kernel(  # type: ignore[no-untyped-def]
-    x_ptr, delta_ptr, out_ptr, width, BLOCK: tl.constexpr, OVERLAP: tl.constexpr = False
-):
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at = tl.program_id(0).to(tl.int64) * width + columns
-    x = tl.load(x_ptr + at, columns < width).to(tl.float32)
-    delta = tl.load(delta_ptr + at, columns < width).to(tl.float32)
-    tl.store(out_ptr + at, x + delta, columns < width)
-
-
-def add_triton(x: Tensor, delta: Tensor) -> Tensor:
-    """PyTorch's is as fast, but no kernel can start before that one has ended."""
-    alike = type(x) is type(delta) is Tensor and (x.shape, x.dtype) == (delta.shape, delta.dtype)
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not (alike and x.numel()):
-        return x + delta
-    out = x.new_empty(x.shape)
-    width = x.shape[-1]
-    grid = x.numel() // width, cdiv(width, _BLOCK)
-    add_kernel[grid](x.contiguous(), delta.contiguous(), out, width, BLOCK=_BLOCK)
-    return out
 
 
 def _add(*terms: Any, **options: Any) -> Any:

@@ -24,7 +24,6 @@ Head = Callable[[Tensor], Tensor]  # hidden states [B, T, C] to logits [B, T, V]
 # they are: the head's backward pass, or a hook, may still need them.
 _Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
-_KERNEL_CHUNKS = 4  # the kernel takes so many as one, since it makes no float32 copies
 MAX_BLOCK = 8192  # logits that the kernel takes at once
 IGNORE = -100  # a target that is not scored, as in F.cross_entropy
 
@@ -131,12 +130,11 @@ def _leaves(output: Tensor) -> list[Tensor]:
 
 
 def _sum_in_chunks(
-    head: Head, hidden: Tensor, wanted: Tensor, vocab_size: int, score: _Score, chunks: int = 1
+    head: Head, hidden: Tensor, wanted: Tensor, vocab_size: int, score: _Score
 ) -> Tensor | None:
     """The summed loss. None if a weight of the head has a backward hook, which would run twice."""
     device = hidden.device.type
-    size = max(1, chunks * CHUNK_LOGITS[device] // (hidden.shape[:-2].numel() * vocab_size))
-    several = size < hidden.shape[-2]
+    size = max(1, CHUNK_LOGITS[device] // (hidden.shape[:-2].numel() * vocab_size))
     total = hidden.new_zeros((), dtype=torch.float32)
     dhidden = []
     dweights: dict[Tensor, Tensor] = {}
@@ -157,12 +155,9 @@ def _sum_in_chunks(
                 )
             dhidden.append(dx)
             for weight in weights:
-                if weight in dweights:
-                    dweights[weight] += parts.pop(0)
-                elif several:
-                    dweights[weight] = parts.pop(0).to(torch.float32, copy=True)
-                else:
-                    dweights[weight] = parts.pop(0)
+                if weight not in dweights:
+                    dweights[weight] = torch.zeros_like(weight, dtype=torch.float32)
+                dweights[weight] += parts.pop(0)
         del logits, dlogits  # before the next chunk is made
     if dhidden:
         gradients = [torch.cat(dhidden, -2), *dweights.values()]
@@ -182,8 +177,7 @@ def head_loss_chunked(
         scored = wanted.flatten() != IGNORE
         return (losses * scored).sum(), dlogits.mul_(scored[:, None])
 
-    chunks = _KERNEL_CHUNKS if triton else 1
-    total = _sum_in_chunks(head, hidden, targets[..., None], vocab_size, score, chunks)
+    total = _sum_in_chunks(head, hidden, targets[..., None], vocab_size, score)
     if total is None:
         return head_loss(head, hidden, targets, vocab_size)
     return total / (targets != IGNORE).sum()

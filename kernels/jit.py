@@ -1,10 +1,9 @@
 """`triton.jit`, put off until the first launch, so that the PyTorch twins need no Triton."""
 
-import inspect
 import os
 import tempfile
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,20 +12,14 @@ from torch import Tensor
 from nanolook.errors import first_line
 
 _STDERR = 2
-_HOPPER = 9, 0  # the compute capability from which a kernel can start before the last one ends
 
 
 class Kernel:
-    """Only constexpr parameters are annotated: Triton reads annotations as its own types.
-
-    One with an OVERLAP parameter starts while those before it still run, where the GPU can do so.
-    It must call `gdc_wait` before it writes anything, or reads anything but a weight.
-    """
+    """Only constexpr parameters are annotated: Triton reads annotations as its own types."""
 
     def __init__(self, function: Callable[..., None], varying: str = "") -> None:
         self.function = function
         self._varying = varying.split()
-        self._may_overlap = "OVERLAP" in inspect.signature(function).parameters
 
     @classmethod
     def varying(cls, names: str) -> Callable[[Callable[..., None]], "Kernel"]:
@@ -48,15 +41,8 @@ class Kernel:
 
     def _launch(self, grid: tuple[int, ...], /, *args: Any, **options: Any) -> Any:
         first = next(each for each in (*args, *options.values()) if isinstance(each, Tensor))
-        if self._may_overlap and overlaps(first.device):
-            options |= {"OVERLAP": True, "launch_pdl": True}
         with torch.cuda.device_of(first):  # Triton launches on the current device
             return self.jitted[grid](*args, **options)
-
-
-@cache
-def overlaps(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _HOPPER
 
 
 def failure_of(launch: Callable[[], object]) -> str | None:

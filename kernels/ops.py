@@ -24,7 +24,6 @@ from nanolook.kernels import (
     build,
     copies,
     cross_entropy,
-    few_rows,
     linear,
     rmsnorm,
     rope,
@@ -38,7 +37,7 @@ from nanolook.kernels.jit import failure_of
 from nanolook.kernels.launch import suits
 from nanolook.kernels.mask import Mask, TextMask, TreeMask
 
-TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy", "linear"})
+TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy"})
 # For decoding. pack: packed weights, and their products. c: the model's other C kernels.
 # tables: the drafter's, which run on the host beside a GPU too. cache16: K/V in the weights' dtype.
 C_KERNELS = frozenset({"pack", "c", "replay", "tables", "cache16"})
@@ -164,7 +163,6 @@ class Ops:
     def _choose(self, fast: frozenset[str]) -> None:
         self.fast = fast
         self.linear: Callable[..., Tensor] = F.linear
-        self.add: Callable[..., Tensor] = torch.add
         self.rms_norm: Callable[..., tuple[Tensor, Tensor]] = rmsnorm.rms_norm
         self.swiglu: Callable[..., Tensor] = swiglu.swiglu
         self.rotation = rope.rotation
@@ -184,9 +182,6 @@ class Ops:
             self.linear = linear.linear_onednn
         if "pack" in fast:
             self.linear = linear.linear_c
-        if "linear" in fast and "pack" not in fast:
-            self.linear = few_rows.linear_triton
-            self.add = copies.add_triton
         if fast & {"rmsnorm", "c"} and _unedited("rms_norm", self.rms_norm):
             self.rms_norm = rmsnorm.rms_norm_triton if "rmsnorm" in fast else rmsnorm.rms_norm_c
         if fast & {"swiglu", "c"} and _unedited("swiglu", self.swiglu):

@@ -43,15 +43,11 @@ def rms_norm_c(x: Tensor, weight: Tensor, eps: float, delta: Tensor | None = Non
 @Kernel
 def forward_kernel(  # type: ignore[no-untyped-def]
     x_ptr, delta_ptr, weight_ptr, out_ptr, sum_ptr, rstd_ptr, x_stride, delta_stride, width, eps,
-    ADD: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr = False,
+    ADD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < width
-    weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
     x = tl.load(x_ptr + row * x_stride + columns, inside, 0.0).to(tl.float32)
     if ADD:
         x += tl.load(delta_ptr + row * delta_stride + columns, inside, 0.0).to(tl.float32)
@@ -59,6 +55,7 @@ def forward_kernel(  # type: ignore[no-untyped-def]
         tl.store(sum_ptr + row * width + columns, rounded, inside)
         x = rounded.to(tl.float32)
     rstd = tl.rsqrt(tl.sum(x * x) / width + eps)
+    weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
     tl.store(out_ptr + row * width + columns, x * rstd * weight, inside)
     tl.store(rstd_ptr + row, rstd)
 

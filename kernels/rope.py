@@ -66,11 +66,8 @@ def rope_c(x: Tensor, turn: Tensor) -> Any:
 @Kernel.varying("tokens")
 def rope_kernel(  # type: ignore[no-untyped-def]
     x_ptr, cos_sin_ptr, out_ptr, x_batch, x_token, x_head, cos_sin_batch, tokens, heads, sign,
-    D: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr = False,
+    D: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     b, t = row // tokens, row % tokens
     h = tl.arange(0, BLOCK_H)[:, None].to(tl.int64)

@@ -37,11 +37,8 @@ def store_c(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -
 def store_kernel(  # type: ignore[no-untyped-def]
     k_ptr, v_ptr, keys_ptr, values_ptr, slots_ptr, k_batch, k_token, k_head,
     v_batch, v_token, v_head, cache_batch, cache_head, cache_slot, tokens, heads,
-    D: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, OVERLAP: tl.constexpr = False,
+    D: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     b, t = row // tokens, row % tokens
     h = tl.arange(0, BLOCK_H)[:, None].to(tl.int64)

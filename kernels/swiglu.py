@@ -32,12 +32,8 @@ def swiglu_c(gate: Tensor, up: Tensor) -> Any:
 
 @Kernel
 def forward_kernel(  # type: ignore[no-untyped-def]
-    gate_ptr, up_ptr, out_ptr, gate_stride, up_stride, width,
-    BLOCK: tl.constexpr, OVERLAP: tl.constexpr = False,
-):  # fmt: skip
-    if OVERLAP:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
+    gate_ptr, up_ptr, out_ptr, gate_stride, up_stride, width, BLOCK: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width

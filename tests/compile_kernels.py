@@ -11,21 +11,10 @@ from types import SimpleNamespace
 
 import torch
 import triton
-from torch import nn
 from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from nanolook.kernels import (
-    attention,
-    copies,
-    cross_entropy,
-    few_rows,
-    jit,
-    rmsnorm,
-    rope,
-    store,
-    swiglu,
-)
+from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, store, swiglu
 
 ARCH = int(sys.argv[1])
 driver = SimpleNamespace(
@@ -34,8 +23,6 @@ driver = SimpleNamespace(
     get_current_target=lambda: GPUTarget("cuda", ARCH, 32),
 )
 triton.runtime.driver.set_active(driver)
-torch.set_grad_enabled(False)
-jit.overlaps = lambda device: ARCH >= 90
 
 
 def build(dtype, kernel, *args, **options):
@@ -52,14 +39,11 @@ def build_all(dtype):
     for delta in (None, x):
         rmsnorm.forward(x, weight, 1e-5, delta)
         rmsnorm.backward(x, weight, torch.zeros(2), x, delta)
-    copies.add_triton(x, x)
     swiglu.forward(x, x)
     swiglu.backward(x, x, x)
     rope.rope_triton(heads, cos_sin)
     store.store_triton(heads, heads, *new(2, 1, 32, 4, 128), torch.zeros(1, 2).long())
     cross_entropy.chunk_losses_triton(new(2, 32000), torch.zeros(2).long())
-    for rows in (x[:1], x):
-        few_rows.linear_triton(rows, nn.Parameter(x), nn.Parameter(new(2)))
     # The largest tiles with every rule on, and the smallest with none.
     for rows, size, slots, rule in (
         (256, 128, 2048, (True, 999, 4, 4)),

@@ -116,7 +116,6 @@ class FakeGPU:
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", would_build)
         monkeypatch.setenv("TRITON_INTERPRET", "0")
-        monkeypatch.setattr(jit, "overlaps", lambda _: self.capability >= (9, 0), raising=False)
         make, made = jit.Kernel.jitted.func, {}
         fresh = property(lambda kernel: made.get(kernel) or made.setdefault(kernel, make(kernel)))
         monkeypatch.setattr(jit.Kernel, "jitted", fresh)

@@ -3,9 +3,7 @@ from helpers import json_lines, run
 
 from nanolook.kernels import (
     attention,
-    copies,
     cross_entropy,
-    few_rows,
     rmsnorm,
     rope,
     store,
@@ -26,8 +24,8 @@ def test_every_kernel_builds_and_fits(arch):
     assert {(each["dtype"], each["kernel"]) for each in built} == {
         (dtype, f"{module.__name__}.{name}")
         for dtype in DTYPES
-        for module in (attention, copies, cross_entropy, few_rows, rmsnorm, rope, store, swiglu)
+        for module in (attention, cross_entropy, rmsnorm, rope, store, swiglu)
         for name, value in vars(module).items()
-        if isinstance(value, Kernel) and (module is not few_rows or dtype != "float32")
+        if isinstance(value, Kernel)
     }
     assert all(each["size"] and each["shared"] <= SHARED_MEMORY[arch] for each in built)

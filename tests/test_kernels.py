@@ -11,7 +11,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LAYOUTS, tiny_model
-from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanolook.config import ModelConfig
@@ -20,16 +19,7 @@ from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter, Tree
-from nanolook.kernels import (
-    attention,
-    cross_entropy,
-    few_rows,
-    linear,
-    rmsnorm,
-    rope,
-    store,
-    swiglu,
-)
+from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, store, swiglu
 from nanolook.kernels.mask import Ring, Rule, TreeMask
 from nanolook.kernels.ops import FAST_PATHS, TRITON_KERNELS
 from nanolook.kvcache import Streaming, pack
@@ -128,19 +118,9 @@ def test_rope_and_the_cache_write(dtype, rotate, write):
     assert_close(cache, wanted, dtype)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 17, 32])
-@pytest.mark.parametrize("outputs, inputs, biased", [(7, 33, True), (70, 4500, False)])
-@torch.no_grad()
-def test_products_of_few_rows(dtype, rows, outputs, inputs, biased):
-    layer = nn.Linear(inputs, outputs, biased, DEVICE, dtype)
-    x = strided(dtype, 1, rows, inputs)
-    found = few_rows.linear_triton(x, layer.weight, layer.bias)
-    assert_close(found, layer.double()(x.double()), dtype)
-
-
 @pytest.mark.parametrize("vocabulary", [37, 9001])
 def test_cross_entropy(dtype, vocabulary, monkeypatch):
-    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, DEVICE, 2 * vocabulary)  # 2 rows; Triton's, 8
+    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, DEVICE, 4 * vocabulary)  # chunks of 4 rows
     targets = torch.randint(vocabulary, (2, 5), device=DEVICE)
     targets[0, 1], targets[1, 0] = cross_entropy.IGNORE, vocabulary - 1
     inputs = [strided(dtype, 2, 5, 13), strided(dtype, vocabulary, 13) / 4]
@@ -252,11 +232,10 @@ def test_a_model_decodes_alike_through_kernels_and_graphs(layout, streaming):
     assert [done.ids for done in found] == [done.ids for done in wanted]
 
 
-@pytest.mark.skipif(not GPU, reason="overlapping kernels and real graphs need a GPU")
+@pytest.mark.skipif(not GPU, reason="real graphs need a GPU")
 @pytest.mark.parametrize("layout", LAYOUTS)
 @torch.inference_mode()
 def test_replayed_graphs_give_the_logits_of_plain_pytorch(layout, dtype):
-    """At a real width, where a kernel that started too early would read old numbers."""
     shape = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16}
     shape |= {"vocab_size": 1000, "initializer_range": 0.02, "attention_bias": True}
     model = tiny_model(**shape, **LAYOUTS[layout]).to(DEVICE, dtype)
@@ -325,7 +304,6 @@ def test_each_kernel_can_be_chosen_alone(name):
     ops = tune(small("standard"), name).ops
     chosen = {key for key, f in ops._operations() if "triton" in str(f) or "CustomOp" in str(f)}
     names = {"rmsnorm": {"rms_norm"}, "rope": {"rope", "store"}, "cross_entropy": {"head_loss"}}
-    names |= {"linear": {"linear", "add"}}
     assert chosen == names.get(name, {name})
 
 
