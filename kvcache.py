@@ -110,9 +110,6 @@ class KVCache:
         """Holds no sequence, and takes no memory."""
         return cls(config, batch=0, length=0, room=1)
 
-    def _slots(self, ring: Ring, index: Tensor) -> Tensor:
-        return ring.slot(index) if ring in self.wrapping else index
-
     def commit(self, paths: Sequence[Sequence[int]], first: int = 0) -> None:
         """Keeps the staged rows `paths[b]` of sequence `first + b`, in that order."""
         moves = [
@@ -129,8 +126,8 @@ class KVCache:
         elif moves:
             sequence, staged, final = torch.tensor(moves).to(self.device, non_blocking=True).T
             for ring, stored in self.storage.items():
-                rows = stored[:, :, sequence, :, self._slots(ring, staged)]
-                stored[:, :, sequence, :, self._slots(ring, final)] = rows
+                rows = stored[:, :, sequence, :, ring.slot(staged)]
+                stored[:, :, sequence, :, ring.slot(final)] = rows
         for b, path in enumerate(paths, first):
             self.lengths[b] += len(path)
 

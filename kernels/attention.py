@@ -184,6 +184,7 @@ def attention_kernel(  # type: ignore[no-untyped-def]
         tl.store(out_ptr + row[:, None] * D + d, out, in_tile)
     else:
         part = row * SPLITS + split
+        # A pointer of their own keeps out_ptr's type, and so the build, the same for any SPLITS.
         parts = out_ptr if parts_ptr is None else parts_ptr
         tl.store(parts + part[:, None] * D + d, out, in_tile)
         tl.store(log_total_ptr + part, peak + tl.log2(total), is_query)

@@ -212,13 +212,14 @@ class Ops:
             self.head_kl = cross_entropy.head_kl_chunked
 
     @property
+    def _attention_is_ours(self) -> bool:
+        """A user has neither edited nor assigned it."""
+        return self.causal and self.attention is self._chosen.get("attention")
+
+    @property
     def attends_in_triton(self) -> bool:
         """That kernel reads only the slots in use. Other code needs a mask of rows x all slots."""
-        return (
-            "attention" in self.fast
-            and self.causal
-            and self.attention is self._chosen.get("attention")
-        )
+        return "attention" in self.fast and self._attention_is_ours
 
     def send_likeliest(self, logits: Tensor, k: int) -> tuple[ndarray, ndarray]:
         """`likeliest`, on the host. From a GPU, they have arrived once it is next waited for."""
@@ -232,7 +233,7 @@ class Ops:
     ) -> Tensor:
         """`tree_attention`, by the fastest way that this mask allows."""
         if isinstance(mask, TextMask):
-            if self.causal and self.attention is self._chosen.get("attention"):
+            if self._attention_is_ours:
                 if mask.stride > 1:  # no flash kernel takes that without a mask
                     return attention.tree_attention(q, keys, values, mask)
                 return causal_attention(q, keys, values, mask.start, mask.nodiag, mask.window)

@@ -1,14 +1,7 @@
 import pytest
 from helpers import json_lines, run
 
-from nanolook.kernels import (
-    attention,
-    cross_entropy,
-    rmsnorm,
-    rope,
-    store,
-    swiglu,
-)
+from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, store, swiglu
 from nanolook.kernels.jit import Kernel
 
 # For one block: an A100, an RTX 3090 or 4090, and an H100.
