@@ -102,9 +102,11 @@ def steps(name: str, args: Namespace, device: torch.device) -> Iterator[Row]:
     for length, new in ((prefix, prefix // 8 + 1), (8 * prefix, 1)):
         prompt = layouts.random_ids(config, length).tolist()
         settings = Sampling(new, eos=())
-        rounds = range(1 + min(args.repeats, _PEER_ROUNDS))  # the first warms up
-        ours = [decoder.generate([prompt], settings)[0] for _ in rounds]
-        theirs = [peers.generate(peer, prompt, settings, None) for _ in rounds]
+        ours = []
+        theirs = []
+        for _ in range(1 + min(args.repeats, _PEER_ROUNDS)):  # the first round warms up
+            ours += decoder.generate([prompt], settings)
+            theirs.append(peers.generate(peer, prompt, settings, None))
         texts = {"nanolook ms": ours[1:], "transformers ms": theirs[1:]}
         ms = {who: 1000 * median(c.prefill_s for c in own) for who, own in texts.items()}
         yield {"rows": f"a prompt of {length}"} | ms
