@@ -65,6 +65,13 @@ class MLP(nn.Module):
         return self.down_proj(self.ops.swiglu(gate, up))
 
 
+def _normed(heads: Tensor, norm: RMSNorm | None) -> Tensor:
+    if norm is None:
+        return heads
+    normed, _ = norm(heads.to(norm.weight.dtype))  # under autocast, heads have fewer bits
+    return normed.to(heads.dtype)
+
+
 class Attention(nn.Module):
     """Attention for every layout. `role` says whose K/V it reads."""
 
@@ -73,19 +80,23 @@ class Attention(nn.Module):
         self.ops = ops
         self.role = role
         self.head_size = config.head_size
-        linear = partial(Linear, bias=config.attention_bias, ops=ops)
+        linear = partial(Linear, bias=config.qkv_bias, ops=ops)
         width = config.num_attention_heads * config.head_size
         self.q_proj = linear(config.hidden_size, width)
         if role.produces:
             self.k_proj = linear(config.hidden_size, config.kv_heads * config.head_size)
             self.v_proj = linear(config.hidden_size, config.kv_heads * config.head_size)
-        self.o_proj = linear(width, config.hidden_size)
+        self.o_proj = linear(width, config.hidden_size, bias=config.attention_bias)
+        self.q_norm = self.k_norm = None
+        if config.qk_norm:
+            self.q_norm = RMSNorm(config, ops, config.head_size)
+            self.k_norm = RMSNorm(config, ops, config.head_size) if role.produces else None
 
     def heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_size))  # [B, T, H, D]
 
     def kv(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        k = self.heads(self.k_proj(x))
+        k = _normed(self.heads(self.k_proj(x)), self.k_norm)
         v = self.heads(self.v_proj(x))
         return k, v
 
@@ -112,7 +123,7 @@ class Attention(nn.Module):
             source = own if self.role.reads_itself else source
         if rows.kv_only:
             return torch.zeros_like(x), own
-        q = self.heads(self.q_proj(x))
+        q = _normed(self.heads(self.q_proj(x)), self.q_norm)
         # A span's first pass has nothing to read yet.
         out = torch.zeros_like(q) if source is None else self.attend(q, source, rows)
         return self.o_proj(out.flatten(2)), own

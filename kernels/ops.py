@@ -56,7 +56,7 @@ FINGERPRINTS = {
     "pick": "196b8cb9",
     "interleave": "990021b6",
     "likeliest": "11864f67",
-    "attend": "5235d8d4",
+    "attend": "71f9b4c8",
     "greedy": "53d09a68",
     "tables": "da93c4e8",
 }

@@ -16,6 +16,10 @@ from nanolook.kernels.launch import run_kernel, stands_in_for, suits
 if TYPE_CHECKING:
     import triton.language as tl
 
+BETA_FAST = 32  # YaRN's defaults
+BETA_SLOW = 1
+_STEEPEST = 0.001  # channels, for a ramp whose ends meet
+
 
 @cache
 def frequencies(size: int, theta: float, device: torch.device, **scaling: Any) -> Tensor:
@@ -23,6 +27,9 @@ def frequencies(size: int, theta: float, device: torch.device, **scaling: Any) -
     rates = 1.0 / theta ** (torch.arange(0, size, 2, device="cpu").float() / size)
     if scaling.get("rope_type") == "linear":
         rates = rates / scaling["factor"]
+    elif scaling.get("rope_type") == "yarn":
+        slowed = _yarn_ramp(size, theta, scaling)
+        rates = (1 - slowed) * rates + slowed * rates / scaling["factor"]
     elif scaling:  # llama3: long waves are slowed, short ones kept, and those between blended
         cycles = scaling["original_max_position_embeddings"] * rates / (2 * math.pi)
         low = scaling["low_freq_factor"]
@@ -30,6 +37,35 @@ def frequencies(size: int, theta: float, device: torch.device, **scaling: Any) -
         kept = ((cycles - low) / (high - low)).clamp(0, 1)
         rates = kept * rates + (1 - kept) * rates / scaling["factor"]
     return torch.cat([-rates, rates]).to(device, torch.float64)
+
+
+def _yarn_ramp(size: int, theta: float, scaling: dict[str, Any]) -> Tensor:
+    """[D / 2]: 0 for waves of over beta_fast cycles in the old context, 1 under beta_slow."""
+
+    def channel(cycles: float) -> float:
+        wavelength = scaling["original_max_position_embeddings"] / cycles
+        return size / 2 * math.log(wavelength / (2 * math.pi), theta)
+
+    first = channel(scaling.get("beta_fast") or BETA_FAST)
+    last = channel(scaling.get("beta_slow") or BETA_SLOW)
+    if scaling.get("truncate", True):
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    width = min(last, size - 1) - first
+    return ((torch.arange(size // 2, device="cpu") - first) / (width or _STEEPEST)).clamp(0, 1)
+
+
+def gain(config: ModelConfig) -> float:
+    """YaRN lengthens queries and keys, which keeps attention sharp over more tokens."""
+    scaling = config.rope_scaling or {}
+    if scaling.get("rope_type") != "yarn":
+        return 1.0
+    growth = 0.1 * math.log(max(scaling["factor"], 1))
+    above = scaling.get("mscale")
+    below = scaling.get("mscale_all_dim")
+    implied = (1 + growth * above) / (1 + growth * below) if above and below else 1 + growth
+    return scaling.get("attention_factor", implied)
 
 
 def angles(positions: Tensor, config: ModelConfig) -> Tensor:
@@ -40,9 +76,10 @@ def angles(positions: Tensor, config: ModelConfig) -> Tensor:
 
 
 def rotation(positions: Tensor, config: ModelConfig) -> Tensor:
-    """Each position's cos and sin, [B, T, 2, D]. No kernel stands in for this."""
+    """Each position's cos and sin times `gain`, [B, T, 2, D]. No kernel stands in for this."""
     angle = angles(positions, config)
-    return torch.cat([angle.cos(), angle.sin()], dim=2).float()
+    turn = torch.cat([angle.cos(), angle.sin()], dim=2).float()
+    return turn * gain(config) if gain(config) != 1 else turn
 
 
 def rope(x: Tensor, turn: Tensor) -> Tensor:

@@ -32,7 +32,8 @@ from nanolook.text.tokenizer import Tokenizer
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_proj\.\w+")
+KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.([kv]_proj|k_norm)\.\w+")
+_KV_PARTS = ("k_proj.weight", "v_proj.weight", "k_proj.bias", "v_proj.bias", "k_norm.weight")
 
 
 class _GenerationConfig(TypedDict, total=False):
@@ -142,7 +143,7 @@ def rewire(
     for producer in new.layout.producers:
         readers = [role.index for role in new.layout.roles if role.source == producer]
         sources = [old.layout.roles[i].source for i in (readers if kv == "average" else [producer])]
-        for part in ("k_proj.weight", "v_proj.weight", "k_proj.bias", "v_proj.bias"):
+        for part in _KV_PARTS:
             names = [f"model.layers.{i}.self_attn.{part}" for i in sources]
             if all(name in weights for name in names):
                 alike = len({(weights[name].shape, weights[name].dtype) for name in names}) == 1

@@ -16,6 +16,22 @@ DTYPES = ("float32", "bfloat16", "float16")
 ROPE_SCALINGS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "original_max_position_embeddings"),
+}
+YARN_OPTIONS = (
+    "attention_factor",
+    "beta_fast",
+    "beta_slow",
+    "mscale",
+    "mscale_all_dim",
+    "truncate",
+)
+# Each model_type, and the keys that it has no use for.
+FAMILIES = {
+    "llama": (),
+    "mistral": ("attention_bias", "mlp_bias"),
+    "qwen2": ("attention_bias", "mlp_bias"),
+    "qwen3": ("mlp_bias",),
 }
 LAYOUT_KEYS = (
     *("sharing", "layer_types", "sliding_window", "force_nodiag", "forward_passes"),
@@ -42,6 +58,21 @@ def at_most(maximum: int, settings: object, names: str) -> None:
     for name in names.split():
         value = getattr(settings, name)
         require(value is None or value <= maximum, f"{name} is {value}; the limit is {maximum:,}")
+
+
+def _check_rope(scaling: dict[str, Any], theta: float) -> None:
+    kind = str(scaling.get("rope_type"))
+    known = ", ".join(ROPE_SCALINGS)
+    require(kind in ROPE_SCALINGS, f"rope_type {kind} is not implemented: {known} are")
+    for key in ROPE_SCALINGS[kind]:
+        value = scaling.get(key)
+        require(isinstance(value, int | float) and value > 0, f"{kind} RoPE needs {key} > 0")
+    if kind == "yarn":
+        require(theta > 1, "yarn RoPE needs rope_theta > 1")
+        for key in sorted(scaling.keys() - {"rope_type", *ROPE_SCALINGS[kind]}):
+            require(key in YARN_OPTIONS, f"yarn has no {key}; it has {', '.join(YARN_OPTIONS)}")
+            require(scaling[key] >= 0, f"yarn RoPE needs {key} >= 0")
+        require(scaling.get("attention_factor") != 0, "yarn RoPE needs attention_factor > 0")
 
 
 @dataclass(frozen=True)
@@ -79,6 +110,9 @@ class ModelConfig:
     num_trained_encoders: int | None = None  # b - 1
     pass_groups: int = 1  # a pass takes the tokens in this many interleaved groups, in turn
 
+    model_type: str = "llama"  # one of FAMILIES; it sets `qkv_bias` and `qk_norm`
+    sliding_layers: tuple[int, ...] | None = None  # in any layout; default: all of a mistral's
+
     def __post_init__(self) -> None:
         at_least(1, self, "vocab_size hidden_size intermediate_size num_hidden_layers head_dim")
         at_least(1, self, "num_attention_heads num_key_value_heads max_position_embeddings")
@@ -98,15 +132,13 @@ class ModelConfig:
         )
         require(self.head_size % 2 == 0, f"head_dim is {self.head_size}; RoPE needs an even one")
         if self.rope_scaling:
-            kind = str(self.rope_scaling.get("rope_type"))
-            require(
-                kind in ROPE_SCALINGS, f"rope_type {kind} is not implemented: linear, llama3 are"
-            )
-            for key in ROPE_SCALINGS[kind]:
-                value = self.rope_scaling.get(key)
-                require(
-                    isinstance(value, int | float) and value > 0, f"{kind} RoPE needs {key} > 0"
-                )
+            _check_rope(self.rope_scaling, self.rope_theta)
+        family = self.model_type
+        require(family in FAMILIES, f"model_type is {family!r}; use {' or '.join(FAMILIES)}")
+        for key in FAMILIES[family]:
+            require(not getattr(self, key), f"a {family} has no {key}; leave it out")
+        for i in self.sliding_layers or ():
+            require(0 <= i < self.num_hidden_layers, f"sliding_layers has {i}, which is no layer")
         require(
             self.target_layer is None or self.sharing == "lckv",
             "target_layer belongs to the lckv notation; set sharing to lckv or leave it out",
@@ -122,6 +154,36 @@ class ModelConfig:
     @cached_property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def qkv_bias(self) -> bool:
+        """Qwen2 has a bias on q, k and v, and none on o."""
+        return self.attention_bias or self.model_type == "qwen2"
+
+    @property
+    def qk_norm(self) -> bool:
+        return self.model_type == "qwen3"
+
+    @cached_property
+    def context(self) -> int:
+        """In tokens. YaRN is often switched on with max_position_embeddings left as it was."""
+        rope = self.rope_scaling or {}
+        if rope.get("rope_type") != "yarn":
+            return self.max_position_embeddings
+        stretched = int(rope["factor"] * rope["original_max_position_embeddings"])
+        return max(stretched, self.max_position_embeddings)
+
+    @cached_property
+    def always_sliding(self) -> tuple[int, ...]:
+        if self.sliding_layers is None and self.model_type == "mistral":
+            return tuple(range(self.num_hidden_layers))
+        return tuple(self.sliding_layers or ())
+
+    @cached_property
+    def standard(self) -> bool:
+        """Its family's own code can run it: nothing is shared, and no Llama's layer slides."""
+        shares = any(role.nodiag or not role.reads_itself for role in self.layout.roles)
+        return self.layout.standard or not (shares or self.model_type == "llama")
 
     @cached_property
     def passes(self) -> tuple[int, int]:
@@ -150,12 +212,16 @@ class ModelConfig:
             text, self.sharing, self.num_hidden_layers, self.target_layer
         )
         in_lckv_notation = self.sharing == "lckv" and (text or "")[:1].isdigit()
+        slides = [slide or i in self.always_sliding for i, slide in enumerate(slides)]
         windows = [self.sliding_window if slide else None for slide in slides]
         return Layout(sources, windows, self.force_nodiag or in_lckv_notation)
 
     def with_layout(self, **settings: Any) -> "ModelConfig":
         """The same shape with a new layout: no sharing setting carries over."""
-        return replace(self, **{key: getattr(ModelConfig, key) for key in LAYOUT_KEYS} | settings)
+        fresh = {key: getattr(ModelConfig, key) for key in LAYOUT_KEYS}
+        if self.always_sliding:  # the weights were trained with this window
+            del fresh["sliding_window"]
+        return replace(self, **fresh | settings)
 
 
 @dataclass(frozen=True)

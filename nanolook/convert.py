@@ -39,7 +39,7 @@ def _parse(argv: list[str] | None) -> Namespace:
     add = parser.add_argument_group("the layout").add_argument
     add("--layer-types", help="a name such as lasagna-bottom-15, or with --sharing")
     add("--sharing", choices=NOTATIONS, help="the notation of --layer-types")
-    add("--sliding-window", type=int, default=WINDOW)
+    add("--sliding-window", type=int, help=f"default: the model's own, or {WINDOW}")
     add("--producers", type=int, metavar="P", help="with --fit: choose the P layers that keep K/V")
     add("--kv", choices=("average", "copy"),
         help="a producer's K/V weights: its readers' mean (default), or its own")  # fmt: skip
@@ -54,6 +54,8 @@ def _parse(argv: list[str] | None) -> Namespace:
 
     at_least(1, args, "producers tokens samples")
     at_least(0, args, "seed")
+    if args.layer_types is None and args.sliding_window == WINDOW:  # as good as not given
+        args.sliding_window = None
     at_most(MAX_SIZE, args, "tokens")
     at_most(2**63 - 1, args, "seed")
     fits = args.fit is not None
@@ -138,9 +140,9 @@ def main(argv: list[str] | None = None) -> None:
                 file.rename(out / file.name)
     notice(f"{describe(new, dtype)}\ncheckpoint in {out}")
     if fitted:
-        _report(new, fitted)
+        _report(old, new, fitted)
     elif old.layout.roles != new.layout.roles:
-        can_fit = old.layout.standard and not new.layout.spans
+        can_fit = old.standard and not new.layout.spans
         notice(f"{UNFITTED}; {'add --fit' if can_fit else TRAIN_IT}")
 
 
@@ -148,16 +150,19 @@ def _named_layout(args: Namespace, old: ModelConfig) -> ModelConfig:
     """Or the old one, if none is named. All that a fit would refuse is refused here."""
     new = old
     if args.layer_types is not None:
-        new = old.with_layout(
-            sharing=args.sharing, layer_types=args.layer_types, sliding_window=args.sliding_window
-        )
+        window = {} if args.sliding_window is None else {"sliding_window": args.sliding_window}
+        new = old.with_layout(sharing=args.sharing, layer_types=args.layer_types, **window)
         require(
-            any(role.window for role in new.layout.roles) or args.sliding_window == WINDOW,
+            any(role.window for role in new.layout.roles) or args.sliding_window in (None, WINDOW),
             "--sliding-window does nothing here: no entry of --layer-types ends in s",
         )
+    require(
+        args.format != "lckv" or old.model_type in ("llama", "mistral"),
+        f"whyNLP/LCKV cannot run a {old.model_type}; drop --format lckv",
+    )
     if args.fit:
         layers = old.num_hidden_layers
-        require(old.layout.standard, f"{args.ckpt} has a layout already; fit from its original")
+        require(old.standard, f"{args.ckpt} has a layout already; fit from its original")
         require(not new.layout.spans, f"--fit cannot work up through a cyclic layout; {TRAIN_IT}")
         at_most(layers, args, "producers")
     return new
@@ -195,7 +200,8 @@ def _fit(
         files = find_files([args.fit])
         text = file_text(files, args.text_key, old, tokenizer, args.tokens, args.seed)
     length = text.rows[0].shape[1]
-    if any((role.window or 0) >= length for role in new.layout.roles):
+    pairs = zip(old.layout.roles, new.layout.roles, strict=True)
+    if any(was.window != role.window and (role.window or 0) >= length for was, role in pairs):
         notice(f"note: rows have {length} tokens, so the window is neither fitted nor in the KL")
     layers = Layers(old, weights, device)
     gradients = sensitivities(layers, text.rows, args.seed)
@@ -204,12 +210,15 @@ def _fit(
     return new, fit(layers, new, text, gradients)
 
 
-def _report(config: ModelConfig, fitted: Fitted) -> None:
+def _report(old: ModelConfig, config: ModelConfig, fitted: Fitted) -> None:
     from nanolook.kvcache import plan_rings
 
     context = config.max_position_embeddings
-    held = sum(ring.size for ring in plan_rings(config, context, room=1, spare=0).values())
-    saved = 1 - held / (context * config.num_hidden_layers)
+    held, before = (
+        sum(ring.size for ring in plan_rings(each, context, room=1, spare=0).values())
+        for each in (config, old)
+    )
+    saved = 1 - held / before
     print(f"layer_types {config.layout} (sharing: index)")
     print(f"cache saved {saved:.0%} at {context:,} tokens")
     print(f"KL {fitted.kl:.3f} nats a token from the original, on held-out text")

@@ -10,7 +10,6 @@ import transformers
 from forks import exit_code, start
 from helpers import ROOT, TINY_RUN, copy_source
 from probe_edits import IDS
-from safetensors.torch import load_file
 
 PAGE = (ROOT / "docs/changing-the-model.md").read_text(encoding="utf-8")
 NEW_KEY = "    num_trained_encoders: int | None = None  # b - 1\n"
@@ -36,7 +35,7 @@ def after(anchor, added):
     return in_model(anchor, anchor + added)
 
 
-O_PROJ = "        self.o_proj = linear(width, config.hidden_size)\n"
+O_PROJ = "        self.o_proj = linear(width, config.hidden_size, bias=config.attention_bias)\n"
 SUBCLASS = """class Clipped(Linear):
     def forward(self, x):
         return super().forward(x).clamp(-0.5, 0.5)
@@ -52,7 +51,7 @@ EDITS = {
     ],
     "a subclass of Linear": [
         before("class RMSNorm", SUBCLASS),
-        in_model("partial(Linear, bias=config.attention_bias", "partial(Clipped, bias=False"),
+        in_model("partial(Linear, bias=config.qkv_bias", "partial(Clipped, bias=False"),
     ],
     "K-norm": [in_model("return k, v", "return F.rms_norm(k, k.shape[-1:]), v")],
     "a soft cap with a gain of its own": [
@@ -183,19 +182,17 @@ def test_a_new_key_that_other_checkpoints_are_refused_for(probe, unedited):
         torch.testing.assert_close(logits[name], 1.5 * torch.tanh(unedited[name] / 1.5))
 
 
-def test_the_manuals_qk_norm_is_qwen3s_and_its_commands_run(probe, unedited, corpus):
-    folder, logits, _ = probe(list(documented(0)), qk_norm=True)
+def test_the_manuals_key_is_olmos_and_its_commands_run(probe, unedited, corpus):
+    folder, logits, _ = probe(list(documented(0)), clip_qkv=0.5)
     assert_differs(logits, unedited)
-    stored = json.loads((folder / "standard/config.json").read_text())
-    del stored["model_type"], stored["architectures"]
-    qwen = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**stored))
-    qwen.load_state_dict(load_file(folder / "standard/model.safetensors"), strict=False)
-    torch.testing.assert_close(logits["standard"], qwen(IDS).logits, atol=1e-4, rtol=0)
+    llama = transformers.LlamaForCausalLM.from_pretrained(folder / "standard")
+    for name, module in llama.named_modules():
+        if name.endswith(("q_proj", "k_proj", "v_proj")):
+            module.register_forward_hook(lambda _, x, out: out.clamp(-0.5, 0.5))
+    torch.testing.assert_close(logits["standard"], llama(IDS).logits, atol=1e-4, rtol=0)
 
     train, generate = re.search("```console\n(.*?)```", PAGE, re.DOTALL)[1].splitlines()
     small = [*(each for each in TINY_RUN if "layers" not in each), f"data.train={corpus}"]
     for line, more in ((train, small), (generate, ["--max-new-tokens", "8"])):
         assert exit_code(start(*shlex.split(line)[1:], *more, cwd=folder)) == 0
-    assert "model.layers.4.self_attn.k_norm.weight" in load_file(
-        folder / "out/qk/model.safetensors"
-    )
+    assert json.loads((folder / "out/clipped/config.json").read_text())["clip_qkv"] == 0.5

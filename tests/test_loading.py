@@ -171,10 +171,11 @@ def folder(tmp_path):
 @pytest.mark.parametrize(
     "changes, named",
     [
-        ({"model_type": "mistral"}, "mistral"),
+        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "longrope"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"format_version": 2}, "format version 2"),
         ({"num_hidden_layers": 5}, "lacks model.layers.4"),

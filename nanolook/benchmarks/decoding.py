@@ -122,7 +122,7 @@ class Contest:
 
 
 def load_reference(args: Namespace, device: torch.device) -> Any:
-    load = peers.transformers().LlamaForCausalLM.from_pretrained
+    load = peers.transformers().AutoModelForCausalLM.from_pretrained
     return load(find_folder(args.ckpt), dtype=pick_dtype(args.dtype, device)).to(device)
 
 
@@ -165,7 +165,7 @@ def decode(args: Namespace, device: torch.device) -> Result:
     rivals: dict[str, Peer] = {
         name: partial(contest.transformers, n) for name, n in LOOKUPS.items() if name in chosen
     }
-    if rivals and not (args.batch_size == 1 and contest.model.config.layout.standard):
+    if rivals and not (args.batch_size == 1 and contest.model.config.standard):
         why = "transformers is timed only at batch 1, on a standard layout"
         require(not args.only, f"{why}; leave it out of --only")
         notice(f"note: {why}")

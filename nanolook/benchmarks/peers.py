@@ -29,7 +29,7 @@ def transformers() -> Any:
 def random_llama(config: ModelConfig, dtype: torch.dtype, device: torch.device) -> Any:
     library = transformers()
     with device:
-        shape = library.LlamaConfig.from_dict(to_hugging_face(config.with_layout()))
+        shape = library.AutoConfig.for_model(**to_hugging_face(config.with_layout()))
         return library.AutoModelForCausalLM.from_config(shape, dtype=dtype)
 
 

@@ -24,9 +24,16 @@ def describe(config: ModelConfig, dtype: torch.dtype) -> str:
     weights = count_parameters(config)
     all_weights = count_parameters(standard)
     cache, all_cache = (cache_bytes_per_token(each, dtype) for each in (config, standard))
+    slides = not all_cache  # the whole model does, so it has no cache that keeps growing
+    if slides:
+        cache, all_cache = (
+            len(each.layout.producers) * bytes_per_slot(each, dtype) for each in (config, standard)
+        )
     size = f"{weights / 1e6:,.2f}M parameters"
     memory = f"cache {format_bytes(cache)} a token in {str(dtype).removeprefix('torch.')}"
-    if config.layout.standard:
+    if slides:
+        memory += f", for a window of {config.sliding_window:,}"
+    if config.standard and config.layout.roles == standard.layout.roles:
         return f"standard layout, {config.num_hidden_layers} layers, {size}, {memory}"
     return (
         f"{config.layout.picture()}\n{size} ({weights / all_weights:.0%} of standard), "

@@ -25,8 +25,9 @@ class Fitted:
     agreement: float  # the share of those tokens where the two have the same top token
 
 
-def _is_changed(role: Role, length: int) -> bool:
-    return not role.reads_itself or role.nodiag or (role.window or length) < length
+def _is_changed(role: Role, before: Role, length: int) -> bool:
+    windows = {min(each.window or length, length) for each in (role, before)}
+    return not role.reads_itself or role.nodiag or len(windows) > 1
 
 
 def _opening_gain(gradients: Tensor, batch: int) -> float:
@@ -40,7 +41,7 @@ def _round_to_stored(layers: Layers, block: Block) -> dict[str, Tensor]:
     """The fitted weights as they will be saved, which is how the layers above must meet them."""
     stored = {}
     for part, weight in block.self_attn.named_parameters():
-        if part.startswith(tuple(RATES)):
+        if part.startswith((*RATES, "q_norm")):
             name = f"model.layers.{block.role.index}.self_attn.{part}"
             stored[name] = weight.to("cpu", layers.weights[name].dtype)
             weight.copy_(stored[name])
@@ -71,7 +72,7 @@ def fit(layers: Layers, config: ModelConfig, text: FitText, gradients: Sequence[
             after = [layers.advance(block, each, set() if weights else keep) for each in originals]
             originals = [stream for stream, _ in after]
             block = layers.block(index, config)
-            if _is_changed(role, text.rows[0].shape[1]):
+            if _is_changed(role, layers.config.layout.roles[index], text.rows[0].shape[1]):
                 if not role.reads_itself:
                     borrow_queries(block, layers.block(role.source))
                 gain = _opening_gain(gradients[index], len(text.openings[0]))

@@ -45,6 +45,8 @@ def borrow_queries(block: Block, producer: Block) -> None:
     queries = producer.self_attn.q_proj.state_dict()
     queries["weight"] = queries["weight"] * ratio
     block.self_attn.q_proj.load_state_dict(queries, assign=True)
+    if block.self_attn.q_norm and producer.self_attn.q_norm:
+        _set_weight(block.self_attn.q_norm, producer.self_attn.q_norm.weight.clone())
     _set_weight(block.self_attn.o_proj, torch.zeros_like(block.self_attn.o_proj.weight))
 
 

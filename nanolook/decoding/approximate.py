@@ -10,6 +10,7 @@ import torch
 
 from nanolook.drafters.draft import Tree
 from nanolook.kernels.ops import Ops
+from nanolook.kernels.rope import gain
 from nanolook.kvcache import KVCache
 
 SEARCH = 1024  # tokens back
@@ -34,7 +35,7 @@ def warm_start(cache: KVCache, ops: Ops, trees: Sequence[Tree], texts: Sequence[
     if not moves:
         return
     sequence, old, new, distance = torch.tensor(moves).to(cache.device, non_blocking=True).T
-    cos_sin = ops.rotation(distance[None], cache.config)
+    cos_sin = ops.rotation(distance[None], cache.config) / gain(cache.config)  # keys have it
     for i in (i for span in layout.spans for i in layout.handed_on[span]):
         keys, values = cache.kv[i]
         slot = cache.rings[i].slot

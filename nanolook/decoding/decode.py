@@ -66,7 +66,7 @@ class Runner:
 
     @property
     def context(self) -> int:
-        return self.model.config.max_position_embeddings
+        return self.model.config.context
 
     @property
     def setup_s(self) -> float:

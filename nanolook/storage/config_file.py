@@ -26,6 +26,7 @@ KEYS = {
     for section, settings in SECTIONS.items()
     for key, kind in get_type_hints(settings).items()
 }
+_ROPE_KINDS = {"truncate": bool, "original_max_position_embeddings": int}
 BUNDLED = Path(__file__).parents[1] / "configs"
 
 
@@ -78,10 +79,8 @@ def convert(value: Any, kind: Any, name: str) -> Any:
         return tuple(convert(item, get_args(kind)[0], name) for item in items)
     if get_origin(kind) is dict:
         require(isinstance(value, dict), f"{name} must be a mapping, such as {{factor: 2}}")
-        return {
-            key: convert(item, str if key.endswith("type") else float, f"{name}.{key}")
-            for key, item in value.items()
-        }
+        kinds = {key: str if key.endswith("type") else float for key in value} | _ROPE_KINDS
+        return {key: convert(item, kinds[key], f"{name}.{key}") for key, item in value.items()}
     require(not empty and not isinstance(value, list | dict), f"{name} needs a single value")
     return typed(value, kind, name)
 

@@ -1,9 +1,18 @@
 """Hugging Face's config.json, to a ModelConfig and back."""
 
 from dataclasses import asdict
-from typing import Any, get_type_hints
+from typing import Any, Literal, TypedDict, get_type_hints
 
-from nanolook.config import FORMAT_VERSION, LAYOUT_KEYS, ModelConfig, require_format
+from nanolook.config import (
+    FAMILIES,
+    FORMAT_VERSION,
+    LAYOUT_KEYS,
+    MAX_LAYERS,
+    ROPE_SCALINGS,
+    YARN_OPTIONS,
+    ModelConfig,
+    require_format,
+)
 from nanolook.errors import naming, notice, require
 from nanolook.storage.config_file import convert
 from nanolook.storage.typed import typed
@@ -28,7 +37,39 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "logits_scaling": (1,),
     "num_local_experts": (),
     "is_causal": (True,),
+    "dual_chunk_attention_config": (),
 }
+_QWEN = {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "max_window_layers": 28,
+}
+# What a key that is left out means, where that is not what it means for a Llama.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": {
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+_FAMILY_KEYS = ("model_type", "sliding_layers")
+_ORIGINAL = "original_max_position_embeddings"
+
+
+class _Windows(TypedDict, total=False):
+    """How Mistral and Qwen say which layers slide."""
+
+    num_hidden_layers: int
+    sliding_window: int | None
+    use_sliding_window: bool | None
+    max_window_layers: int
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None
 
 
 def from_hugging_face(stored: dict[str, Any], where: object = "config.json") -> ModelConfig:
@@ -55,18 +96,15 @@ def _as_lckv(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _model_config(stored: dict[str, Any]) -> ModelConfig:
     kind = str(stored.get("model_type"))
-    require(kind in NOTATIONS, f"model_type {kind} is not implemented; {', '.join(NOTATIONS)} are")
+    known = FAMILIES | NOTATIONS
+    require(kind in known, f"model_type {kind} is not implemented; {', '.join(known)} are")
+    own = (kind if kind in FAMILIES else "llama").capitalize()
     for name in typed(stored.get("architectures") or [], tuple[str, ...], "architectures"):
-        known = name.lower().endswith("llamaforcausallm")
-        require(known, f"architecture {name} is not implemented; LlamaForCausalLM is")
-
-    key = "rope_scaling" if stored.get("rope_scaling") else "rope_parameters"
-    rope = typed(stored.get(key) or {}, dict[str, Any], key)
-    stored = stored | {k: rope[k] for k in ("rope_theta", "partial_rotary_factor") if k in rope}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    factors = {k: v for k, v in rope.items() if k.endswith(("factor", "max_position_embeddings"))}
-    factors = {k: v for k, v in factors.items() if isinstance(v, int | float)}
-    stored["rope_scaling"] = None if rope_type == "default" else {"rope_type": rope_type} | factors
+        is_own = name.lower().endswith((f"{own}ForCausalLM".lower(), f"{own}Model".lower()))
+        require(is_own, f"architecture {name} is not implemented; {own}ForCausalLM is")
+    if kind in _DEFAULTS:
+        stored = {k: v for k, v in (_DEFAULTS[kind] | stored).items() if k not in FAMILIES[kind]}
+    stored = stored | _rope(stored)
 
     neutral = NEUTRAL
     if kind == "llama":
@@ -86,30 +124,87 @@ def _model_config(stored: dict[str, Any]) -> ModelConfig:
         for key, hint in get_type_hints(ModelConfig).items()
         if key in stored
         and (stored[key] is not None or key.endswith("token_id"))
-        and (kind != "llama" or key not in LAYOUT_KEYS)
+        and (kind not in FAMILIES or key not in (*LAYOUT_KEYS, "sliding_layers"))
     }
-    settings["sharing"] = NOTATIONS[kind]
+    settings["sharing"] = NOTATIONS.get(kind)
+    settings["model_type"] = kind if kind in FAMILIES else str(stored.get("family", "llama"))
+    if kind in _DEFAULTS:
+        settings |= _sliding(typed(stored, _Windows, ""), kind)
     return ModelConfig(**settings)
 
 
+def _rope(stored: dict[str, Any]) -> dict[str, Any]:
+    """RoPE's keys as ModelConfig has them. transformers 5 gathers them in rope_parameters."""
+    key = "rope_scaling" if stored.get("rope_scaling") else "rope_parameters"
+    rope = typed(stored.get(key) or {}, dict[str, Any], key)
+    nested = any(name.endswith("_attention") for name in rope)
+    require(not nested, f"{key} for each type of layer is not implemented")
+    found = {k: rope[k] for k in ("rope_theta", "partial_rotary_factor") if k in rope}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    factors = {k: v for k, v in rope.items() if k.endswith(("factor", "max_position_embeddings"))}
+    factors = {k: v for k, v in factors.items() if isinstance(v, int | float)}
+    if rope_type == "yarn":
+        keys = (*ROPE_SCALINGS["yarn"], *YARN_OPTIONS)
+        factors = {k: rope[k] for k in keys if rope.get(k) is not None}
+        name = "max_position_embeddings"
+        context = typed(stored.get(name) or ModelConfig.max_position_embeddings, int, name)
+        original = typed(stored.get(_ORIGINAL) or rope.get(_ORIGINAL) or context, int, _ORIGINAL)
+        factors = {"factor": context / max(original, 1)} | factors | {_ORIGINAL: original}
+    scaling = None if rope_type == "default" else {"rope_type": rope_type} | factors
+    return found | {"rope_scaling": scaling}
+
+
+def _sliding(stored: _Windows, family: str) -> dict[str, Any]:
+    count = min(stored.get("num_hidden_layers", ModelConfig.num_hidden_layers), MAX_LAYERS)
+    window = stored.get("sliding_window", ModelConfig.sliding_window)
+    if family != "mistral" and not stored.get("use_sliding_window"):
+        window = None
+    first = 0 if family == "mistral" else max(stored["max_window_layers"], 0)
+    layers = [] if window is None else list(range(first, count))
+    if types := stored.get("layer_types"):
+        require(len(types) == count, f"layer_types has {len(types)} entries for {count} layers")
+        layers = [i for i, each in enumerate(types) if each == "sliding_attention"]
+        hint = "set sliding_window and, for a Qwen, use_sliding_window"
+        require(window is not None or not layers, f"layer_types slide with no window; {hint}")
+    return {"sliding_layers": tuple(layers)} | ({"sliding_window": window} if layers else {})
+
+
+def _stored_sliding(config: ModelConfig) -> dict[str, Any]:
+    """Undoes `_sliding`."""
+    slides = [role.window is not None for role in config.layout.roles]
+    stored: dict[str, Any] = {"sliding_window": config.sliding_window if any(slides) else None}
+    if config.model_type != "mistral":
+        stored["use_sliding_window"] = any(slides)
+        stored["max_window_layers"] = [*slides, True].index(True)
+    if config.model_type != "mistral" or len(set(slides)) > 1:
+        stored["layer_types"] = ["sliding_attention" if s else "full_attention" for s in slides]
+    return stored
+
+
 def to_hugging_face(config: ModelConfig) -> dict[str, Any]:
-    """A standard layout is a plain `llama`; any other is `lckv-llama`, in the index notation."""
+    """A standard layout has its own model_type; any other is `lckv-llama`, in index notation."""
     layout = config.layout
+    family = config.model_type
     eos = list(config.eos_token_id)
     stored = {
         "format_version": FORMAT_VERSION,
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
+        "model_type": family,
+        "architectures": [f"{family.capitalize()}ForCausalLM"],
         "hidden_act": "silu",
-        **{key: value for key, value in asdict(config).items() if key not in LAYOUT_KEYS},
+        **{k: v for k, v in asdict(config).items() if k not in LAYOUT_KEYS + _FAMILY_KEYS},
         "num_key_value_heads": config.kv_heads,
         "head_dim": config.head_size,
         "eos_token_id": eos[0] if len(eos) == 1 else eos or None,
     }
-    if layout.standard:
-        return stored
-    if config.pass_groups > 1:  # runs from before this key are compared with what they stored
+    if config.standard:
+        return stored if family == "llama" else stored | _stored_sliding(config)
+    # Runs from before these keys are compared with what they stored, so defaults are left out.
+    if config.pass_groups > 1:
         stored["pass_groups"] = config.pass_groups
+    if family != "llama":
+        stored["family"] = family
+    if family != "llama" or config.always_sliding:
+        stored["sliding_layers"] = list(config.always_sliding)
     return stored | {
         "model_type": "lckv-llama",
         "architectures": ["LCKVLlamaForCausalLM"],
@@ -129,7 +224,7 @@ def for_transformers(config: ModelConfig) -> dict[str, Any]:
     """
     stored = to_hugging_face(config)
     layout = config.layout
-    if layout.standard:
+    if config.standard:
         return stored
     # transformers builds its cache from layer_types. The producers fill its first layers.
     growing = {role.source for role in layout.roles if role.window is None}

@@ -4,6 +4,7 @@
 
 It needs only transformers. In the config, `kv_layout` gives for each layer the one whose K/V it
 reads, and a trailing `s` makes it slide. Only layers that are read have K/V weights and a cache.
+`family` adds Qwen2's bias on q, k and v, or Qwen3's norm on each head of q and k.
 
 Shapes: B sequences, T new tokens, S keys, H heads, D head size.
 """
@@ -23,6 +24,7 @@ from transformers.models.llama.modeling_llama import (
     LlamaForCausalLM,
     LlamaModel,
     LlamaPreTrainedModel,
+    LlamaRMSNorm,
     apply_rotary_pos_emb,
     repeat_kv,
 )
@@ -58,8 +60,15 @@ class SharedKVAttention(LlamaAttention):
         slides = config.kv_layout.split("_")[index].endswith("s")
         self.window = config.sliding_window if slides else None
         self.producers = config.producers()
+        family = getattr(config, "family", "llama")
+        if family == "qwen2":
+            for each in (self.q_proj, self.k_proj, self.v_proj):
+                each.bias = torch.nn.Parameter(torch.zeros(each.out_features))
+        norm = LlamaRMSNorm if family == "qwen3" else torch.nn.Identity
+        self.q_norm = norm(self.head_dim, config.rms_norm_eps)
+        self.k_norm = norm(self.head_dim, config.rms_norm_eps)
         if index not in self.producers:
-            del self.k_proj, self.v_proj
+            del self.k_proj, self.v_proj, self.k_norm
 
     def heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)  # [B, H, T, D]
@@ -67,10 +76,10 @@ class SharedKVAttention(LlamaAttention):
     def forward(
         self, hidden_states: Tensor, position_embeddings: Any, shared: Shared, **_: Any
     ) -> tuple[Tensor, None]:
-        q = self.heads(self.q_proj(hidden_states))
+        q = self.q_norm(self.heads(self.q_proj(hidden_states)))
         q = apply_rotary_pos_emb(q, q, *position_embeddings)[0]
         if self.layer_idx in self.producers:
-            k = self.heads(self.k_proj(hidden_states))
+            k = self.k_norm(self.heads(self.k_proj(hidden_states)))
             k = apply_rotary_pos_emb(k, k, *position_embeddings)[0]
             v = self.heads(self.v_proj(hidden_states))
             if shared.cache is not None:

@@ -114,7 +114,7 @@ class Run:
             config = replace(self.base, **given)
         tokenizer.require_fits(config.vocab_size)
         block = self.config.data.block_size
-        context = config.max_position_embeddings
+        context = config.context
         require(
             block <= context,
             f"data.block_size ({block}) is over model.max_position_embeddings ({context})",
@@ -245,7 +245,7 @@ class Run:
         """Writes those of the checkpoint's files that are gone, and names them."""
         names = ["config.json", "model.safetensors", *self.tokenizer.files]
         config = self.folder / "config.json"
-        if config.exists() and "auto_map" in read_json(config) and not model.config.layout.standard:
+        if config.exists() and "auto_map" in read_json(config) and not model.config.standard:
             names.append(MODELING_FILE)
         lost = [name for name in names if not (self.folder / name).exists()]
         if self.world.anyone(bool(lost)):

@@ -31,7 +31,7 @@ def load_teacher(folder: Path, run: Run, fast: frozenset[str]) -> Llama:
         "the teacher has another depth or width than the model; set train.residual_weight=0",
     )
     block = run.config.data.block_size
-    context = config.max_position_embeddings
+    context = config.context
     require(
         block <= context, f"data.block_size ({block}) is over the teacher's context ({context})"
     )
