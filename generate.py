@@ -6,10 +6,10 @@ import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from nanolook.cli import drafting, options
-from nanolook.config import at_least
+from nanolook.cli import drafting, inputs, options
+from nanolook.config import at_least, at_most
 from nanolook.errors import Parser, UserError, command, naming, notice, require
 from nanolook.storage.files import require_text
 from nanolook.storage.paths import output_file, user_path
@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # the real imports come after parsing, so that --help answers
     from nanolook.text.chat import ChatTemplate
 
 LOOKAHEAD_FLAGS = ("W", "N", "G", "pool_size", "pool", "seed_pool", "trim")
+MAX_SAMPLES = 1 << 16
 
 
 def parse(argv: list[str] | None) -> Namespace:
@@ -30,20 +31,24 @@ def parse(argv: list[str] | None) -> Namespace:
     options.add_model_flags(parser)
     group = parser.add_argument_group("input and output")
     add = group.add_mutually_exclusive_group().add_argument
-    add("--prompt", default="", help="default: start from BOS")
-    add("--prompts", type=user_path, metavar="FILE.jsonl", help='"prompt" or "ids" on each line')
+    add("--prompt", default="", help="- reads standard input; default: start from BOS")
+    add("--prompts", type=user_path, metavar="FILE.jsonl", help="prompt, ids or messages a line")
     add("--interactive", action="store_true", help="chat; Ctrl-C stops an answer, Ctrl-D ends")
     add = group.add_argument
     add("--chat", action="store_true", help="wrap each prompt as a user's turn")
     add("--system", metavar="TEXT", help="the system message; implies --chat")
     add("--batch-size", type=int, default=1)
     add("--json", action="store_true", help="print one JSON line a prompt")
+    add("--logprobs", type=int, nargs="?", const=0, metavar="K",
+        help="with --json: each token's log-probability, and the K likeliest tokens'")  # fmt: skip
 
     add = parser.add_argument_group("sampling").add_argument
     add("--max-new-tokens", type=int, default=128)
     add("--temperature", type=float, default=0.0, help="default 0: greedy")
     add("--top-k", type=int, default=0)
     add("--top-p", type=float, default=1.0)
+    add("--min-p", type=float, default=0.0)
+    add("--num-samples", type=int, default=1, help="of each prompt")
     add("--repetition-penalty", type=float, default=1.0)
     add("--stop", action="extend", nargs="+", default=[], metavar="TEXT")
     add("--ignore-eos", action="store_true")
@@ -85,10 +90,16 @@ def parse(argv: list[str] | None) -> Namespace:
     require(
         sys.stdin or not args.interactive, "--interactive needs standard input, which is closed"
     )
-    at_least(1, args, "show_step")
+    at_least(1, args, "show_step num_samples")
+    at_most(MAX_SAMPLES, args, "num_samples")
+    require(args.json or args.logprobs is None, "--logprobs needs --json too")
+    require(args.num_samples == 1 or not args.interactive, "--interactive takes no --num-samples")
+    drawing = "--top-k --top-p --min-p --num-samples"
+    has_prompt = args.prompt or args.prompts or args.interactive
     # The text is still the one that was asked for, so these are no errors.
     for unused, flags, why in (
-        (not args.temperature, parser.given(args, "--top-k --top-p"), "at --temperature 0"),
+        (not args.temperature, parser.given(args, drawing), "at --temperature 0"),
+        (not has_prompt and inputs.is_piped(), "standard input", "without --prompt -"),
         (args.decode == "plain", args.lookahead and "lookahead's flags", "with --decode plain"),
         (args.rows == 1, parser.given(args, "--draft"), "at --rows 1"),
         (args.interactive, parser.given(args, "--batch-size"), "with --interactive"),
@@ -118,26 +129,30 @@ def make_drafter(
 @command
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
-    prompts = (
-        options.read_prompts(args.prompts) if args.prompts else [("--prompt", args.prompt, "")]
-    )
+    if args.prompts:
+        requests = inputs.read_requests(args.prompts)
+    else:
+        text = inputs.read_standard_input() if args.prompt == "-" else args.prompt
+        requests = [] if args.interactive else [inputs.Request("--prompt", text)]
 
     from nanolook.cli.summary import describe
     from nanolook.decoding.decode import Decoder
     from nanolook.decoding.generation import Sampling
     from nanolook.decoding.tuning import cache_dtype
     from nanolook.drafters.tables_file import load_tables, save_tables
-    from nanolook.text.chat import ChatTemplate
 
     drafter = make_drafter(args)  # a mistake fails before any download
     streaming = options.streaming_of(args)
     prefill = options.prefill_of(args)
     settings = Sampling(
         args.max_new_tokens, args.temperature, args.top_k, args.top_p, args.repetition_penalty,
-        args.seed, args.stop,
+        args.seed, args.stop, min_p=args.min_p, logprobs=args.logprobs,
     )  # fmt: skip
     model, tokenizer, eos = options.load(args, decoding=True)
     options.require_effect(prefill, model.config)
+    chat = args.chat or args.interactive or args.system is not None
+    template = inputs.template_for(requests, tokenizer, chat, args.system)
+    eos = template.ending(eos) if template else eos
     settings = replace(settings, eos=() if args.ignore_eos else eos)
     evidence = None
     if args.tables:
@@ -166,16 +181,17 @@ def main(argv: list[str] | None = None) -> None:
 
         decoder.on_step = show
 
-    template = None
-    if args.chat or args.interactive or args.system is not None:
-        if tokenizer is None:
-            raise UserError("chat needs a tokenizer, and the checkpoint has none; give ids")
-        template = ChatTemplate(tokenizer, args.system)
     encoded = []
-    for where, prompt, _ in [] if args.interactive else prompts:
-        with naming(where):
-            wrapped = template.ask(prompt) if template and isinstance(prompt, str) else prompt
-            encoded.append(decoder.encode(wrapped))
+    echoes = []
+    labels = []
+    for request in requests:
+        with naming(request.where):
+            prompt = request.wrapped(template, chat)
+            ids = decoder.encode(prompt)
+        for sample in range(args.num_samples):  # equal prompts get different draws
+            encoded.append(ids)
+            echoes.append(prompt if isinstance(prompt, str) else "")
+            labels.append(request.label | ({"sample": sample} if args.num_samples > 1 else {}))
     if encoded:
         decoder.reserve(encoded, settings)  # a cache that cannot fit fails here
 
@@ -188,8 +204,7 @@ def main(argv: list[str] | None = None) -> None:
         if args.interactive and template:
             converse(decoder, template, settings, args.json)
         else:
-            echoes = [p if isinstance(p, str) and not template else "" for _, p, _ in prompts]
-            answer(decoder, encoded, settings, args.json, echoes, said=[])
+            answer(decoder, encoded, settings, args.json, echoes, [], labels)
     finally:  # after Ctrl-C too
         if evidence:
             save_tables(args.tables, evidence, vocabulary)
@@ -202,12 +217,13 @@ def answer(
     as_json: bool,
     echoes: list[str],
     said: list[str],
+    labels: Sequence[dict[str, Any]] = (),
 ) -> None:
     """Prints as it goes. `said` gathers the text, so that an interrupted answer is kept too."""
     from nanolook.cli.terminal import Printer
     from nanolook.decoding.generation import Token
 
-    printer = Printer(as_json, decoder.tokenizer is None, echoes)
+    printer = Printer(as_json, decoder.tokenizer is None, echoes, labels)
     before = decoder.decode_s
     for event in decoder.run(prompts, settings):
         if isinstance(event, Token) and decoder.keep_cache:

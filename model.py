@@ -289,6 +289,8 @@ class Llama(nn.Module):
             hidden, aux_loss = self._run_layers(ids, sequential, residuals)  # [B, T, C]
             if residuals and isinstance(targets, SoftTargets):
                 aux_loss = aux_loss + residual_loss(residuals, targets)
+            if isinstance(targets, SoftTargets) and targets.scored is not None:
+                hidden = hidden[targets.scored][None]
             if targets is not None:
 
                 def head(chunk: Tensor) -> Tensor:

@@ -31,15 +31,18 @@ def train(config: Config, cleanup: ExitStack) -> None:
     import torch
 
     from nanolook.cli.summary import describe
+    from nanolook.cli.terminal import harmless
     from nanolook.kernels.ops import C_KERNELS, fast_paths
     from nanolook.storage.weights import fingerprint
+    from nanolook.text.chat import ChatTemplate
     from nanolook.training.changes import unused_settings
-    from nanolook.training.data import load_splits
+    from nanolook.training.chat_rows import ChatSplit
     from nanolook.training.optimize import (
         accumulate,
         exact_loss,
         has_diverged,
         learning_rate,
+        loss_shares,
         make_optimizer,
         rehearse,
         validate,
@@ -48,6 +51,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
     from nanolook.training.parallel import join_world, prepare
     from nanolook.training.run_folder import Run
     from nanolook.training.run_state import load_state
+    from nanolook.training.splits import load_splits
     from nanolook.training.teacher import load_teacher
 
     settings = config.train
@@ -69,7 +73,12 @@ def train(config: Config, cleanup: ExitStack) -> None:
             cleanup.enter_context(claimed(out_dir))
         run = Run(config, world)
         cache = user_path(config.data.cache_dir or out_dir / "tokens")
-        training, validation = load_splits(config.data, run.tokenizer, cache)
+        vocab_size = run.model_config.vocab_size
+        training, validation = load_splits(
+            config.data, run.tokenizer, cache, vocab_size, validates=settings.eval_rows > 0
+        )
+    chats = training if isinstance(training, ChatSplit) else None
+    run.end_texts_at(run.tokenizer.eos_id, ChatTemplate(run.tokenizer).end_id if chats else None)
     world.barrier()  # all have read the folder before the leader writes in it
     done = run.progress["step"]
     rows_seen = run.progress["rows"]
@@ -78,7 +87,6 @@ def train(config: Config, cleanup: ExitStack) -> None:
     data = {"data": training.tokens.digest, "validation": validation.describe(settings.eval_rows)}
     data |= {"teacher": fingerprint(run.teacher)} if run.teacher else {}
     changes = run.review(steps, **data)
-    step_tokens = settings.batch_size * training.block
 
     teacher = load_teacher(run.teacher, run, fast) if run.teacher and done < steps else None
     model = run.initial_model()
@@ -87,7 +95,11 @@ def train(config: Config, cleanup: ExitStack) -> None:
     module = prepare(model, settings, world)
     optimizer = make_optimizer(model, settings)
     say(describe(model.config, torch.float32))
-    say(f"{training.stop:,} training tokens; {steps:,} steps of {step_tokens:,} on {world.device}")
+    size = f"{settings.batch_size} rows" if chats else f"{settings.batch_size * training.block:,}"
+    say(f"{training.stop:,} training tokens; {steps:,} steps of {size} on {world.device}")
+    if chats:
+        say(f"{chats.report}; {len(validation):,} rows validate")
+        say(f"the first, with «what is scored» marked:\n{harmless(chats.picture(run.tokenizer))}")
     in_turns = model.config.use_sequential or model.config.pass_groups > 1
     if model.config.passes[1] == 1 and layout.starved() and not in_turns:
         say(f"note: with one backward pass, layers {layout.starved()} get no gradient for K/V")
@@ -114,7 +126,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
         previous = signal.signal(number, lambda number, frame: signals.append(number))
         cleanup.callback(signal.signal, number, previous)
 
-    recent: list[tuple[float, float]] = []  # loss and seconds, since the last log line
+    recent: list[tuple[float, float, int]] = []  # loss, seconds and tokens, since the last log line
     for step in range(done + 1, steps + 1):
         started = time.perf_counter()
         rows = training.shuffled(rows_seen, settings.batch_size, settings.seed)
@@ -123,7 +135,9 @@ def train(config: Config, cleanup: ExitStack) -> None:
         parts = [
             training.batch(mine[i : i + part], world.device) for i in range(0, len(mine), part)
         ]
-        loss, aux_loss, grad_norm = world.mean(accumulate(module, parts, settings, teacher))
+        shares = loss_shares(parts, world) if chats else None
+        measured = accumulate(module, parts, settings, teacher, shares)
+        loss, aux_loss, grad_norm = world.mean(measured)
         stopping = world.anyone(bool(signals))
         finite = math.isfinite(loss + aux_loss + grad_norm)
         if step == done + 1:  # no update has been made, so the rate is not to blame
@@ -135,16 +149,17 @@ def train(config: Config, cleanup: ExitStack) -> None:
         for group in optimizer.param_groups:
             group["lr"] = lr
         optimizer.step()
-        recent.append((loss, time.perf_counter() - started))
+        tokens = world.size * sum(ids.numel() for ids, _ in parts)
+        recent.append((loss, time.perf_counter() - started, tokens))
 
         if metrics and (step % settings.log_every == 0 or step in (1, steps)):
-            loss, seconds = (sum(column) / len(recent) for column in zip(*recent, strict=True))
+            loss, seconds, read = (sum(each) / len(recent) for each in zip(*recent, strict=True))
             values = {"loss": loss}
             if teacher and settings.residual_weight:
                 values["aux_loss"] = aux_loss
             elif model.config.train_kv:
                 values["kv_loss"] = aux_loss
-            values |= {"lr": lr, "grad_norm": grad_norm, "tokens_per_s": step_tokens / seconds}
+            values |= {"lr": lr, "grad_norm": grad_norm, "tokens_per_s": read / seconds}
             metrics.log(step, values, seconds)
             recent.clear()
         new_best = None

@@ -36,6 +36,7 @@ class SoftTargets:
     hidden: Tensor  # [B, T, C]
     residuals: dict[int, Tensor] | None = None  # its layers' outputs, if those are targets too
     residual_weight: float = 0.0
+    scored: Tensor | None = None  # [B, T]: if given, `hidden` [1, N, C] has only these tokens
 
 
 def head_loss(head: Head, hidden: Tensor, targets: Tensor, vocab_size: int) -> Tensor:

@@ -57,7 +57,7 @@ FINGERPRINTS = {
     "interleave": "990021b6",
     "likeliest": "11864f67",
     "attend": "71f9b4c8",
-    "greedy": "53d09a68",
+    "greedy": "8b9e643a",
     "tables": "da93c4e8",
 }
 

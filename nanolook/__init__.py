@@ -6,6 +6,7 @@ examples/ here are links to those at the root.
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nanolook.aliases import OldNames
 
@@ -16,3 +17,15 @@ if not (Path(__file__).parent / "kernels").is_dir():
     )
 
 sys.meta_path.insert(0, OldNames())
+
+if TYPE_CHECKING:
+    from nanolook.loaded import load as load
+else:
+
+    def __getattr__(name: str) -> object:
+        """`load` brings torch with it, which --help should not wait for."""
+        if name != "load":
+            raise AttributeError(f"module 'nanolook' has no attribute '{name}'")
+        from nanolook.loaded import load
+
+        return load

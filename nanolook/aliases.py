@@ -48,6 +48,7 @@ ALIASES = {
     "benchmarks.layouts:throughputs": "benchmarks.serving:throughputs",
     "checkpoint:stop_tokens": "retired:stop_tokens",
     "checkpoint:weight_files": "storage.weights:weight_files",
+    "cli.options:read_prompts": "retired:read_prompts",
     "decoding.approximate:twin": "decoding.approximate:last_seen",
     "decoding.decode:likeliest": "kernels.top_k:likeliest",
     "decoding.generation:likeliest": "kernels.top_k:likeliest",
@@ -78,6 +79,8 @@ ALIASES = {
     "rows:StepPlan": "kvcache:StepPlan",
     "storage.config_file:BOOLEANS": "storage.typed:BOOLEANS",
     "text.tokenizer:FILES": "retired:TOKENIZER_FILES",
+    "text.tokenizer:train_tokenizer": "training.run_tokenizer:train_tokenizer",
+    "training.data:load_splits": "training.splits:load_splits",
     # A module, and what gives its classes their old methods. It adds names, and replaces none.
     "decoding.generation:*": "retired:generation_methods",
     "kernels.ops:*": "retired:ops_methods",

@@ -26,6 +26,7 @@ from nanolook.storage.hf_config import (
     to_hugging_face,
 )
 from nanolook.storage.hub import find_folder
+from nanolook.storage.paths import user_path
 from nanolook.storage.typed import read_typed
 from nanolook.storage.weights import read_weights, require_finite, weight_source
 from nanolook.text.tokenizer import Tokenizer
@@ -37,17 +38,21 @@ _KV_PARTS = ("k_proj.weight", "v_proj.weight", "k_proj.bias", "v_proj.bias", "k_
 
 
 class _GenerationConfig(TypedDict, total=False):
+    bos_token_id: int | None
     eos_token_id: tuple[int, ...] | None
 
 
-def read_config(folder: Path) -> ModelConfig:
+def read_config(folder: str | Path) -> ModelConfig:
     """With the EOS ids of generation_config.json too, where chat models add some."""
+    folder = find_folder(folder, weights=False)
     path = folder / "config.json"
     require(path.exists(), f"{folder} has no config.json; give a checkpoint's folder")
     config = from_hugging_face(read_json(path), path)
     path = folder / "generation_config.json"
-    extra = read_typed(path, _GenerationConfig).get("eos_token_id") if path.exists() else None
-    return replace(config, eos_token_id=tuple(dict.fromkeys(config.eos_token_id + (extra or ()))))
+    extra = read_typed(path, _GenerationConfig) if path.exists() else _GenerationConfig()
+    if config.bos_token_id is None:
+        config = replace(config, bos_token_id=extra.get("bos_token_id"))
+    return config.ending_at(*extra.get("eos_token_id") or ())
 
 
 def naming_checkpoint(folder: Path) -> AbstractContextManager[None]:
@@ -154,8 +159,18 @@ def rewire(
     return rewired
 
 
+def with_more_tokens(weights: dict[str, Tensor], added: int) -> dict[str, Tensor]:
+    """New tokens start as the mean of the old, and so hardly change the old ones' shares."""
+    grown = {}
+    for name in (EMBEDDING, HEAD):
+        if added > 0 and name in weights:
+            mean = weights[name].float().mean(0, keepdim=True).to(weights[name].dtype)
+            grown[name] = torch.cat([weights[name], mean.repeat_interleave(added, 0)])
+    return weights | grown
+
+
 def save_checkpoint(
-    folder: Path,
+    folder: str | Path,
     config: ModelConfig,
     weights: dict[str, Tensor],
     tokenizer: Tokenizer | None = None,
@@ -166,6 +181,7 @@ def save_checkpoint(
 
     A shared layout is written for transformers or, with `lckv`, for whyNLP/LCKV.
     """
+    folder = user_path(folder)
     if tokenizer:
         tokenizer.save(folder)
     dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")

@@ -216,6 +216,11 @@ class ModelConfig:
         windows = [self.sliding_window if slide else None for slide in slides]
         return Layout(sources, windows, self.force_nodiag or in_lckv_notation)
 
+    def ending_at(self, *ids: int | None) -> "ModelConfig":
+        """With these among its EOS ids."""
+        eos = [*self.eos_token_id, *(i for i in ids if i is not None)]
+        return replace(self, eos_token_id=tuple(dict.fromkeys(eos)))
+
     def with_layout(self, **settings: Any) -> "ModelConfig":
         """The same shape with a new layout: no sharing setting carries over."""
         fresh = {key: getattr(ModelConfig, key) for key in LAYOUT_KEYS}
@@ -229,14 +234,17 @@ class DataConfig:
     train: tuple[str, ...] = ()  # files, folders or globs; default: Python's standard library
     validation: tuple[str, ...] = ()  # default: the last `holdout` of the training tokens
     holdout: float = 0.01
-    text_key: str = "text"  # the field of a JSON Lines record
+    text_key: str | None = "text"  # a record's field; without it, its conversation is read
     tokenizer: str | None = None  # a file, folder or hub id; default: trained on first use
     block_size: int = 256
     bos_each_row: bool = False
     cache_dir: str | None = None  # for token files; default: OUT_DIR/tokens
+    loss_on: str = "assistant"  # or all: the tokens of a conversation that are scored
 
     def __post_init__(self) -> None:
         at_least(2, self, "block_size")
+        known = self.loss_on in ("assistant", "all")
+        require(known, f"loss_on is {self.loss_on!r}; use assistant or all")
         require(0 <= self.holdout < 1, f"holdout is {self.holdout}; use a share from 0 to below 1")
 
 

@@ -8,6 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nanolook.cli import options
 from nanolook.config import MAX_SIZE, ModelConfig, at_least, at_most
 from nanolook.errors import Parser, UserError, command, notice, require
 from nanolook.layout import NOTATIONS
@@ -33,6 +34,7 @@ def _parse(argv: list[str] | None) -> Namespace:
     parser = Parser(description=__doc__)
     add = parser.add_argument
     add("--ckpt", required=True, help="a folder or a hub id")
+    options.add_revision_flag(parser)
     add("--out", required=True, type=user_path, help="a new folder; with --samples, a new .jsonl")
     add("--format", choices=("transformers", "lckv"),
         help="who else is to read it; default: transformers")  # fmt: skip
@@ -46,7 +48,7 @@ def _parse(argv: list[str] | None) -> Namespace:
     add = parser.add_argument_group("fitting").add_argument
     add("--fit", nargs="?", const=True, metavar="FILE", help="on a corpus, or on its own samples")
     add("--tokens", type=int, default=FIT_TOKENS, help=f"to fit on; default {FIT_TOKENS}")
-    add("--text-key", default="text", help="the field of a JSON Lines record in FILE")
+    add("--text-key", default="text", help="the field of a record in FILE")
     add("--samples", type=int, metavar="TOKENS", help="only write its own samples, as a corpus")
     add("--seed", type=int, default=0)
     add("--device", default="auto", help="cpu, cuda or cuda:N")
@@ -104,7 +106,7 @@ def main(argv: list[str] | None = None) -> None:
     from nanolook.storage.weights import read_weights
     from nanolook.text.tokenizer import load_tokenizer
 
-    folder = find_folder(args.ckpt)
+    folder = find_folder(options.checkpoint_of(args))
     tokenizer = load_tokenizer(folder)
     if args.samples:
         write_samples(out, _sampling_model(args, folder), tokenizer, args.samples, args.seed)
@@ -169,8 +171,6 @@ def _named_layout(args: Namespace, old: ModelConfig) -> ModelConfig:
 
 
 def _sampling_model(args: Namespace, folder: Path) -> Llama:
-    from nanolook.cli import options
-
     flags = Namespace(ckpt=folder, device=args.device, dtype="auto", kernels="auto")
     return options.load(flags, decoding=True)[0]
 

@@ -1,4 +1,4 @@
-"""Perplexity on a text, in blocks or as a stream (--window), or lm-evaluation-harness tasks."""
+"""Perplexity on a text, lm-evaluation-harness tasks, or several runs' losses side by side."""
 
 from __future__ import annotations
 
@@ -36,13 +36,14 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("--text", type=user_path, metavar="FILE")
     add("--tasks", help="such as hellaswag,piqa")
+    add("--runs", type=user_path, nargs="+", metavar="RUN", help="tabulate their metrics.jsonl")
     add = parser.add_argument
     add("--block", type=int, help=f"tokens a block, default {BLOCK}; for tasks, the longest input")
     add("--max-blocks", type=int)
     add("--documents", action="store_true", help="read FILE as training does, with BOS and EOS")
-    add("--text-key", default="text", help="with --documents: the field of a JSON Lines record")
+    add("--text-key", default="text", help="with --documents: the field of a record")
     add("--batch-size", type=int, default=4)
-    add("--plot", type=output_file, metavar="FILE.png", help="perplexity block by block")
+    add("--plot", type=output_file, metavar="FILE.png", help="perplexity by block, or the losses")
     add("--include-path", type=user_path, help="a folder of your own task files")
     add("--limit", type=int, help="examples a task")
     add("--num-fewshot", type=int)
@@ -53,6 +54,12 @@ def main(argv: list[str] | None = None) -> None:
     at_least(0, args, "num_fewshot")
     at_most(MAX_SIZE, args, "block batch_size")
     require_plotting(args.plot)
+    if args.runs:
+        others = [f"--{name}" for name in vars(args) if name not in ("runs", "plot", "json")]
+        unused = parser.given(args, " ".join(others).replace("_", "-"))
+        require(not unused, f"{unused}: not for --runs, which loads no model")
+        _compare_runs(args)
+        return
     if args.text:
         require(args.text.exists(), f"{args.text}: no such file; check the path")
         unused = parser.given(args, "--include-path --limit --num-fewshot")
@@ -91,6 +98,17 @@ def main(argv: list[str] | None = None) -> None:
     print(json.dumps(results) if args.json else "\n".join(lines))
 
 
+def _compare_runs(args: Namespace) -> None:
+    from nanolook.benchmarks.report import markdown
+    from nanolook.measuring.runs import plot_runs, read_runs, tabulate
+
+    runs = read_runs(args.runs)
+    rows = tabulate(runs)
+    print(json.dumps(rows) if args.json else markdown("", {"": rows}).strip())
+    if args.plot:
+        plot_runs(args.plot, runs)
+
+
 def score_text(args: Namespace, decoder: Decoder) -> dict[str, Any]:
     from nanolook.measuring.scoring import perplexity
 
@@ -100,6 +118,7 @@ def score_text(args: Namespace, decoder: Decoder) -> dict[str, Any]:
     most = args.max_blocks and min(args.max_blocks * size, sys.maxsize)
     ids = array("i", itertools.islice(_read_ids(args, decoder.tokenizer), most))
     require(len(ids) >= 2, f"{args.text} has under two tokens; there is nothing to score")
+    decoder.tokenizer.require_embedded(max(ids), decoder.model.config.vocab_size)
     by_block = []
     tokens = 0
     total = 0.0

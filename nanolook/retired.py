@@ -33,6 +33,12 @@ def stop_tokens(folder: Path) -> tuple[int, ...]:
     return read_config(folder).eos_token_id
 
 
+def read_prompts(path: Path) -> list[tuple[str, Any, str]]:
+    from nanolook.cli.inputs import read_requests
+
+    return [(each.where, each.prompt, each.category) for each in read_requests(path)]
+
+
 def split(product: linear.Product, sizes: list[int], x: Tensor) -> tuple[Tensor, ...]:
     return product(x).split_with_sizes(sizes, -1)
 

@@ -133,7 +133,8 @@ def test_max_blocks_reads_no_more_than_it_scores(trained, corpus, tmp_path, caps
         ({"max_completion_tokens": 4, "temperature": 0}, 4),
         ({"max_new_tokens": 5, "max_tokens": 9, "top_k": None, "num_beams": 1}, 5),
         ({"max_length": 6}, 6 - 2),
-        ({"min_p": 0.1}, None),
+        ({"typical_p": 0.1}, None),
+        ({"min_p": 1.0, "temperature": 2.0, "max_tokens": 4}, 4),
         ({"num_beams": 2}, None),
     ],
 )

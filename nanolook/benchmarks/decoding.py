@@ -15,6 +15,7 @@ from nanolook.benchmarks.race import Peer, Rounds, race, rates, shared, standing
 from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import alone, bandwidth, ratio
 from nanolook.cli import drafting, options
+from nanolook.cli.inputs import read_requests, template_for
 from nanolook.cli.summary import count_parameters
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Sampling
@@ -27,7 +28,6 @@ from nanolook.errors import notice, require
 from nanolook.hardware import pick_dtype
 from nanolook.lookahead import FifoPool, FrequentPool, Lookahead
 from nanolook.storage.hub import find_folder
-from nanolook.text.chat import ChatTemplate
 
 Drafters = Mapping[str, Callable[[], Drafter]]
 MODES: Drafters = {
@@ -47,20 +47,14 @@ PLOTTED = ["tokens/s", "tokens/step"]
 class Contest:
     def __init__(self, args: Namespace) -> None:
         self.args = args
-        lines = options.read_prompts(args.prompts)
+        lines = read_requests(args.prompts)
         self.model, self.tokenizer, eos = options.load(args, decoding=True)
         args.dtype = str(weight_dtype(self.model)).removeprefix("torch.")  # for the peers too
         self.settings = Sampling(args.max_new_tokens, args.temperature, eos=eos)
-        require(
-            self.tokenizer or not args.chat, "--chat needs a tokenizer; the checkpoint has none"
-        )
-        template = ChatTemplate(self.tokenizer) if args.chat and self.tokenizer else None
+        template = template_for(lines, self.tokenizer, args.chat)
         encode = self.decoder(Drafter).encode
-        self.groups = [group for _, _, group in lines]
-        self.prompts = [
-            encode(template.ask(prompt) if template and isinstance(prompt, str) else prompt)
-            for _, prompt, _ in lines
-        ]
+        self.groups = [line.category for line in lines]
+        self.prompts = [encode(line.wrapped(template, args.chat)) for line in lines]
 
     def decoder(self, drafter: Callable[[], Drafter]) -> Decoder:
         return Decoder(self.model, self.tokenizer, drafter(), self.args.batch_size)

@@ -29,9 +29,10 @@ from nanolook.storage.paths import user_path
 from nanolook.storage.typed import read_typed
 from nanolook.text.tokenizer import load_tokenizer
 from nanolook.training.changes import stored_settings
-from nanolook.training.data import Split, load_splits
+from nanolook.training.data import Split
 from nanolook.training.optimize import accumulate, make_optimizer
 from nanolook.training.out_dir import Record
+from nanolook.training.splits import load_splits
 
 _PASS_KEYS = "forward_passes", "backward_passes", "pass_groups"
 _SCORED_TOKENS = 8192

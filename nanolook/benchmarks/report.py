@@ -27,7 +27,7 @@ def machine(device: torch.device) -> str:
 def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return "" if value is None else str(value)
+    return "" if value is None else str(value).replace("|", r"\|")
 
 
 def markdown(heading: str, tables: Tables) -> str:

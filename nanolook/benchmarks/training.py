@@ -15,10 +15,11 @@ from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import MIB, Call, alone, ratio, take_turns
 from nanolook.config import ModelConfig, TrainConfig
 from nanolook.storage.files import read_lines
-from nanolook.text.tokenizer import PieceTokenizer, train_tokenizer
+from nanolook.text.tokenizer import PieceTokenizer
 from nanolook.training.corpus import standard_library, tokenizer_sample
 from nanolook.training.data import tokenize
 from nanolook.training.optimize import autocast, make_optimizer
+from nanolook.training.run_tokenizer import train_tokenizer
 
 SYSTEMS = ("nanolook", "transformers")
 

@@ -35,7 +35,8 @@ def load_draft(args: Namespace, model: Llama, tokenizer: Tokenizer | None) -> Ll
     """On the device, and with the dtype and kernels, that `model` was asked to have."""
     with naming("--draft"):
         require(args.draft, "name a folder or a hub id")
-        draft, own, _ = options.load(Namespace(**vars(args) | {"ckpt": args.draft}), decoding=True)
+        flags = Namespace(**vars(args) | {"ckpt": args.draft, "revision": None})
+        draft, own, _ = options.load(flags, decoding=True)
         ours = vocabulary_of(args.ckpt, model, own and tokenizer)
         theirs = vocabulary_of(args.draft, draft, tokenizer and own)
         require(

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from nanolook.config import DTYPES, ModelConfig
 from nanolook.errors import UserError, require
-from nanolook.storage.files import read_json_lines, require_text
 
 if TYPE_CHECKING:
     from nanolook.decoding.prefill import Prefill
@@ -28,10 +27,21 @@ def add_device_flags(parser: ArgumentParser, dtype: str = "auto") -> None:
     add("--kernels", default="auto", help="auto, triton, torch, or a list such as rmsnorm,pack")
 
 
+def add_revision_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--revision", help="of a hub id: a branch, a tag or a commit")
+
+
+def checkpoint_of(args: Namespace) -> str | Path | None:
+    from nanolook.storage.hub import at_revision
+
+    return at_revision(args.ckpt, getattr(args, "revision", None))
+
+
 def add_model_flags(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--ckpt", nargs="?", help="a folder or a hub id; default: the newest run under out/"
     )
+    add_revision_flag(parser)
     add_device_flags(parser)
     add = parser.add_argument_group("cache").add_argument
     add("--window", type=int, help="see only this many recent tokens: endless, in constant memory")
@@ -87,38 +97,9 @@ def load(
     args: Namespace, decoding: bool = False
 ) -> tuple[Llama, Tokenizer | None, tuple[int, ...]]:
     """The tuned model, its tokenizer, and the ids that end a text."""
-    from nanolook.checkpoint import load_model
-    from nanolook.decoding.tuning import tune
-    from nanolook.hardware import pick_device, pick_dtype
-    from nanolook.kernels.ops import fast_paths, usable
-    from nanolook.storage.hub import find_folder
-    from nanolook.text.tokenizer import load_tokenizer
+    from nanolook.decoding.decode import ending_ids
+    from nanolook.loaded import load_tuned
 
-    device = pick_device(args.device)
-    fast = fast_paths(args.kernels, device)  # a mistake fails before any download
-    folder = find_folder(args.ckpt)
-    # Only packed weights: PyTorch's own 16-bit products are slow on most CPUs, and round more.
-    as_stored = decoding and args.dtype == "auto" and "pack" in usable(fast)
-    model = load_model(folder, None if as_stored else pick_dtype(args.dtype, device), device)
-    tokenizer = load_tokenizer(folder)
-    if tokenizer:
-        tokenizer.require_fits(model.config.vocab_size)
-    return tune(model, args.kernels), tokenizer, model.config.eos_token_id
-
-
-def read_prompts(path: Path) -> list[tuple[str, str | list[int], str]]:
-    """For each line: its place, its text or ids, and its category."""
-    prompts: list[tuple[str, str | list[int], str]] = []
-    for where, record in read_json_lines(path):
-        text = record.get("prompt")
-        ids = record.get("ids")
-        category = str(record.get("category", "other"))
-        require(text is None or ids is None, f'{where}: has both "prompt" and "ids"; keep one')
-        if isinstance(text, str):
-            prompts.append((where, require_text(text, where), category))
-        elif isinstance(ids, list) and all(type(token) is int for token in ids):
-            prompts.append((where, ids, category))
-        else:
-            raise UserError(f'{where}: needs "prompt" (text) or "ids" (a list of whole numbers)')
-    require(prompts, f'{path} holds no prompt; write one {{"prompt": "..."}} a line')
-    return prompts
+    name = checkpoint_of(args)
+    model, tokenizer = load_tuned(name, args.dtype, args.device, args.kernels, decoding)
+    return model, tokenizer, ending_ids(model, tokenizer)

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Token
@@ -23,7 +25,11 @@ def harmless(text: str) -> str:
 class Printer:
     """Prints in input order: the first unfinished prompt streams, and later ones wait."""
 
-    def __init__(self, as_json: bool, as_ids: bool, echoes: list[str]) -> None:
+    def __init__(
+        self, as_json: bool, as_ids: bool, echoes: list[str], labels: Sequence[dict[str, Any]] = ()
+    ) -> None:
+        """Each prompt's JSON line starts with its label."""
+        self.labels = labels or [{}] * len(echoes)
         self.as_json = as_json
         self.as_ids = as_ids
         self.colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
@@ -34,7 +40,8 @@ class Printer:
     def show(self, event: Token | Completion) -> None:
         if isinstance(event, Completion):
             self.done[event.index] = event
-            line = json.dumps({key: getattr(event, key) for key in JSON_KEYS})
+            fields = self.labels[event.index] | {key: getattr(event, key) for key in JSON_KEYS}
+            line = json.dumps(fields | self._logprobs(event), default=str)
             self.waiting[event.index].append(line + "\n" if self.as_json else "\n")
         elif not self.as_json:
             text = f"{event.id} " if self.as_ids else harmless(event.text)
@@ -46,6 +53,14 @@ class Printer:
             if self.current not in self.done:
                 break
             self.current += 1
+
+    def _logprobs(self, done: Completion) -> dict[str, Any]:
+        found: dict[str, Any] = {"logprobs": done.logprobs} if done.logprobs else {}
+        if any(done.top_logprobs):
+            found["top_logprobs"] = [
+                [{"id": i, "logprob": value} for i, value in top] for top in done.top_logprobs
+            ]
+        return found
 
     def statistics(self, decoder: Decoder, seconds: float) -> None:
         done = self.done.values()

@@ -10,6 +10,7 @@ from datetime import date
 from pathlib import Path
 
 from nanolook.cli.progress import progress
+from nanolook.config import MAX_SIZE
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling, Token
 from nanolook.errors import UserError, notice
@@ -38,7 +39,7 @@ class SampleMaker:
     def __init__(self, model: Llama, tokenizer: Tokenizer | None, length: int, seed: int) -> None:
         self.length = length
         self.random = random.Random(seed)
-        self.vocabulary = tokenizer.size if tokenizer else model.config.vocab_size
+        self.vocabulary = min(tokenizer.size if tokenizer else MAX_SIZE, model.config.vocab_size)
         bos = model.config.bos_token_id
         self.bos = [bos] if bos is not None and 0 <= bos < model.config.vocab_size else []
         layers = len(model.config.layout.producers)

@@ -80,6 +80,7 @@ def file_text(
     count = max(FEWEST, tokens // length) + HELD_OUT
     parts = (part for file in files for part in file_tokens(file, tokenizer, text_key))
     ids = list(itertools.islice(itertools.chain.from_iterable(parts), READ_AHEAD * count * length))
+    tokenizer.require_embedded(max(ids, default=0), config.vocab_size)
     rows = [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
     needed = (FEWEST + HELD_OUT) * length
     require(

@@ -212,6 +212,10 @@ class Decoder:
         self.on_step: Callable[[Tree], None] | None = None
         self._busy = False
 
+    @property
+    def eos(self) -> tuple[int, ...]:
+        return ending_ids(self.model, self.tokenizer)
+
     def stream(self, prompt: Prompt, settings: Sampling | None = None) -> Iterator[Token]:
         """Yields one prompt's tokens as they come."""
         return (event for event in self.run([prompt], settings) if isinstance(event, Token))
@@ -301,6 +305,8 @@ class Decoder:
             if bos is None:
                 raise UserError("the prompt is empty and the model has no BOS; give a prompt")
             ids = [bos]
+        if self.tokenizer:
+            self.tokenizer.require_embedded(max(ids), config.vocab_size)
         for token in (min(ids), max(ids)):
             in_range = 0 <= token < config.vocab_size
             require(in_range, f"token id {token} is out of range; use 0 to {config.vocab_size - 1}")
@@ -359,6 +365,8 @@ class Decoder:
         tokens = []
         for sequence, each in sorted(sequences.items(), key=lambda pair: pair[1].result.index):
             tokens.append(each.emit(int(each.sampler.choose(last[sequence], [[]])), guessed=False))
+            if each.sampler.settings.logprobs is not None:
+                tokens[-1] = each.scored(tokens[-1], last[sequence][0])
             each.guesser.on_generation(self, each)
             each.guesser.start(each.text)
             each.guesser.observe_prompt(each.text, predicted[sequence])
@@ -382,10 +390,13 @@ class Decoder:
         choices, predictions = self.read(logits, active, trees)
 
         emitted, paths = [], []
-        for generation, tree, choose in zip(active, trees, choices, strict=True):
+        for b, (generation, tree, choose) in enumerate(zip(active, trees, choices, strict=True)):
             rows, tokens = walk(tree, choose)
             for count, token in enumerate(tokens, 1):
                 emitted.append(generation.emit(token, guessed=count < len(tokens)))
+                if generation.sampler.settings.logprobs is not None:
+                    place = tree.wanted.index(rows[count - 1])
+                    emitted[-1] = generation.scored(emitted[-1], logits[b, place])
                 if generation.result.finish:
                     break
             paths.append(rows[:count])  # nothing past a stop is kept
@@ -427,6 +438,12 @@ class Decoder:
             known = list(map(Predictions.of, [tree.wanted for tree in trees], *best_two))
         sequences = enumerate(zip(active, trees, known, strict=True))
         return [partial(_draw, logits, b, *sequence) for b, sequence in sequences], predictions
+
+
+def ending_ids(model: Llama, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """A checkpoint may declare its EOS in the tokenizer alone."""
+    ids = [*model.config.eos_token_id, tokenizer.eos_id if tokenizer else None]
+    return tuple(dict.fromkeys(i for i in ids if i is not None))
 
 
 def _draw(

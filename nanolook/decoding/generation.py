@@ -6,7 +6,7 @@ Each setting has transformers' meaning.
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -40,10 +40,14 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int = 0
     stop: Sequence[str] = ()
-    eos: Sequence[int] | None = None  # default: the model's; () never stops early
+    eos: Sequence[int] | None = None  # default: the model's and its tokenizer's; () never stops
+    min_p: float = 0.0
+    logprobs: int | None = None  # give each token's, and those of this many likeliest tokens
+    alone: bool = False  # the text is not the prompt's sequel, so it gets no space first
 
     def __post_init__(self) -> None:
-        at_least(0, self, "max_new_tokens temperature top_k")
+        at_least(0, self, "max_new_tokens temperature top_k logprobs")
+        require(0 <= self.min_p <= 1, f"min_p is {self.min_p}; use a share from 0 to 1")
         require(0 <= self.top_p <= 1, f"top_p is {self.top_p}; use a share from 0 to 1")
         penalty = self.repetition_penalty
         require(0 < penalty < math.inf, f"repetition_penalty is {penalty}; use a positive number")
@@ -136,6 +140,8 @@ class Sampler:
             dropped = rising.softmax(1).cumsum(1) <= 1 - settings.top_p
             dropped[:, -1:].fill_(False)
             logits = logits.masked_fill(dropped.scatter(1, order, dropped), -math.inf)
+        if settings.min_p:  # the likeliest token's logit is now 0
+            logits = logits.masked_fill(logits < math.log(settings.min_p), -math.inf)
         return logits
 
     def history(self, logits: Tensor, paths: Sequence[list[int]]) -> Tensor:
@@ -157,6 +163,9 @@ class Token:
     id: int
     text: str  # what became certain with it: "" in the middle of a character
     guessed: bool  # it was an accepted guess
+    # With Sampling.logprobs. They are the model's own, before any penalty or temperature.
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()  # id and log-probability, likeliest first
 
 
 @dataclass
@@ -169,6 +178,8 @@ class Completion:
     prefill_s: float = 0.0  # its share, by tokens, where prompts entered together
     decode_s: float = 0.0  # of the steps that it took part in
     finish: str | None = None  # eos, stop, length or context
+    logprobs: list[float] = field(default_factory=list)  # each of its tokens' fields of that name
+    top_logprobs: list[tuple[tuple[int, float], ...]] = field(default_factory=list)
 
 
 class Generation:
@@ -179,8 +190,9 @@ class Generation:
         self.result = Completion(index)
         self.sampler = Sampler(settings, self.text, repeat)
         self.guesser = decoder.drafter.guesser()
-        self.stream = decoder.tokenizer and TextStream(decoder.tokenizer, prompt, settings.stop)
-        self.eos = decoder.model.config.eos_token_id if settings.eos is None else settings.eos
+        before = [] if settings.alone else prompt
+        self.stream = decoder.tokenizer and TextStream(decoder.tokenizer, before, settings.stop)
+        self.eos = decoder.eos if settings.eos is None else settings.eos
         self.end = decoder.last_length(prompt, settings)
         self.end_reason = (
             "length" if self.end == len(prompt) + settings.max_new_tokens else "context"
@@ -212,3 +224,14 @@ class Generation:
         self.result.text += piece
         self.result.finish = finish
         return Token(self.result.index, token, piece, guessed)
+
+    def scored(self, token: Token, logits: Tensor) -> Token:
+        """With its log-probabilities, from the logits [V] that it was drawn from."""
+        logprobs = logits.float().log_softmax(0)
+        values, ids = logprobs.topk(min(self.sampler.settings.logprobs or 0, len(logprobs)))
+        own, *found = torch.cat([logprobs[token.id, None], values, ids]).tolist()  # one transfer
+        pairs = zip(found[len(ids) :], found, strict=False)
+        top = tuple((int(i), value) for i, value in pairs if value > -math.inf)
+        self.result.logprobs.append(own)
+        self.result.top_logprobs.append(top)
+        return replace(token, logprob=own, top_logprobs=top)

@@ -14,6 +14,7 @@ from nanolook.drafters.evidence import Evidence
 from nanolook.errors import naming, parsing, require
 from nanolook.kernels.tables import KEPT_WAYS, WIDTH
 from nanolook.storage.files import parse_object, replacing
+from nanolook.storage.paths import user_path
 from nanolook.storage.typed import typed
 
 VERSION = 1
@@ -54,8 +55,9 @@ def _seeds(evidence: Evidence) -> list[int]:
     return [*(source.seed for source in evidence.sources), -1]
 
 
-def save_tables(path: Path, evidence: Evidence, vocabulary: Vocabulary) -> None:
+def save_tables(path: str | Path, evidence: Evidence, vocabulary: Vocabulary) -> None:
     """Only the entries that outlive a sequence."""
+    path = user_path(path)
     tables = evidence.tables
     used = tables.counts[:, :KEPT_WAYS, 0].nonzero()  # Ctrl-C may leave a key with no count
     arrays = {name: getattr(tables, name)[used] for name in _ENTRIES}
@@ -71,8 +73,9 @@ def save_tables(path: Path, evidence: Evidence, vocabulary: Vocabulary) -> None:
         file.write(safetensors.numpy.save(arrays, metadata))
 
 
-def load_tables(path: Path, vocabulary: Vocabulary) -> Evidence:
+def load_tables(path: str | Path, vocabulary: Vocabulary) -> Evidence:
     """Empty ones if there is no such file."""
+    path = user_path(path)
     evidence = Evidence()
     if not path.exists():
         return evidence

@@ -5,7 +5,7 @@ from typing import Any
 
 from lm_eval import utils
 from lm_eval.api.model import TemplateLM
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
@@ -13,8 +13,9 @@ from nanolook.errors import UserError, require
 from nanolook.measuring.scoring import block_scores
 
 MAX_GEN_TOKS = 256  # the harness's own default
-_AS_THEY_ARE = ("top_k", "top_p", "repetition_penalty", "seed")  # Sampling has the same names
-_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "min_p": 0, "use_cache": True}
+_AS_THEY_ARE = ("top_k", "top_p", "min_p", "repetition_penalty", "seed")  # Sampling's names too
+_SHOWN = 40  # characters of a context
+_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
 
 
 class HarnessModel(TemplateLM):
@@ -29,6 +30,7 @@ class HarnessModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
+        require(self.eos or self.codec.eos_id is not None, "this task needs a model with an EOS")
         return self.eos[0] if self.codec.eos_id is None else self.codec.eos_id
 
     @property
@@ -41,8 +43,19 @@ class HarnessModel(TemplateLM):
         bare = add_special_tokens is False
         return self.codec.encode_marked(string) if bare else self.codec.encode(string)
 
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
+        require(all(any(each.args) for each in requests), "a task has no context and no answer")
+        return super().loglikelihood(requests, disable_tqdm)
+
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        for _texts, _context, answer in requests:
+        for texts, context, answer in requests:
+            if not answer:  # the sum of no log-probabilities would beat every other answer
+                raise UserError(
+                    f"the answer {texts[1]!r} has no token of its own after "
+                    f"{texts[0][-_SHOWN:]!r}; end the task's context between two words"
+                )
+            require(context, "a task's context is only spaces, and the model has no BOS; drop them")
+            self.codec.require_embedded(max(context + answer), self.decoder.model.config.vocab_size)
             fits = len(answer) <= self.max_length
             require(
                 fits, f"an answer has {len(answer)} tokens, over the limit of {self.max_length}"
@@ -81,7 +94,8 @@ class HarnessModel(TemplateLM):
             require(room > 0, f"a task's max_gen_toks leaves no room in {self.max_length} tokens")
             prompts = [self.tok_encode(requests[i].args[0])[-room:] for i in members]
             for i, done in zip(members, self.decoder.generate(prompts, settings), strict=True):
-                texts[i] = done.text
+                whole = self.codec.decode(done.ids)  # the harness has its own rule for the cut
+                texts[i] = postprocess_generated_text(whole, list(settings.stop), None)
         return [texts[i] for i in range(len(requests))]
 
     def sampling(self, given: dict[str, Any]) -> Sampling:
@@ -93,6 +107,7 @@ class HarnessModel(TemplateLM):
             temperature if left.pop("do_sample") else 0.0,
             stop=tuple(filter(None, left.pop("until"))),
             eos=tuple(self.eos),
+            alone=True,
             **{key: left.pop(key) for key in _AS_THEY_ARE if key in left},
         )
         for key, value in left.items():

@@ -107,6 +107,11 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     require(path.stat().st_size <= MAX_BYTES, f"{path}: over {MAX_BYTES:,} bytes; is it a config?")
     document = parse_yaml(read_text(path), str(path))
     require(isinstance(document, dict), f"{path}: expected the sections model, data and train")
+    require(
+        not document.keys() & {"architectures", "model_type"},
+        f"{path} is a Hugging Face config.json; write a YAML file with its keys under `model`, "
+        "or with its checkpoint as train.init_from",
+    )
     require_format(document.pop("format_version", 1), path)
     values: dict[str, Any] = {}
     for section, settings in document.items():

@@ -1,19 +1,25 @@
 """Reading the text files that users bring, and writing files that are never seen half done."""
 
+import bz2
 import fcntl
 import gzip
+import importlib.util
+import io
 import json
+import lzma
 import os
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from nanolook.errors import UserError, require
 
 MAX_LINE = 16 << 20  # characters
+COMPRESSED = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bzip2", ".xz": "xz"}
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 NOT_TEXT = re.compile("[\ud800-\udfff]")  # undecodable bytes, and lone surrogates from JSON
 
 
@@ -22,25 +28,49 @@ def require_text(text: str, where: str) -> str:
     return text
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 file, gzipped or not, with no byte-order mark and CRLF read as LF."""
+def arrow(path: Path, module: str = "lib") -> Any:
+    require(importlib.util.find_spec("pyarrow"), f"{path} needs a reader: pip install pyarrow")
+    return importlib.import_module(f"pyarrow.{module}")
+
+
+def _open_bytes(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if COMPRESSED.get(suffix) == "zstd":
+        return arrow(path).CompressedInputStream(open(path, "rb"), "zstd")
+    return _OPENERS.get(suffix, open)(path, "rb")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[TextIO]:
+    """A UTF-8 file, compressed or not, with no byte-order mark and CRLF read as LF."""
     require(path.exists(), f"{path}: no such file; check the path")
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
     # Bad bytes are escaped, not raised, so that the message can name their line.
-    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+    with io.TextIOWrapper(_open_bytes(path), "utf-8-sig", "surrogateescape") as file:
         try:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE or "\0" in line or not line.isascii():
-                    _require_line(line, f"{path}, line {number}")
-                yield line
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise UserError(f"{path}: damaged gzip file ({error}); fetch it again") from error
+            yield file
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if not (kind := COMPRESSED.get(path.suffix.lower())):
+                raise
+            raise UserError(f"{path}: damaged {kind} file ({error}); fetch it again") from error
 
 
-def _require_line(line: str, where: str) -> None:
-    require(len(line) <= MAX_LINE, f"{where}: over {MAX_LINE:,} characters; split it")
-    require("\0" not in line, f"{where}: NUL bytes (UTF-16?); save it as UTF-8")
-    require_text(line, where)
+def read_lines(path: Path) -> Iterator[str]:
+    with opened(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE or "\0" in line or not line.isascii():
+                where = f"{path}, line {number}"
+                require(len(line) <= MAX_LINE, f"{where}: over {MAX_LINE:,} characters; split it")
+                require_readable(line, where)
+            yield line
+
+
+def require_readable(text: str, where: str) -> None:
+    require(
+        "\0" not in text,
+        f"{where}: NUL bytes, so it is UTF-16 or not text at all; save it as UTF-8, "
+        "or name it for its format, as in .parquet or .jsonl.zst",
+    )
+    require_text(text, where)
 
 
 def read_text(path: Path) -> str:

@@ -5,12 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from nanolook.errors import UserError, first_line, require
 from nanolook.storage.paths import user_path
 from nanolook.storage.weights import SMALL_FILES, weight_files, weight_source
 
-HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./+-]+)?")  # with a branch, tag or commit after @
 _PATIENCE = 20  # seconds, for the hub's first answer
 _PATIENCE_IF_CACHED = 3
 _UNREACHABLE = "is not downloaded and the hub cannot be reached; go online or give a folder"
@@ -34,6 +35,20 @@ def find_folder(name: str | Path | None, weights: bool = True) -> Path:
         is_hub_id, f"{name}: no such folder; give a checkpoint's folder or a hub id, owner/name"
     )
     return _from_hub(str(name), weights)
+
+
+def at_revision(name: str | Path | None, revision: str | None) -> str | Path | None:
+    if revision is None:
+        return name
+    is_plain_id = isinstance(name, str) and "@" not in name and not user_path(name).exists()
+    require(is_plain_id and HUB_ID.fullmatch(str(name)), "a revision needs a hub id, owner/name")
+    require(HUB_ID.fullmatch(f"{name}@{revision}"), f"{revision!r} is no branch, tag or commit")
+    return f"{name}@{revision}"
+
+
+def _repository(hub_id: str) -> dict[str, Any]:
+    name, _, revision = hub_id.partition("@")
+    return {"repo_id": name, "revision": revision or None}
 
 
 def _folder_of(file: Path) -> Path:
@@ -75,7 +90,7 @@ def _cached(hub_id: str, weights: bool) -> Path:
     needed += ["config.json", "generation_config.json"] * weights
     with _hub_errors(hub_id):
         found = huggingface_hub.snapshot_download(
-            hub_id, allow_patterns=needed, local_files_only=True
+            **_repository(hub_id), allow_patterns=needed, local_files_only=True
         )
     if weights:
         weight_files(Path(found))
@@ -87,7 +102,7 @@ def _await_answer(hub_id: str, seconds: float) -> None:
     from huggingface_hub import errors, model_info
 
     with _hub_errors(hub_id), suppress(errors.HfHubHTTPError):
-        model_info(hub_id, timeout=seconds)
+        model_info(**_repository(hub_id), timeout=seconds)
 
 
 def download(hub_id: str, patterns: list[str]) -> Path:
@@ -96,7 +111,7 @@ def download(hub_id: str, patterns: list[str]) -> Path:
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
     with _hub_errors(hub_id):
-        return Path(snapshot_download(hub_id, allow_patterns=patterns))
+        return Path(snapshot_download(**_repository(hub_id), allow_patterns=patterns))
 
 
 @contextmanager
@@ -110,6 +125,8 @@ def _hub_errors(hub_id: str) -> Iterator[None]:
         cause = "is gated; accept its terms on huggingface.co, then run `hf auth login`"
     except errors.RepositoryNotFoundError:
         cause = "is neither a folder nor a model on the hub; check the name, or `hf auth login`"
+    except errors.RevisionNotFoundError:
+        cause = "names no branch, tag or commit of that model; check the revision"
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
         cause = _UNREACHABLE
     except Exception as error:  # the HTTP client's errors share no base class with the hub's

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,10 +12,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from nanolook.errors import UserError, parsing, require
+from nanolook.errors import UserError, notice_once, parsing, require
 from nanolook.storage.mapped import map_tensors
 from nanolook.storage.typed import read_typed
-from nanolook.text.tokenizer import MAIN_FILES, SIDE_FILES
+from nanolook.text.declared import MAIN_FILES, SIDE_FILES
 
 WEIGHT_FILES = (  # the first that is there is read
     *("model.safetensors", "model.safetensors.index.json"),
@@ -23,7 +24,11 @@ WEIGHT_FILES = (  # the first that is there is read
 SMALL_FILES = ["config.json", "generation_config.json", *MAIN_FILES, *SIDE_FILES]
 _SAMPLES = 1024  # places in a file that its fingerprint reads
 _SAMPLE_BYTES = 4096
-_OLD_ROPE = "rotary_emb.inv_freq"  # older transformers stored these; they follow from the config
+# Older transformers stored RoPE's rates, which follow from the config. TRL adds a value head.
+_NOT_THE_MODELS = re.compile(r"rotary_emb\.inv_freq$|\bv_head\.")
+_WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_EMBEDDING = "embed_tokens.weight"
+_TRAINERS_KEYS = ("state_dict", "model_state_dict", "model", "module")  # hold a pickle's weights
 
 
 class _Index(TypedDict):
@@ -51,11 +56,36 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / shard for shard in names]
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
+def read_weights(folder: str | Path) -> dict[str, Tensor]:
+    from nanolook.storage.hub import find_folder  # which needs this file's names
+
+    folder = find_folder(folder)
     weights: dict[str, Tensor] = {}
     for path in weight_files(folder):
         weights |= map_tensors(path) if path.suffix == ".safetensors" else _unpickle(path)
-    return {name: weight for name, weight in weights.items() if not name.endswith(_OLD_ROPE)}
+    is_adapted = any(".base_layer." in name for name in weights)
+    require(not is_adapted, f"{folder} holds a PEFT adapter; save it after merge_and_unload()")
+    return _unwrapped({k: weight for k, weight in weights.items() if not _NOT_THE_MODELS.search(k)})
+
+
+def _unwrapped(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Without what torch.compile, DDP, FSDP or a trainer's own module put in the names."""
+    weights = {_WRAPPERS.sub("", name): weight for name, weight in stored.items()}
+    require(len(weights) == len(stored), "a weight is stored twice, once wrapped; save it again")
+    stacks = [name.removesuffix(_EMBEDDING) for name in weights if name.endswith(_EMBEDDING)]
+    if len(stacks) != 1:
+        return weights
+    stack = stacks[0]  # what the model calls `model.`
+    outer = stack.removesuffix("model.") if f".{stack}".endswith(".model.") else stack
+    renamed = {}
+    for name, weight in weights.items():
+        if name.startswith(stack) and not name.startswith(outer + "lm_head."):
+            renamed["model." + name.removeprefix(stack)] = weight
+        elif name.startswith(outer) or name.startswith("lm_head."):
+            renamed[name.removeprefix(outer)] = weight
+        else:
+            notice_once(f"note: {name.split('.')[0]} is stored beside the model, and is left out")
+    return renamed
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
@@ -64,6 +94,8 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
             shard = torch.load(path, map_location="cpu", weights_only=True)
         except pickle.UnpicklingError:  # its message advises running the file's code
             shard = None
+    if isinstance(shard, dict):
+        shard = next((shard[k] for k in _TRAINERS_KEYS if isinstance(shard.get(k), dict)), shard)
     if isinstance(shard, dict) and all(
         isinstance(name, str) and isinstance(weight, Tensor) for name, weight in shard.items()
     ):

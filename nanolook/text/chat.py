@@ -1,70 +1,175 @@
 """Chat templates. A checkpoint's template is untrusted, so it runs in Jinja's sandbox."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import NoReturn
+from functools import cached_property, lru_cache, partial
+from typing import Any, NoReturn
 
+from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from nanolook.errors import UserError, first_line, notice
-from nanolook.storage.files import read_text
-from nanolook.text.long_text import encode_whole
+from nanolook.errors import UserError, first_line, notice_once, require
+from nanolook.text import declared
+from nanolook.text.long_text import encode_after, encode_whole
 from nanolook.text.tokenizer import Tokenizer
 
-Message = dict[str, str]  # role and content
+Message = dict[str, Any]  # role and content, and whatever else a template reads
+Tools = list[Any] | None
 PLAIN = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content | trim }}\n"
     "{% endfor %}Assistant:"
 )
+_STAND_IN = {"role": "assistant", "content": "\ue000"}  # shows where a template puts an answer
 
 
 def refuse(message: str) -> NoReturn:
     raise ValueError(message)
 
 
-def _stored_template(tokenizer: Tokenizer) -> str | None:
-    file = tokenizer.folder / "chat_template.jinja"
-    source = read_text(file) if file.exists() else tokenizer.settings.get("chat_template")
-    if isinstance(source, list):
-        return {each["name"]: each["template"] for each in source}.get("default")
-    return source
+class _GenerationTag(Extension):
+    """transformers marks answers with it. `samples` finds them in any template, so it is inert."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def has_template(tokenizer: Tokenizer) -> bool:
-    return bool(_stored_template(tokenizer))
+    return bool(declared.stored_template(tokenizer.folder, tokenizer.settings))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A conversation to train on. It ends with an answer."""
+
+    ids: list[int]
+    answers: list[range]  # places in `ids`, each up to and with its end token
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, system: str | None = None) -> None:
         self.tokenizer = tokenizer
         self.opening = [] if system is None else [{"role": "system", "content": system}]
-        source = _stored_template(tokenizer)
+        source = declared.stored_template(tokenizer.folder, tokenizer.settings)
         if not source:
-            notice("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
+            notice_once("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
         self.source: str = source or PLAIN
         self.sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
         )
-        self.sandbox.filters["tojson"] = lambda x, **how: json.dumps(x, ensure_ascii=False, **how)
+        self.sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         self.sandbox.globals["raise_exception"] = refuse
         self.sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        self._compile = lru_cache(1)(self.sandbox.from_string)
+        named = declared.named_tokens(tokenizer.settings)
+        self._marks = {role: token.content for role, token in named.items()}
+        self._marks |= {f"{r}_token": tokenizer.spelling(r) for r in ("bos", "eos", "unk", "pad")}
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        """The conversation, up to where the assistant speaks next."""
-        tokenizer = self.tokenizer
-        marks = {f"{role}_token": tokenizer.spelling(role) for role in ("bos", "eos", "unk", "pad")}
+    def _render(self, messages: Sequence[Message], asks: bool, tools: Tools = None) -> str:
+        has_own = any(each.get("role") == "system" for each in messages[:1])
         try:
-            text = self.sandbox.from_string(self.source).render(
-                messages=[*self.opening, *messages], add_generation_prompt=True, tools=None, **marks
+            return self._compile(self.source).render(
+                messages=[*([] if has_own else self.opening), *messages],
+                add_generation_prompt=asks,
+                tools=tools,
+                documents=None,
+                **self._marks,
             )
         except Exception as error:  # a template can raise anything
             cause = first_line(error)
-            raise UserError(f"the chat template failed ({cause}); mend it or drop --chat") from None
+            raise UserError(f"the chat template failed ({cause}); mend it or the chat") from None
+
+    def _ids(self, text: str) -> list[int]:
         # A checkpoint's own template writes BOS where it wants one.
         if self.source is PLAIN:
-            return tokenizer.encode(text)
-        return encode_whole(tokenizer.encode_marked, text)
+            return self.tokenizer.encode(text)
+        return encode_whole(self.tokenizer.encode_marked, text)
+
+    def encode(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
+        """The conversation, up to where the assistant speaks next."""
+        return self._ids(self._render(messages, True, tools))
 
     def ask(self, text: str) -> list[int]:
         return self.encode([{"role": "user", "content": text}])
+
+    @cached_property
+    def _closing(self) -> tuple[int | None, str]:
+        """The first added token that the template puts after an answer, and its spelling."""
+        try:
+            text = self._render([{"role": "user", "content": "Hello"}, _STAND_IN], False)
+        except UserError:  # it may still serve for prompts
+            return None, ""
+        after = text.partition(_STAND_IN["content"])[2]
+        added = self.tokenizer.added
+        found = [mark for mark in added if mark.strip() and mark in after]
+        first = min(found, key=lambda mark: (after.index(mark), -len(mark)), default="")
+        return added.get(first), first
+
+    @property
+    def end_id(self) -> int | None:
+        """The token that ends an answer: the template's, or else EOS."""
+        own, _ = self._closing
+        return self.tokenizer.eos_id if own is None else own
+
+    def ending(self, eos: Sequence[int]) -> tuple[int, ...]:
+        """`eos`, and the template's own end token, which a checkpoint may not list there."""
+        own, mark = self._closing
+        return (*eos, own) if own is not None and mark in self.tokenizer.special else tuple(eos)
+
+    def samples(self, messages: Sequence[Message], tools: Tools = None) -> Iterator[Sample]:
+        """Each answer follows the very tokens that `encode` gives for the turns before it.
+
+        Most templates only append to those, and the conversation is one sample. Where one
+        rewrites earlier turns, as Qwen3's does, a new sample starts.
+        """
+        sample = Sample([], [])
+        for i, message in enumerate(messages):
+            if message["role"] != "assistant" or message.get("weight") == 0 or i == 0:
+                continue
+            prompt, answer = self._turn(messages[:i], message, tools)
+            if prompt[: len(sample.ids)] != sample.ids:
+                yield sample
+                sample = Sample([], [])
+            ids = prompt + answer
+            sample = Sample(ids, [*sample.answers, range(len(prompt), len(ids))])
+        if sample.ids:
+            yield sample
+
+    def _turn(
+        self, earlier: Sequence[Message], message: Message, tools: Tools
+    ) -> tuple[list[int], list[int]]:
+        """The prompt, and the answer as far as its end token."""
+        end = self.end_id
+        if end is None:
+            raise UserError("nothing can end an answer; give the tokenizer an eos_token")
+        asked = self._render(earlier, True, tools)
+        whole = self._render([*earlier, message], False, tools)
+        shown = self._render([*earlier, _STAND_IN], False, tools)
+        before, content, after = shown.partition(_STAND_IN["content"])
+        require(content, "the chat template leaves out the assistant's turns; use another")
+        if whole.startswith(asked):
+            before = asked
+        elif not asked.endswith(" "):  # a space that leads up to the answer is part of it
+            before = before.rstrip(" ")
+        _, mark = self._closing
+        closes = bool(mark) and mark in after
+        text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071 (no paths)
+        text = text.removesuffix(after.partition(mark)[2] if closes else after)
+
+        prompt = self._ids(asked)
+        require(prompt, "the chat template gives no token before the first answer; use another")
+        both = self._ids(asked + text)
+        answer = both[len(prompt) :]
+        if both[: len(prompt)] != prompt:  # a token spans the two, and a model could not write it
+            answer = self._following(text)
+        return prompt, answer if answer[-1:] == [end] else [*answer, end]
+
+    def _following(self, text: str) -> list[int]:
+        return encode_after(self.tokenizer.encode_marked, "\n", text)

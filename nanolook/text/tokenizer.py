@@ -1,51 +1,32 @@
 """Text to token ids and back, with a tokenizer.json or a SentencePiece tokenizer.model."""
 
 import hashlib
-import io
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import sentencepiece
 import tokenizers
+from tokenizers import decoders, pre_tokenizers
 
-from nanolook.errors import UserError, first_line, parsing, require
-from nanolook.storage.files import read_text, replacing, require_text, write_json
-from nanolook.storage.typed import Count, read_typed
-from nanolook.text.long_text import encode_after, encode_whole
+from nanolook.errors import UserError, parsing, require
+from nanolook.storage.files import read_json, read_text, replacing, require_text
+from nanolook.storage.paths import user_path
+from nanolook.text import declared
+from nanolook.text.declared import CONFIG, MAIN_FILES, SIDE_FILES, Added
+from nanolook.text.long_text import Encode, encode_after, encode_whole
 
-MAIN_FILES = ("tokenizer.json", "tokenizer.model")  # the first is preferred
-SIDE_FILES = (
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    "chat_template.jinja",
-)
 SPACE_MARK = "▁"  # SentencePiece's stand-in for a space
 _NO_TOKENIZER = "it is not a tokenizer, so fetch it again"
 MAX_PENDING = 64  # tokens; bytes that have made no character by then never will
-
-
-class _Token(TypedDict):
-    content: str
-
-
-class _Template(TypedDict):
-    name: str
-    template: str
-
-
-class _Settings(TypedDict, total=False):
-    """What is read of tokenizer_config.json."""
-
-    bos_token: str | _Token | None
-    eos_token: str | _Token | None
-    unk_token: str | _Token | None
-    pad_token: str | _Token | None
-    add_bos_token: bool | None
-    legacy: bool | None
-    added_tokens_decoder: dict[Count, _Token]
-    chat_template: str | list[_Template] | None
+_USUAL = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+# Appended to a SentencePiece model, this overrides its normalizer_spec: no character map, no
+# space put first, and none removed.
+_NO_NORMALIZING = b"\x1a\x06\x12\x00\x18\x00\x20\x00"
 
 
 class Tokenizer:
@@ -53,26 +34,49 @@ class Tokenizer:
 
     size: int
     special: dict[str, int]  # tokens that stand for no text, by their spelling
+    added: Mapping[str, int] = {}  # those, and the words that are matched whole like them
     add_bos = False
+    _learned = 0  # the size without added tokens
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.folder = path.parent
-        config = self.folder / "tokenizer_config.json"
-        self.settings: Any = read_typed(config, _Settings) if config.exists() else {}
+        self.settings: Any = declared.read_settings(self.folder)
         self.fingerprint = hashlib.sha256(path.read_bytes()).hexdigest()
+        self.rules: list[Any] = []  # what other files change about the ids of plain text
+        self.marking: list[Any] = []  # and of text with special tokens
+        self._model = declared.model_settings(self.folder)
+        self._class = self.settings.get("tokenizer_class") or self._model.get("tokenizer_class")
         # Held in memory, so that saving never depends on the folder that they came from.
         beside = [self.folder / name for name in SIDE_FILES]
         self.files = {file.name: file.read_bytes() for file in beside if file.exists()}
+        self._config = read_json(self.folder / CONFIG) if CONFIG in self.files else {}
         name = "tokenizer.json" if path.suffix == ".json" else "tokenizer.model"
         self.files[name] = path.read_bytes()
+
+    @property
+    def _llama_spacing(self) -> str | None:
+        """transformers' LlamaTokenizer ignores what its file says of spaces. It puts one before
+        text `always`, at the `first` place only, or `never`. None: the file is run as it is.
+        """
+        is_llama = str(self._class).startswith("LlamaTokenizer")
+        if not is_llama or "mistral" in (self._model.get("model_type"), self._model.get("family")):
+            return None
+        if self.settings.get("add_prefix_space") is False:
+            return "never"
+        return "always" if self.settings.get("legacy") else "first"
 
     def spelling(self, role: str) -> str:
         """Of `bos`, `eos`, `unk` or `pad`."""
         token = self.settings.get(f"{role}_token")
         token = token.get("content") if isinstance(token, dict) else token
-        usual = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}.get(role)
-        return token or (usual if usual in self.special else "")
+        if f"{role}_token" in self.settings:
+            return token or ""
+        if _USUAL.get(role) in self.special:
+            return _USUAL[role]
+        stored = self._model.get("eos_token_id") if role == "eos" else None
+        ids = stored if isinstance(stored, list) else [stored]
+        return next((text for i in ids for text, own in self.special.items() if own == i), "")
 
     @property
     def bos_id(self) -> int | None:
@@ -81,6 +85,12 @@ class Tokenizer:
     @property
     def eos_id(self) -> int | None:
         return self.special.get(self.spelling("eos"))
+
+    @property
+    def _opening(self) -> list[int]:
+        """What goes before every prompt."""
+        wanted = self.settings.get("add_bos_token", self.add_bos)
+        return [self.bos_id] if wanted and self.bos_id is not None else []
 
     def encode_plain(self, text: str) -> list[int]:
         """Everything is text, even what is spelled like a special token."""
@@ -94,6 +104,13 @@ class Tokenizer:
         """Special tokens, and ids past the tokenizer's end, give no text."""
         raise NotImplementedError
 
+    def spell(self, ids: Sequence[int]) -> str:
+        """`decode`, with the special tokens spelled out."""
+        stream = TextStream(self, [], ())
+        names = {i: text for text, i in self.special.items()}
+        text = "".join(stream.push(i, last=i in names) + names.get(i, "") for i in ids)
+        return text + stream.push(None, last=True)
+
     def encode_continuation(self, text: str) -> list[int]:
         """Plain text that follows a line break: it gets no start-of-text space."""
         return encode_after(self.encode_plain, "\n", text)
@@ -101,9 +118,8 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """A prompt: with BOS where the tokenizer asks for it."""
         ids = encode_whole(self.encode_marked, text)
-        bos = self.bos_id
-        wanted = self.settings.get("add_bos_token", self.add_bos) and bos is not None
-        return [bos, *ids] if wanted and bos is not None and ids[:1] != [bos] else ids
+        opening = self._opening
+        return ids if ids[: len(opening)] == opening else opening + ids
 
     def spellings(self) -> dict[str, int]:
         """Every token's id."""
@@ -115,15 +131,37 @@ class Tokenizer:
         return hashlib.sha256(json.dumps(self.spellings(), sort_keys=True).encode()).hexdigest()
 
     def require_fits(self, vocab_size: int) -> None:
+        """Added tokens may lie past the embedding, as a padding token often does."""
         require(
-            self.size <= vocab_size,
+            (self._learned or self.size) <= vocab_size,
             f"the tokenizer has {self.size} tokens but vocab_size is {vocab_size}; "
             "use the model's own tokenizer, or a larger vocab_size",
         )
 
-    def save(self, folder: Path) -> None:
-        for name, content in self.files.items():
-            with replacing(folder / name) as partial:
+    def require_embedded(self, largest: int, vocab_size: int) -> None:
+        """For the largest id of a text."""
+        if vocab_size <= largest < self.size:
+            text = next((text for text, i in self.spellings().items() if i == largest), "")
+            raise UserError(
+                f"the token {text!r} has id {largest}, and the model has only {vocab_size}; "
+                f"leave it out, or train with model.vocab_size={self.size} to add it"
+            )
+
+    def _assumed(self) -> dict[str, Any]:
+        """As keys of tokenizer_config.json, what holds here even if no file says so."""
+        assumed = {f"{role}_token": self.spelling(role) or None for role in ("bos", "eos")}
+        return assumed | {"tokenizer_class": self._class or "PreTrainedTokenizerFast"}
+
+    def completed_files(self) -> dict[str, bytes]:
+        """`files`, with all that was assumed written out, since transformers assumes otherwise."""
+        config = self._assumed() | self._config
+        if config == self._config:
+            return self.files
+        return self.files | {CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
+
+    def save(self, folder: str | Path) -> None:
+        for name, content in self.completed_files().items():
+            with replacing(user_path(folder) / name) as partial:
                 partial.write_bytes(content)
 
 
@@ -135,14 +173,45 @@ class JsonTokenizer(Tokenizer):
             self.backend = tokenizers.Tokenizer.from_str(text)
             self.backend.no_truncation()
             self.backend.no_padding()
-            opening = self.backend.encode("a")
+            probe = self.backend.encode("a")
+        # As in transformers, its post-processor decides on BOS, whatever add_bos_token says.
+        first = itertools.takewhile(bool, probe.special_tokens_mask)
+        self._first = probe.ids[: len(list(first))]
+        if self._first:
+            self.add_bos = True
+            self.settings.setdefault("bos_token", probe.tokens[0])
+        self._learned = self.backend.get_vocab_size(with_added_tokens=False)
+        if self._llama_spacing and self.backend.token_to_id("<0x00>") is not None:
+            self._space_like_llama(self._llama_spacing)
+        self._add_declared()
         self.size = max(self.backend.get_vocab().values(), default=-1) + 1
         require(self.size, f"{path} holds no token; {_NO_TOKENIZER}")
         added = self.backend.get_added_tokens_decoder()
+        self.added = {token.content: i for i, token in added.items()}
         self.special = {token.content: i for i, token in added.items() if token.special}
-        if opening.special_tokens_mask[:1] == [1]:  # its post-processor puts BOS first
-            self.add_bos = True
-            self.settings.setdefault("bos_token", opening.tokens[0])
+
+    def _space_like_llama(self, scheme: str) -> None:
+        steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+        steps += [] if scheme == "never" else [decoders.Strip(" ", left=1)]
+        self.backend.normalizer = None
+        self.backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, scheme, split=False)
+        self.backend.decoder = decoders.Sequence(steps)
+        self.rules.append(scheme)
+
+    def _add_declared(self) -> None:
+        found = self.backend.get_added_tokens_decoder()
+        own = [Added(id=i, **token.__getstate__()) for i, token in found.items()]
+        tokens = declared.added_tokens(self.folder, self.settings, own)
+        known = set(own)
+        self.rules += [asdict(token) for token in tokens if token not in known]
+        self.marking = [self._first]
+        # All of them, since those that are `normalized` were matched by the old normalizer.
+        flags = [{k: v for k, v in asdict(token).items() if k != "id"} for token in tokens]
+        self.backend.add_tokens([tokenizers.AddedToken(**each) for each in flags])
+
+    @property
+    def _opening(self) -> list[int]:
+        return self._first
 
     def encode_plain(self, text: str) -> list[int]:
         return self._encode(text, as_text=True)
@@ -168,63 +237,132 @@ class PieceTokenizer(Tokenizer):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
+        self._spacing = self._llama_spacing
         self.backend: Any = sentencepiece.SentencePieceProcessor()
+        self._verbatim: Any = sentencepiece.SentencePieceProcessor()
         with parsing(path, _NO_TOKENIZER):
             self.backend.load_from_serialized_proto(path.read_bytes())
+            if self._spacing:
+                self._verbatim.load_from_serialized_proto(path.read_bytes() + _NO_NORMALIZING)
         pieces = self.backend
-        self.pieces = pieces.vocab_size()
-        marks = [i for i in range(self.pieces) if pieces.is_control(i) or pieces.is_unknown(i)]
-        self.special = {pieces.id_to_piece(i): i for i in marks}
-        if (self.folder / "added_tokens.json").exists():
-            self.special |= read_typed(self.folder / "added_tokens.json", dict[str, Count])
-        for i, token in self.settings.get("added_tokens_decoder", {}).items():
-            self.special[token["content"]] = int(i)
-        self.silent = set(marks)
-        self.size = max(self.pieces, max(self.special.values()) + 1)
-        longest_first = sorted(self.special, key=len, reverse=True)
-        self.marks = re.compile("(" + "|".join(map(re.escape, longest_first)) + ")")
+        self.pieces = self._learned = pieces.vocab_size()
+        for role, i in (("bos", pieces.bos_id()), ("eos", pieces.eos_id())):
+            if i >= 0:
+                self.settings.setdefault(f"{role}_token", pieces.id_to_piece(i))
+        self._add_declared()
+        self.silent = set(self.special.values())
+        everything = list(self._flags.values())
+        self.marks = _finder(everything)
+        words = [token for token in everything if not token.special]
+        self._word_marks = _finder(words)
+        self._words = {self.added[token.content]: token.content for token in words}
+        self.rules = [*filter(None, [self._spacing]), *map(asdict, words)]
+        self.marking = [self._opening, self.settings.get("legacy"), *map(asdict, everything)]
         # A model that keeps text as it is can spell the space mark itself in bytes.
         in_bytes = [pieces.piece_to_id(f"<0x{byte:02X}>") for byte in SPACE_MARK.encode()]
         adds_space = pieces.id_to_piece(pieces.encode("\n") or [0])[0].startswith(SPACE_MARK)
         self.space_mark = in_bytes if pieces.is_byte(in_bytes[0]) and not adds_space else None
 
-    def encode_plain(self, text: str) -> list[int]:
+    def _add_declared(self) -> None:
+        pieces = self.backend
+        marks = [i for i in range(self.pieces) if pieces.is_control(i) or pieces.is_unknown(i)]
+        own = [Added(pieces.id_to_piece(i), i) for i in marks]
+        self._flags = {t.content: t for t in declared.added_tokens(self.folder, self.settings, own)}
+        ids: dict[str, int] = {}
+        self.size = self.pieces
+        for text, token in self._flags.items():
+            i = pieces.piece_to_id(text)
+            if pieces.id_to_piece(i) != text:
+                i = self.size if token.id is None else token.id
+            ids[text] = i
+            self.size = max(self.size, i + 1)
+        self.added = ids
+        self.special = {text: i for text, i in ids.items() if self._flags[text].special}
+
+    def _assumed(self) -> dict[str, Any]:
+        assumed = super()._assumed() | {"add_bos_token": bool(self._opening)}
+        if self._class:
+            return assumed
+        pattern = "bos" if self._opening else "none"
+        own = {"tokenizer_class": "SentencePieceBackend", "special_tokens_pattern": pattern}
+        return assumed | own | {"unk_token": self.spelling("unk") or None}
+
+    def _encode_start(self, text: str) -> list[int]:
+        """Text that holds no added token, with any space that goes first."""
+        if self._spacing:
+            is_bare = self._spacing != "never" and text[:1] not in ("", " ", SPACE_MARK)
+            return self._verbatim.encode(" " + text if is_bare else text)
         if self.space_mark is None:
             return self.backend.encode(text)
         first, *rest = map(self.backend.encode, text.split(SPACE_MARK))
         return first + [token for part in rest for token in self.space_mark + part]
 
-    def encode_marked(self, text: str) -> list[int]:
-        ids = []
-        for i, part in enumerate(self.marks.split(text)):
-            if i % 2:
-                ids.append(self.special[part])
-            elif i and not self.settings.get("legacy", True):
-                ids += self.encode_continuation(part)
-            else:
-                ids += self.encode_plain(part)
+    def _encode(self, text: str, marks: re.Pattern[str], start: Encode) -> list[int]:
+        parts = marks.split(text)  # text and added tokens in turn
+        for i in range(1, len(parts), 2):
+            if self._flags[parts[i]].lstrip:
+                parts[i - 1] = parts[i - 1].rstrip()
+            if self._flags[parts[i]].rstrip:
+                parts[i + 1] = parts[i + 1].lstrip()
+        later = start
+        if self._spacing == "first":
+            later = self._verbatim.encode
+        elif not (self._spacing or self.settings.get("legacy", True)):
+            later = self.encode_continuation
+        ids = start(parts[0])
+        for mark, part in zip(parts[1::2], parts[2::2], strict=True):
+            ids += [self.added[mark], *later(part)]
         return ids
 
+    def encode_plain(self, text: str) -> list[int]:
+        return self._encode(text, self._word_marks, self._encode_start)
+
+    def encode_marked(self, text: str) -> list[int]:
+        return self._encode(text, self.marks, self.encode_plain)
+
     def decode(self, ids: Sequence[int]) -> str:
-        return self.backend.decode([i for i in ids if i < self.pieces and i not in self.silent])
+        shown = [i for i in ids if i in self._words or (i < self.pieces and i not in self.silent)]
+        pieces = self._verbatim if self._spacing else self.backend
+        before = [pieces.unk_id()]  # a first piece would lose its space
+        text = ""
+        for are_words, run in itertools.groupby(shown, self._words.__contains__):
+            if are_words:
+                text += "".join(self._words[i].replace(SPACE_MARK, " ") for i in run)
+            elif text:
+                text += pieces.decode([*before, *run]).removeprefix(pieces.decode(before))
+            else:
+                text = pieces.decode(list(run))
+        return text.removeprefix(" ") if self._spacing in ("first", "always") else text
 
     def spellings(self) -> dict[str, int]:
-        return {self.backend.id_to_piece(i): i for i in range(self.pieces)} | self.special
+        return {self.backend.id_to_piece(i): i for i in range(self.pieces)} | {**self.added}
+
+
+def _finder(tokens: list[Added]) -> re.Pattern[str]:
+    forms = {False: "{}", True: r"(?<!\w){}(?!\w)"}
+    longest_first = sorted(tokens, key=lambda token: -len(token.content))
+    choices = [forms[each.single_word].format(re.escape(each.content)) for each in longest_first]
+    return re.compile(f"({'|'.join(choices) or '(?!)'})")
 
 
 class TextStream:
-    """Tokens to text as they come: whole characters only, and nothing of a stop string."""
+    """Tokens to text as they come: whole characters only, and nothing of a stop string.
+
+    A special token gives no text, but a stop string can match its spelling.
+    """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self.decode = tokenizer.decode
         self.stop = stop
         self.stopped = False
+        self._spelled = {i: text for text, i in tokenizer.special.items()} if stop else {}
         # A token's text depends on what precedes it (a leading space), so some context is kept.
         self.context = list(prompt[-1:])
         if "\ufffd" in self.decode(self.context):
             self.context = tokenizer.encode_plain("a")
         self.pending: list[int] = []  # tokens that end in the middle of a character
         self.held = ""  # text that may turn out to start a stop string
+        self._shown: list[bool] = []  # for each of its characters: is it of no special token
 
     def push(self, token: int | None, last: bool) -> str:
         """The text that is now certain. With `last`, all that is left."""
@@ -232,12 +370,15 @@ class TextStream:
         before = self.decode(self.context)
         text = self.decode(self.context + self.pending)
         new = text[len(before) :] if text.startswith(before) else self.decode(self.pending)
-        complete = last or not new.endswith("\ufffd") or len(self.pending) >= MAX_PENDING
-        text = self.held + (new if complete else new.rstrip("\ufffd"))
+        spelled = "" if token is None else self._spelled.get(token, "")
+        complete = last or spelled or not new.endswith("\ufffd") or len(self.pending) >= MAX_PENDING
+        new = new if complete else new.rstrip("\ufffd")
+        text = self.held + new + spelled
+        shown = self._shown + [True] * len(new) + [False] * len(spelled)
         found = [text.index(stop) for stop in self.stop if stop in text]
         if found:
             self.stopped = True
-            return text[: min(found)]
+            return "".join(itertools.compress(text[: min(found)], shown))
         if not complete:
             return ""
         self.context = self.pending if new else (self.context + self.pending)[-MAX_PENDING:]
@@ -245,46 +386,18 @@ class TextStream:
         openings = (n for s in self.stop for n in range(1, len(s)) if text.endswith(s[:n]))
         certain = len(text) - (0 if last else max(openings, default=0))
         self.held = text[certain:]
-        return text[:certain]
+        self._shown = shown[certain:]
+        return "".join(itertools.compress(text[:certain], shown))
 
 
-def load_tokenizer(path: Path) -> Tokenizer | None:
-    """From a tokenizer's file or a folder. None if the folder has none."""
-    found = [path] if path.is_file() else [path / n for n in MAIN_FILES if (path / n).exists()]
+def load_tokenizer(path: str | Path) -> Tokenizer | None:
+    """From a tokenizer's file, a folder or a hub id. None if the folder has none."""
+    place = user_path(path)
+    if isinstance(path, str) and not place.exists():
+        from nanolook.storage.hub import find_folder  # slow, and often unneeded
+
+        place = find_folder(path, weights=False)
+    found = [place] if place.is_file() else [place / n for n in MAIN_FILES if (place / n).exists()]
     if not found:
         return None
     return (JsonTokenizer if found[0].suffix == ".json" else PieceTokenizer)(found[0])
-
-
-def train_tokenizer(passages: Iterator[str], vocab_size: int, folder: Path) -> Tokenizer:
-    """BPE with byte fallback and no normalisation, so that any text comes back unchanged."""
-    model = io.BytesIO()
-    try:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=passages,
-            model_writer=model,
-            model_type="bpe",
-            vocab_size=vocab_size,
-            hard_vocab_limit=False,  # a small corpus may have fewer merges
-            byte_fallback=True,
-            normalization_rule_name="identity",
-            add_dummy_prefix=False,
-            remove_extra_whitespaces=False,
-            allow_whitespace_only_pieces=True,
-            split_digits=True,
-            max_sentence_length=1 << 14,
-            minloglevel=2,
-        )
-    except (RuntimeError, ValueError) as error:
-        raise UserError(
-            f"cannot train a tokenizer of {vocab_size} pieces ({first_line(error).split('] ')[-1]})"
-            "; it needs 259 and one for each common character, so raise model.vocab_size"
-        ) from None
-    settings = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-    write_json(
-        folder / "tokenizer_config.json",
-        {"tokenizer_class": "SentencePieceBackend", "special_tokens_pattern": "bos"} | settings,
-    )
-    with replacing(folder / "tokenizer.model") as partial:
-        partial.write_bytes(model.getvalue())
-    return PieceTokenizer(folder / "tokenizer.model")

@@ -1,8 +1,8 @@
 """From files, folders and globs to documents, read in bounded memory.
 
-The rule for documents: a text file is one, and so is each record of a JSON Lines file. Each
+The rule for documents: a text file is one, and so is each record of a file of records. Each
 becomes BOS, its text, EOS. Text is always text: `</s>` in a corpus is four characters.
-A record with no text may hold `token_ids`, which are taken as they are.
+A record with no text may hold `token_ids`, which are taken as they are, or a conversation.
 """
 
 import glob
@@ -12,10 +12,14 @@ import re
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from nanolook.errors import require
-from nanolook.storage.files import read_json_lines, read_lines, require_text
+from nanolook.errors import UserError, naming, notice_once, require
+from nanolook.storage.files import read_lines, require_text
 from nanolook.storage.paths import user_path
+from nanolook.storage.records import holds_records, read_records
+from nanolook.text.chat import ChatTemplate, Sample
+from nanolook.text.conversations import CHAT_KEYS, LIST_KEYS, SHAPES, Conversation, conversation_in
 from nanolook.text.long_text import encode_long
 from nanolook.text.tokenizer import Tokenizer
 
@@ -23,6 +27,8 @@ IDS_KEY = "token_ids"
 PIECE = 1 << 16  # a document is tokenized in pieces of about this many characters
 TOKENIZER_SAMPLE = 4 << 20  # characters
 PASSAGE = 1024  # characters, of each part of that sample
+_SHOWN_FIELDS = 8
+_Document = Iterator[str] | list[int] | Conversation
 _LINE = re.compile(r".+\n?|\n")
 NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 
@@ -64,31 +70,52 @@ def files_in(path: Path) -> list[Path]:
     return [file for child in children for file in files_in(child)]
 
 
-def documents(path: Path, text_key: str) -> Iterator[Iterator[str]]:
-    """Each document that is text, in pieces."""
-    return (each for each in _documents(path, text_key) if not isinstance(each, list))
+def documents(path: Path, text_key: str | None) -> Iterator[Iterator[str]]:
+    """Each document that is text, or has some, in pieces."""
+    for _, each in _documents(path, text_key):
+        if isinstance(each, Conversation):
+            yield (message["content"] for message in each.messages)
+        elif not isinstance(each, list):
+            yield each
 
 
 def _documents(
-    path: Path, text_key: str, vocab_size: float = math.inf
-) -> Iterator[Iterator[str] | list[int]]:
-    if not path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
-        yield pieces(trimmed(read_lines(path)))
+    path: Path, text_key: str | None, vocab_size: float = math.inf
+) -> Iterator[tuple[str, _Document]]:
+    if not holds_records(path):
+        yield str(path), pieces(trimmed(read_lines(path)))
         return
-    for where, record in read_json_lines(path):
-        text = record.get(text_key)
-        if text is None and (ids := record.get(IDS_KEY)) is not None:
-            valid = isinstance(ids, list) and all(type(i) is int for i in ids)
-            require(valid, f"{where}: {IDS_KEY} must be a list of whole numbers")
-            known = all(0 <= i < vocab_size for i in ids)
-            require(
-                known, f"{where}: {IDS_KEY} are not all in the tokenizer; use the one they suit"
+    for where, record in read_records(path):
+        with naming(where):
+            document = _document_in(record, text_key, vocab_size)
+        yield where, document
+
+
+def _document_in(record: dict[str, Any], text_key: str | None, vocab_size: float) -> _Document:
+    text = None if text_key is None else record.get(text_key)
+    if text is None and (ids := record.get(IDS_KEY)) is not None:
+        valid = isinstance(ids, list) and all(type(i) is int for i in ids)
+        require(valid, f"{IDS_KEY} must be a list of whole numbers")
+        known = all(0 <= i < vocab_size for i in ids)
+        require(known, f"{IDS_KEY} are not all in the tokenizer; use the one they suit")
+        return ids
+    if isinstance(text, str) and text and text_key not in LIST_KEYS:
+        if record.keys() & CHAT_KEYS:
+            notice_once(
+                f"note: a record's {text_key!r} is read, and not its conversation; "
+                "for that, set data.text_key=null"
             )
-            yield ids
-            continue
-        hint = "set data.text_key, or --text-key"
-        require(isinstance(text, str), f"{where}: no text under {text_key!r}; {hint}")
-        yield pieces(line[0] for line in _LINE.finditer(require_text(str(text), where)))
+        return pieces(line[0] for line in _LINE.finditer(require_text(text, str(text_key))))
+    is_listed = isinstance(text, list) or (text and text_key in LIST_KEYS)
+    if conversation := conversation_in(record | {"messages": text} if is_listed else record):
+        return conversation
+    if text == "":
+        return iter(())
+    fields = ", ".join(map(repr, list(record)[:_SHOWN_FIELDS]))
+    raise UserError(
+        f"no text under {text_key!r}, among its fields ({fields}); set data.text_key, or "
+        f"--text-key, or give it {SHAPES}"
+    )
 
 
 def trimmed(lines: Iterable[str]) -> Iterator[str]:
@@ -120,11 +147,29 @@ def pieces(lines: Iterable[str]) -> Iterator[str]:
         yield "".join(held)
 
 
-def file_tokens(path: Path, tokenizer: Tokenizer, text_key: str = "text") -> Iterator[list[int]]:
+def file_tokens(
+    path: Path, tokenizer: Tokenizer, text_key: str | None = "text"
+) -> Iterator[list[int]]:
+    parts = file_parts(path, tokenizer, text_key)
+    return (part.ids if isinstance(part, Sample) else part for part in parts)
+
+
+def file_parts(
+    path: Path, tokenizer: Tokenizer, text_key: str | None
+) -> Iterator[list[int] | Sample]:
+    """Plain text a part at a time, and conversations whole."""
     bos, eos = ([] if i is None else [i] for i in (tokenizer.bos_id, tokenizer.eos_id))
-    for document in _documents(path, text_key, tokenizer.size):
+    template = None
+    unanswered = []
+    for where, document in _documents(path, text_key, tokenizer.size):
         if isinstance(document, list):
             yield document
+        elif isinstance(document, Conversation):
+            template = template or ChatTemplate(tokenizer)
+            with naming(where):
+                samples = list(template.samples(document.messages, document.tools))
+            unanswered += [] if samples else [where]
+            yield from samples
         elif (first := next(document, None)) is not None:
             parts = encode_long(tokenizer.encode_plain, [first])
             yield bos + next(parts)  # each part costs a write
@@ -132,9 +177,12 @@ def file_tokens(path: Path, tokenizer: Tokenizer, text_key: str = "text") -> Ite
             for piece in document:
                 yield from encode_long(tokenizer.encode_plain, [piece], context="\n")
             yield eos
+    if unanswered:
+        count = f"{len(unanswered):,} conversations"
+        notice_once(f"note: {count} have no answer and are left out, first {unanswered[0]}")
 
 
-def tokenizer_sample(files: Sequence[Path], text_key: str) -> list[str]:
+def tokenizer_sample(files: Sequence[Path], text_key: str | None) -> list[str]:
     """Short passages, spread evenly over the corpus and bounded in total."""
     sample: list[str] = []
     stride = 1

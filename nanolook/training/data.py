@@ -4,11 +4,12 @@ import hashlib
 import json
 import math
 import shutil
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -17,12 +18,16 @@ from tqdm import tqdm
 
 from nanolook.config import FORMAT_VERSION, DataConfig
 from nanolook.errors import notice_once, require
-from nanolook.storage.files import locked, sync, write_json
+from nanolook.storage.files import locked, replacing, sync, write_json
+from nanolook.storage.records import TABLES, format_of
 from nanolook.storage.typed import Count, read_typed
+from nanolook.text import declared
+from nanolook.text.chat import Sample
 from nanolook.text.tokenizer import Tokenizer
-from nanolook.training.corpus import file_identity, file_tokens, find_files, standard_library
+from nanolook.training.corpus import file_identity, file_parts, find_files, standard_library
 
 SHARD_TOKENS = 1 << 28
+_ANSWERS = "answers.bin"  # for each answer: its conversation's start, its own, and its stop
 
 
 class _Index(TypedDict):
@@ -30,6 +35,7 @@ class _Index(TypedDict):
     dtype: Literal["<u2", "<u4"]
     sha256: str
     shards: dict[str, Count]  # each one's tokens
+    answers: NotRequired[Count]  # only in a corpus with conversations
 
 
 class Tokens:
@@ -41,14 +47,22 @@ class Tokens:
         self.digest = index["sha256"]
         dtype = np.dtype(index["dtype"])
         wanted = {name: count * dtype.itemsize for name, count in index["shards"].items()}
-        found = {path.name: path.stat().st_size for path in folder.glob("[0-9]*.bin")}
+        shards = sorted(wanted)
+        if "answers" in index:
+            wanted[_ANSWERS] = index["answers"] * 3 * np.int64().itemsize
+        present = [*folder.glob("[0-9]*.bin"), *folder.glob(_ANSWERS)]
+        found = {path.name: path.stat().st_size for path in present}
         for name in sorted(wanted.keys() | found.keys()) or ["00000.bin"]:
             require(
                 found.get(name) and found[name] == wanted.get(name),
                 f"{folder / name} is truncated or missing, or index.json is wrong; "
                 f"delete {folder} to make it again",
             )
-        self.shards = [np.memmap(folder / name, dtype, "r") for name in sorted(wanted)]
+        self.shards = [np.memmap(folder / name, dtype, "r") for name in shards]
+        self.answers: np.ndarray | None = None  # [answers, 3]
+        if "answers" in index:
+            stored = np.fromfile(folder / _ANSWERS, "<i8").reshape(-1, 3)
+            self.answers = np.asfortranarray(stored)  # its first column is searched
         self.starts = np.cumsum([0, *map(len, self.shards)])
 
     def __len__(self) -> int:
@@ -63,32 +77,49 @@ class Tokens:
         return np.concatenate(parts).astype(np.int64)
 
 
-def tokenize(files: Sequence[Path], tokenizer: Tokenizer, text_key: str, cache: Path) -> Tokens:
+def tokenize(
+    files: Sequence[Path], tokenizer: Tokenizer, text_key: str | None, cache: Path
+) -> Tokens:
     """The folder is named for its inputs, so it is made again when any of them changes."""
     stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
     inputs = [tokenizer.fingerprint, tokenizer.bos_id, tokenizer.eos_id, text_key, stamps]
-    folder = cache / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
+    # Inputs that plain files lack come last, so that their folders keep their names.
+    inputs += [*tokenizer.rules, *sorted({format_of(file) for file in files} & {*TABLES})]
+    template = declared.stored_template(tokenizer.folder, tokenizer.settings)
+    spellings = [tokenizer.spelling(role) for role in ("unk", "pad")]
+    plain, with_chats = (
+        cache / hashlib.sha256(json.dumps(inputs + more).encode()).hexdigest()[:16]
+        for more in ([], [template, spellings, tokenizer.marking])
+    )
     with locked(cache, wait=True):  # runs may share a cache
-        if not (folder / "index.json").exists():
+        for folder in (plain, with_chats):
+            if (folder / "index.json").exists():
+                return Tokens(folder)
             shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
-            try:
-                write_shards(files, tokenizer, text_key, folder)
-            except BaseException:
-                shutil.rmtree(folder)
-                raise
-    return Tokens(folder)
+        with_chats.mkdir()
+        try:
+            write_shards(files, tokenizer, text_key, with_chats)
+        except BaseException:
+            shutil.rmtree(with_chats)
+            raise
+        return Tokens(with_chats if (with_chats / _ANSWERS).exists() else with_chats.rename(plain))
 
 
-def write_shards(files: Sequence[Path], tokenizer: Tokenizer, text_key: str, folder: Path) -> None:
+def write_shards(
+    files: Sequence[Path], tokenizer: Tokenizer, text_key: str | None, folder: Path
+) -> None:
     dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
     shards: dict[str, int] = {}
     digest = hashlib.sha256()
     total = 0
+    answers = array("q")
     with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, disable=None) as progress:
         for number, path in enumerate(files, 1):
             progress.set_postfix_str(f"file {number} of {len(files)}", refresh=False)
-            for ids in file_tokens(path, tokenizer, text_key):
+            for part in file_parts(path, tokenizer, text_key):
+                ids = part.ids if isinstance(part, Sample) else part
+                for answer in part.answers if isinstance(part, Sample) else ():
+                    answers.extend([total, total + answer.start, total + answer.stop])
                 name = f"{total // SHARD_TOKENS:05}.bin"
                 content = np.array(ids, dtype).tobytes()
                 if ids:
@@ -101,8 +132,15 @@ def write_shards(files: Sequence[Path], tokenizer: Tokenizer, text_key: str, fol
     require(total, f"the corpus is empty ({files[0]}); point data.train at some text")
     for name in shards:
         sync(folder / name)
-    index = {"format_version": FORMAT_VERSION, "dtype": dtype, "sha256": digest.hexdigest()}
-    write_json(folder / "index.json", index | {"shards": shards})  # last: it marks the folder whole
+    index = {"format_version": FORMAT_VERSION, "dtype": dtype, "shards": shards}
+    if answers:
+        content = np.array(answers, "<i8").tobytes()
+        with replacing(folder / _ANSWERS) as partial:
+            partial.write_bytes(content)
+        digest.update(content)
+        index["answers"] = len(answers) // 3
+    index["sha256"] = digest.hexdigest()
+    write_json(folder / "index.json", index)  # last: it marks the folder whole
 
 
 @lru_cache(maxsize=2)
@@ -125,6 +163,11 @@ class Split:
     def __len__(self) -> int:
         return max(self.stop - self.start - (self.bos is None), 0) // self.block
 
+    def divide(self, share: float) -> tuple["Split", "Split"]:
+        """The rest, and that share from the end: at least one row, unless it is 0."""
+        end = self.stop - (max(int(self.stop * share), self.block + 1) if share else 0)
+        return replace(self, stop=end), replace(self, start=end)
+
     def describe(self, rows: int) -> str:
         """Equal for two splits only if that many of their rows are the same rows."""
         return f"{self.tokens.digest} {self.start} {self.block} {self.bos} {min(rows, len(self))}"
@@ -133,12 +176,15 @@ class Split:
         """Inputs and targets, each [rows, block]."""
         starts = [self.start + row * self.block for row in rows]
         ids = np.stack([self.tokens.read(s, s + self.block + (self.bos is None)) for s in starts])
-        damaged = f"{self.tokens.folder} holds ids that are no tokens; delete it to make it again"
-        require(ids.max() < self.vocab_size, damaged)
+        self._check(ids)
         if self.bos is not None:
             ids = np.insert(ids, 0, self.bos, axis=1)
         both = torch.from_numpy(ids).to(device, non_blocking=True)
         return both[:, :-1], both[:, 1:]
+
+    def _check(self, ids: np.ndarray) -> None:
+        damaged = f"{self.tokens.folder} holds ids that are no tokens; delete it to make it again"
+        require(ids.max() < self.vocab_size, damaged)
 
     def shuffled(self, first: int, count: int, seed: int) -> list[int]:
         """Rows of an endless shuffled order that depends on the seed alone, so runs resume."""
@@ -156,26 +202,3 @@ def training_files(config: DataConfig) -> list[Path]:
     elif len(kept) < len(files):
         notice_once(f"note: {len(files) - len(kept)} of data.train's files only validate")
     return kept or files
-
-
-def load_splits(config: DataConfig, tokenizer: Tokenizer, cache: Path) -> tuple[Split, Split]:
-    """Training and validation rows. There may be none of the latter."""
-    block = config.block_size
-    bos = tokenizer.bos_id if config.bos_each_row else None
-    require(bos is not None or not config.bos_each_row, "bos_each_row: the tokenizer has no BOS")
-    tokens = tokenize(training_files(config), tokenizer, config.text_key, cache)
-    end = len(tokens)
-    if config.validation:
-        held = tokenize(find_files(config.validation), tokenizer, config.text_key, cache)
-        validation = Split(held, 0, len(held), block, bos, tokenizer.size)
-        require(len(validation), f"data.validation has under {block + 1} tokens; give it more")
-    else:
-        end -= max(int(end * config.holdout), block + 1) if config.holdout else 0
-        validation = Split(tokens, end, len(tokens), block, bos, tokenizer.size)
-    training = Split(tokens, 0, end, block, bos, tokenizer.size)
-    require(
-        len(training),
-        f"the corpus has {len(tokens)} tokens, too few for rows of {block} and validation; "
-        "add text or lower data.block_size",
-    )
-    return training, validation

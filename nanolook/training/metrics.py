@@ -2,8 +2,9 @@
 
 import importlib.util
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from tqdm import tqdm
 
@@ -18,6 +19,24 @@ class _Line(TypedDict):
     step: Count
 
 
+def is_loss(name: str) -> bool:
+    return "loss" in name or name == "val_kl"
+
+
+def read_metrics(content: bytes, path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Each line, and its record."""
+    lines = content.split(b"\n")
+    if not lines[-1].rstrip().endswith(b"}"):  # a kill cut it short
+        lines.pop()
+    for number, line in enumerate(lines, 1):
+        if text := line.decode("utf-8-sig", "replace").strip():
+            where = f"{path}, line {number}"
+            record = parse_object(text, where)
+            with naming(where):
+                record = typed(record, _Line, "")
+            yield line + b"\n", record
+
+
 class Metrics:
     def __init__(self, folder: Path, step: int, steps: int, tensorboard: bool) -> None:
         """Drops the records after `step`: a resumed run writes them again."""
@@ -25,7 +44,8 @@ class Metrics:
         self.steps = steps
         self.board = None
         self.found = self.path.read_bytes() if self.path.exists() else None
-        kept = self._records_up_to(step)
+        records = read_metrics(self.found or b"", self.path)
+        kept = [line for line, record in records if record["step"] <= step]
         if tensorboard:
             installed = importlib.util.find_spec("tensorboard")
             require(installed, "train.tensorboard needs a package: pip install tensorboard")
@@ -34,20 +54,6 @@ class Metrics:
             self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1)
         with replacing(self.path) as partial:
             partial.write_bytes(b"".join(kept))
-
-    def _records_up_to(self, step: int) -> list[bytes]:
-        lines = (self.found or b"").split(b"\n")
-        if not lines[-1].rstrip().endswith(b"}"):  # a kill cut it short
-            lines.pop()
-        kept = []
-        for number, line in enumerate(lines, 1):
-            if text := line.decode("utf-8-sig", "replace").strip():
-                where = f"{self.path}, line {number}"
-                record = parse_object(text, where)
-                with naming(where):
-                    if typed(record, _Line, "")["step"] <= step:
-                        kept.append(line + b"\n")
-        return kept
 
     def undo(self) -> None:
         """Puts back the file that was found. In place, since the disk may be full."""
@@ -63,7 +69,7 @@ class Metrics:
             for name, value in values.items():
                 self.board.add_scalar(name, value, step)
             self.board.flush()
-        losses = [name for name in values if "loss" in name or name == "val_kl"]
+        losses = filter(is_loss, values)
         shown = [f"{name} {values[name]:.4f}" for name in losses]
         if seconds_a_step is not None:
             left = tqdm.format_interval((self.steps - step) * seconds_a_step)

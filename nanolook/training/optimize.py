@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 
 from nanolook.config import TrainConfig
 from nanolook.hardware import is_ampere
+from nanolook.kernels.cross_entropy import IGNORE, SoftTargets
 from nanolook.model import Llama
 from nanolook.training.data import Split
-from nanolook.training.parallel import accumulating, reshard, whole
+from nanolook.training.parallel import World, accumulating, reshard, whole
 
 _DIVERGED = 2  # times the first loss, or that of an even guess if it is higher
 
@@ -46,20 +48,41 @@ def is_half(settings: TrainConfig, device: torch.device) -> bool:
     return settings.dtype == "bfloat16" or (settings.dtype == "auto" and is_ampere(device))
 
 
+def loss_shares(parts: Sequence[tuple[Tensor, Tensor]], world: World) -> list[float]:
+    """Each part's weight, so that all scored tokens count alike, however a step is divided."""
+    counts = torch.stack([(targets != IGNORE).sum() for _, targets in parts]).double()
+    (usual,) = world.mean(counts.mean(0, keepdim=True))
+    return (counts / usual).tolist()
+
+
+def _taught(teacher: Llama, ids: Tensor, targets: Tensor, residuals: float = 0.0) -> SoftTargets:
+    """Its predictions, for the tokens that are scored."""
+    scored = targets != IGNORE
+    is_whole = bool(scored.all())
+    soft = teacher.teach(ids, residuals)
+    return soft if is_whole else replace(soft, hidden=soft.hidden[scored][None], scored=scored)
+
+
 def accumulate(
     module: nn.Module,
     parts: Sequence[tuple[Tensor, Tensor]],
     settings: TrainConfig,
     teacher: Llama | None = None,
+    shares: Sequence[float] | None = None,
 ) -> Tensor:
-    """Leaves clipped gradients on the weights. Returns [loss, auxiliary loss, gradient norm]."""
+    """Leaves clipped gradients on the weights. Returns [loss, auxiliary loss, gradient norm].
+
+    `shares` come from `loss_shares`, if the parts score unequal numbers of tokens.
+    """
     module.zero_grad()
     losses = []
     for number, (ids, targets) in enumerate(parts, 1):
         with accumulating(module, number < len(parts)):
             with autocast(settings, ids.device):
-                wanted = teacher.teach(ids, settings.residual_weight) if teacher else targets
+                residuals = settings.residual_weight
+                wanted = _taught(teacher, ids, targets, residuals) if teacher else targets
                 loss, aux_loss = module(ids, targets=wanted)
+            loss = loss * shares[number - 1] if shares else loss
             ((loss + aux_loss) / len(parts)).backward()
         losses.append(torch.stack([loss, aux_loss]).detach())
     norm = nn.utils.clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
@@ -106,6 +129,7 @@ def validate(
         {"val_loss_sequential": True} if model.config.layout.spans else {}
     )
     losses = dict.fromkeys(ways if rows else (), 0.0)
+    total = 0
     with (
         model.evaluating(),
         autocast(settings, model.device),
@@ -113,10 +137,12 @@ def validate(
     ):
         for start in range(0, count, batch):
             ids, targets = split.batch(rows[start : start + batch], model.device)
+            scored = int((targets != IGNORE).sum())
+            total += scored
             for name, sequential in ways.items():
-                losses[name] += float(model(ids, sequential, targets)[0]) * len(ids) / count
+                losses[name] += float(model(ids, sequential, targets)[0]) * scored
             if teacher:
-                kl = float(model(ids, False, teacher.teach(ids))[0])
-                losses["val_kl"] = losses.get("val_kl", 0.0) + kl * len(ids) / count
+                kl = float(model(ids, False, _taught(teacher, ids, targets))[0])
+                losses["val_kl"] = losses.get("val_kl", 0.0) + kl * scored
     reshard(model)
-    return losses
+    return {name: loss / total for name, loss in losses.items()}

@@ -25,7 +25,7 @@ SCRATCH = "state.partial"
 _CHECKPOINT = [*SMALL_FILES, MODELING_FILE, *WEIGHT_FILES]
 _RESERVED = [*_CHECKPOINT, METRICS, "best", *(f"best/{name}" for name in _CHECKPOINT)]
 # What the first release never wrote.
-_NEVER_WRITTEN = (MODELING_FILE, "generation_config.json", *WEIGHT_FILES[1:])
+_NEVER_WRITTEN = (MODELING_FILE, "generation_config.json", "chat_template.json", *WEIGHT_FILES[1:])
 
 
 class Record(TypedDict):

@@ -17,6 +17,7 @@ from nanolook.checkpoint import (
     read_config,
     rewire,
     save_checkpoint,
+    with_more_tokens,
 )
 from nanolook.config import FORMAT_VERSION, Config, ModelConfig
 from nanolook.errors import UserError, naming, require
@@ -103,6 +104,10 @@ class Run:
     def resolve_model_config(self) -> ModelConfig:
         given = self.config.model
         tokenizer = self.tokenizer
+        if resumed := self.files.resumed:  # the tokenizer and the data settled these at its start
+            was = from_hugging_face(resumed["model"], self.files.path)
+            settled = ["eos_token_id"] + ["bos_token_id", "vocab_size"] * (self.base is None)
+            given = {key: getattr(was, key) for key in settled} | given
         if self.base is None:
             eos = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
             implied: dict[str, Any] = {"bos_token_id": tokenizer.bos_id, "eos_token_id": eos}
@@ -120,6 +125,13 @@ class Run:
             f"data.block_size ({block}) is over model.max_position_embeddings ({context})",
         )
         return config
+
+    def end_texts_at(self, *ids: int | None) -> None:
+        """A new model must stop at the tokens that end its training texts."""
+        if not self.files.resumed and "eos_token_id" not in self.config.model:
+            known = [i for i in ids if i is not None and i < self.model_config.vocab_size]
+            self.model_config = self.model_config.ending_at(*known)
+            self.record["model"] = to_hugging_face(self.model_config)
 
     def require_same(self, record: Record) -> None:
         changes.require_same_model(self.record["model"], record, self.files.path)
@@ -170,6 +182,8 @@ class Run:
         with naming_checkpoint(source):
             if self.start and self.base:
                 weights = rewire(weights, self.base, self.model_config, settings.init_kv)
+                added = self.model_config.vocab_size - self.base.vocab_size
+                weights = with_more_tokens(weights, added)
             return build_model(self.model_config, weights, torch.float32, cpu)
 
     def _best_notes(self) -> dict[str, str] | None:

@@ -1,0 +1,11 @@
+# Teaches a chat model eight made-up facts: docs/chat.md.
+data:
+  train: examples/facts.jsonl
+  holdout: 0  # so small a file has no conversation to spare
+
+train:
+  init_from: HuggingFaceTB/SmolLM2-135M-Instruct
+  epochs: 8
+  batch_size: 4
+  lr: 1e-4
+  warmup_ratio: 0.1

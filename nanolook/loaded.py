@@ -1,0 +1,82 @@
+"""`nanolook.load`: a checkpoint that is ready to write, as generate.py would run it."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nanolook.checkpoint import load_model
+from nanolook.config import DTYPES
+from nanolook.decoding.decode import Decoder, Prompt
+from nanolook.decoding.generation import Sampling, Token
+from nanolook.decoding.tuning import tune
+from nanolook.drafters.adaptive import Adaptive
+from nanolook.errors import UserError, require
+from nanolook.hardware import pick_device, pick_dtype
+from nanolook.kernels.ops import fast_paths, usable
+from nanolook.model import Llama
+from nanolook.storage.hub import at_revision, find_folder
+from nanolook.text.chat import ChatTemplate, Message
+from nanolook.text.conversations import read_messages
+from nanolook.text.tokenizer import Tokenizer, load_tokenizer
+
+
+class Loaded:
+    """Every method's keywords are those of `Sampling`."""
+
+    def __init__(self, model: Llama, tokenizer: Tokenizer | None) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.model, self.tokenizer, Adaptive())
+
+    def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Token]:
+        return self.decoder.stream(prompt, Sampling(**sampling))
+
+    def generate(self, prompt: Prompt, **sampling: Any) -> str:
+        """The text that follows the prompt."""
+        require(self.tokenizer, "the checkpoint has no tokenizer; call stream() for ids")
+        is_many = not isinstance(prompt, str) and any(isinstance(each, str) for each in prompt)
+        require(not is_many, "give one prompt, or call decoder.generate() for a list")
+        return "".join(token.text for token in self.stream(prompt, **sampling))
+
+    def chat(self, messages: str | Sequence[Message], **sampling: Any) -> str:
+        """The answer to one question, or to a conversation."""
+        if self.tokenizer is None:
+            raise UserError("chat needs a tokenizer, and the checkpoint has none")
+        template = ChatTemplate(self.tokenizer)
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        prompt = template.encode(read_messages(list(turns), "messages"))
+        return self.generate(prompt, **{"eos": template.ending(self.decoder.eos)} | sampling)
+
+
+def load(
+    name: str | Path | None = None,
+    revision: str | None = None,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device = "auto",
+    kernels: str = "auto",
+) -> Loaded:
+    """From a folder or a hub id; by default, the newest run under out/."""
+    dtype = str(dtype).removeprefix("torch.")
+    require(dtype in ("auto", *DTYPES), f"dtype is {dtype!r}; use auto or {' or '.join(DTYPES)}")
+    return Loaded(*load_tuned(at_revision(name, revision), dtype, device, kernels, decoding=True))
+
+
+def load_tuned(
+    name: str | Path | None, dtype: str, device: str | torch.device, kernels: str, decoding: bool
+) -> tuple[Llama, Tokenizer | None]:
+    device = pick_device(device)
+    fast = fast_paths(kernels, device)  # a mistake fails before any download
+    folder = find_folder(name)
+    # Only packed weights: PyTorch's own 16-bit products are slow on most CPUs, and round more.
+    as_stored = decoding and dtype == "auto" and "pack" in usable(fast)
+    model = load_model(folder, None if as_stored else pick_dtype(dtype, device), device)
+    tokenizer = load_tokenizer(folder)
+    if tokenizer:
+        tokenizer.require_fits(model.config.vocab_size)
+    return tune(model, kernels), tokenizer

@@ -1,0 +1,110 @@
+"""Files of records, by their names: JSON Lines, a JSON array, CSV and Parquet."""
+
+import csv
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nanolook.errors import UserError, parsing, require
+from nanolook.storage.files import (
+    COMPRESSED,
+    MAX_LINE,
+    arrow,
+    opened,
+    read_json_lines,
+    read_lines,
+    require_readable,
+)
+
+Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place in the file, for messages
+TABLES = (".csv", ".tsv", ".parquet", ".pq")
+_JSON = (".jsonl", ".ndjson", ".json")
+_DELIMITERS = ",\t;|"
+_BATCH = 256  # rows of a Parquet file in memory as records
+_OPENING = 4096  # characters
+
+
+def format_of(path: Path) -> str:
+    name = path.name.lower()
+    for suffix in COMPRESSED:
+        name = name.removesuffix(suffix)
+    return "." + name.rpartition(".")[2] if "." in name else ""
+
+
+def holds_records(path: Path) -> bool:
+    return format_of(path) in _JSON + TABLES
+
+
+def read_records(path: Path) -> Records:
+    """JSON Lines, unless its name or its first character says otherwise."""
+    kind = format_of(path)
+    if kind in TABLES:
+        return _csv(path) if kind.endswith("sv") else _parquet(path)
+    if path.is_file():  # a pipe can be read only once
+        with opened(path) as file:
+            opening = file.read(_OPENING)
+            if opening.lstrip().startswith("["):
+                return _array(opening + file.read(), path)
+    return read_json_lines(path)
+
+
+def _array(text: str, path: Path) -> Records:
+    require_readable(text, str(path))
+    try:
+        records = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = "expected one [...] array, or one {...} object a line"
+        raise UserError(f"{path}: not valid JSON ({error}); {hint}") from None
+    for number, record in enumerate(records, 1):
+        where = f"{path}, record {number}"
+        require(isinstance(record, dict), f"{where}: expected a JSON object, {{...}}")
+        yield where, record
+
+
+def _csv(path: Path) -> Records:
+    """The first row names the columns, and so shows the delimiter."""
+    lines = read_lines(path)
+    opening = []
+    for line in lines:
+        opening.append(line)
+        if line.strip():
+            break
+    delimiters = "\t" if format_of(path) == ".tsv" else _DELIMITERS
+    delimiter = max(delimiters, key="".join(opening).count)
+    csv.field_size_limit(MAX_LINE)
+    reader = csv.reader(itertools.chain(opening, lines), delimiter=delimiter, strict=True)
+    columns: list[str] = []
+    where = f"{path}, line 1"
+    try:
+        for row in reader:
+            if not columns and any(map(str.strip, row)):
+                columns = [name.strip() for name in row]
+                names = list(filter(None, columns))
+                require(len(set(names)) == len(names), f"{where}: two columns have one name")
+            elif any(map(str.strip, row)):
+                require(
+                    len(row) == len(columns),
+                    f"{where}: {len(row)} cells under a header of {len(columns)}; the first row "
+                    f"must name the columns, and a cell that holds {delimiter!r} needs quotes",
+                )
+                yield where, dict(zip(columns, row, strict=True))
+            where = f"{path}, line {reader.line_num + 1}"
+    except csv.Error as error:
+        raise UserError(f'{where}: not valid CSV ({error}); inside quotes, write " as ""') from None
+
+
+def _parquet(path: Path) -> Records:
+    require(path.exists(), f"{path}: no such file; check the path")
+    library = arrow(path, "parquet")
+    with parsing(path):
+        batches = library.ParquetFile(path).iter_batches(_BATCH)
+    numbers = itertools.count(1)
+    while True:
+        with parsing(path):
+            if (batch := next(batches, None)) is None:
+                return
+            records = batch.to_pylist()
+        for record in records:
+            yield f"{path}, row {next(numbers)}", record

@@ -1,0 +1,53 @@
+"""From the `data` section to training and validation rows, of text or of conversations."""
+
+import math
+from pathlib import Path
+
+from nanolook.config import DataConfig
+from nanolook.errors import require
+from nanolook.text.tokenizer import Tokenizer
+from nanolook.training.chat_rows import ChatSplit
+from nanolook.training.corpus import find_files
+from nanolook.training.data import Split, Tokens, tokenize, training_files
+
+
+def load_splits(
+    config: DataConfig,
+    tokenizer: Tokenizer,
+    cache: Path,
+    vocab_size: float = math.inf,
+    validates: bool = True,
+) -> tuple[Split, Split]:
+    """Training and validation rows. There may be none of the latter."""
+    block = config.block_size
+    bos = tokenizer.bos_id if config.bos_each_row else None
+    require(bos is not None or not config.bos_each_row, "bos_each_row: the tokenizer has no BOS")
+
+    def rows_of(tokens: Tokens) -> Split:
+        if tokenizer.size > vocab_size:
+            largest = max(int(shard.max()) for shard in tokens.shards)
+            tokenizer.require_embedded(largest, int(vocab_size))
+        if tokens.answers is None:
+            return Split(tokens, 0, len(tokens), block, bos, tokenizer.size)
+        require(bos is None, "bos_each_row: a conversation opens as its template says; drop it")
+        return ChatSplit.of(tokens, block, config.loss_on == "assistant", tokenizer.size)
+
+    whole = rows_of(tokenize(training_files(config), tokenizer, config.text_key, cache))
+    if config.validation:
+        held = tokenize(find_files(config.validation), tokenizer, config.text_key, cache)
+        training, validation = whole, rows_of(held)
+        require(len(validation), f"data.validation has under {block + 1} tokens; give it more")
+    else:
+        training, validation = whole.divide(config.holdout)
+        if not validates and (isinstance(whole, ChatSplit) or not len(training)):
+            training, validation = whole.divide(0)  # text keeps its split, for runs that resume
+    require(
+        len(training) or not isinstance(whole, ChatSplit),
+        "the one conversation would be held out; set data.holdout=0",
+    )
+    require(
+        len(training),
+        f"the corpus has {whole.stop} tokens, too few for rows of {block} and validation; "
+        "add text or lower data.block_size",
+    )
+    return training, validation
