@@ -8,9 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, hf_api
 
+import nanolook
 from nanolook import generate
+from nanolook.checkpoint import load_model, read_config
 from nanolook.errors import UserError
 from nanolook.storage import hub
+from nanolook.text.tokenizer import load_tokenizer
 
 NAME = "someone/model"
 COMMIT = "a" * 40
@@ -22,6 +25,7 @@ class Hub(BaseHTTPRequestHandler):
         if server.failure == "silent":
             server.ended.wait()
             return
+        server.asked.append(path)
         if "/tree/" in path:
             listed = server.files.items()
             answer = [{"type": "file", "path": n, "size": len(c), "oid": n} for n, c in listed]
@@ -50,7 +54,7 @@ def server(trained, tmp_path, monkeypatch):
         server.files = {file.name: file.read_bytes() for file in (trained / "best").iterdir()}
         server.files |= {"generation_config.json": b"{}", "special_tokens_map.json": b"{}"}
         server.files["all_results.json"] = b"{}"
-        server.failure, server.ended = None, threading.Event()
+        server.failure, server.ended, server.asked = None, threading.Event(), []
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -96,6 +100,7 @@ def test_a_cache_that_lacks_what_matters(server, monkeypatch, name):
     [
         ((403, "GatedRepo"), "gated"),
         ((404, "RepoNotFound"), "check the name"),
+        ((404, "RevisionNotFound"), "check the revision"),
         ("offline", "cannot be reached"),
         ("silent", "timed out"),
     ],
@@ -103,3 +108,20 @@ def test_a_cache_that_lacks_what_matters(server, monkeypatch, name):
 def test_the_hubs_refusals(server, monkeypatch, refusal, how, named):
     fail(server, how, monkeypatch)
     assert named in refusal(generate, "--ckpt", NAME)
+
+
+def test_every_loader_takes_a_hub_id(server, trained):
+    assert load_tokenizer(NAME).fingerprint == load_tokenizer(trained).fingerprint
+    assert read_config(NAME) == read_config(trained)
+    assert not any("safetensors" in path for path in server.asked)
+    assert load_model(NAME).config == nanolook.load(NAME).model.config
+
+
+def test_a_revision_is_asked_for_and_is_cached_apart(server, monkeypatch, refusal, trained):
+    generate.main(["--ckpt", NAME, "--revision", "step-9", "--max-new-tokens", "1"])
+    assert any("step-9" in path for path in server.asked)
+    assert not any("main" in path for path in server.asked)
+    fail(server, "offline", monkeypatch)
+    assert nanolook.load(NAME, "step-9").model.config == read_config(f"{NAME}@step-9")
+    assert "cannot be reached" in refusal(generate, "--ckpt", NAME)
+    assert "needs a hub id" in refusal(generate, "--ckpt", trained, "--revision", "step-9")

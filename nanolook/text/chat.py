@@ -3,9 +3,10 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 from jinja2.ext import Extension
@@ -99,29 +100,25 @@ class ChatTemplate:
     def ask(self, text: str) -> list[int]:
         return self.encode([{"role": "user", "content": text}])
 
-    @cached_property
-    def _closing(self) -> tuple[int | None, str]:
-        """The first added token that the template puts after an answer, and its spelling."""
-        try:
-            text = self._render([{"role": "user", "content": "Hello"}, _STAND_IN], False)
-        except UserError:  # it may still serve for prompts
-            return None, ""
-        after = text.partition(_STAND_IN["content"])[2]
-        added = self.tokenizer.added
-        found = [mark for mark in added if mark.strip() and mark in after]
-        first = min(found, key=lambda mark: (after.index(mark), -len(mark)), default="")
-        return added.get(first), first
+    def _first_mark(self, text: str) -> str:
+        """The first added token that it spells, if any."""
+        found = [mark for mark in self.tokenizer.added if mark.strip() and mark in text]
+        return min(found, key=lambda mark: (text.index(mark), -len(mark)), default="")
 
     @property
     def end_id(self) -> int | None:
-        """The token that ends an answer: the template's, or else EOS."""
-        own, _ = self._closing
-        return self.tokenizer.eos_id if own is None else own
+        """The token that ends an answer: the first that the template adds to one, or else EOS."""
+        text = ""
+        with suppress(UserError):  # it may still serve for other conversations
+            text = self._render([{"role": "user", "content": "Hello"}, _STAND_IN], False)
+        mark = self._first_mark(text.partition(_STAND_IN["content"])[2])
+        return self.tokenizer.added.get(mark, self.tokenizer.eos_id)
 
     def ending(self, eos: Sequence[int]) -> tuple[int, ...]:
         """`eos`, and the template's own end token, which a checkpoint may not list there."""
-        own, mark = self._closing
-        return (*eos, own) if own is not None and mark in self.tokenizer.special else tuple(eos)
+        own = self.end_id
+        is_special = own in self.tokenizer.special.values()
+        return (*eos, own) if own is not None and is_special else tuple(eos)
 
     def samples(self, messages: Sequence[Message], tools: Tools = None) -> Iterator[Sample]:
         """Each answer follows the very tokens that `encode` gives for the turns before it.
@@ -146,9 +143,6 @@ class ChatTemplate:
         self, earlier: Sequence[Message], message: Message, tools: Tools
     ) -> tuple[list[int], list[int]]:
         """The prompt, and the answer as far as its end token."""
-        end = self.end_id
-        if end is None:
-            raise UserError("nothing can end an answer; give the tokenizer an eos_token")
         asked = self._render(earlier, True, tools)
         whole = self._render([*earlier, message], False, tools)
         shown = self._render([*earlier, _STAND_IN], False, tools)
@@ -158,18 +152,17 @@ class ChatTemplate:
             before = asked
         elif not asked.endswith(" "):  # a space that leads up to the answer is part of it
             before = before.rstrip(" ")
-        _, mark = self._closing
-        closes = bool(mark) and mark in after
+        mark = self._first_mark(after)
+        end = self.tokenizer.added.get(mark, self.tokenizer.eos_id)
+        if end is None:
+            raise UserError("nothing can end an answer; give the tokenizer an eos_token")
         text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071 (no paths)
-        text = text.removesuffix(after.partition(mark)[2] if closes else after)
+        text = text.removesuffix(after.partition(mark)[2] if mark else after)
 
         prompt = self._ids(asked)
         require(prompt, "the chat template gives no token before the first answer; use another")
         both = self._ids(asked + text)
         answer = both[len(prompt) :]
         if both[: len(prompt)] != prompt:  # a token spans the two, and a model could not write it
-            answer = self._following(text)
+            answer = encode_after(self.tokenizer.encode_marked, "\n", text)
         return prompt, answer if answer[-1:] == [end] else [*answer, end]
-
-    def _following(self, text: str) -> list[int]:
-        return encode_after(self.tokenizer.encode_marked, "\n", text)
