@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack
 
 from nanolook.config import Config
-from nanolook.errors import KILLED_BY, Parser, command, notice, require
+from nanolook.errors import KILLED_BY, Parser, command, notice, notice_once, require
 from nanolook.storage.config_file import load_config
 from nanolook.storage.paths import user_path
 
@@ -78,7 +78,8 @@ def train(config: Config, cleanup: ExitStack) -> None:
             config.data, run.tokenizer, cache, vocab_size, validates=settings.eval_rows > 0
         )
     chats = training if isinstance(training, ChatSplit) else None
-    run.end_texts_at(run.tokenizer.eos_id, ChatTemplate(run.tokenizer).end_id if chats else None)
+    turn_end = ChatTemplate(run.tokenizer, say=notice_once).end_id if chats else None
+    run.end_texts_at(run.tokenizer.eos_id, turn_end)
     world.barrier()  # all have read the folder before the leader writes in it
     done = run.progress["step"]
     rows_seen = run.progress["rows"]

@@ -26,7 +26,7 @@ from nanolook.storage.hf_config import (
     to_hugging_face,
 )
 from nanolook.storage.hub import find_folder
-from nanolook.storage.paths import user_path
+from nanolook.storage.paths import as_path
 from nanolook.storage.typed import read_typed
 from nanolook.storage.weights import read_weights, require_finite, weight_source
 from nanolook.text.tokenizer import Tokenizer
@@ -181,7 +181,7 @@ def save_checkpoint(
 
     A shared layout is written for transformers or, with `lckv`, for whyNLP/LCKV.
     """
-    folder = user_path(folder)
+    folder = as_path(folder)
     if tokenizer:
         tokenizer.save(folder)
     dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")

@@ -13,7 +13,7 @@ from nanolook.decoding.decode import Decoder, Prompt
 from nanolook.decoding.generation import Sampling, Token
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
-from nanolook.errors import UserError, require
+from nanolook.errors import UserError, notice_once, require
 from nanolook.hardware import pick_device, pick_dtype
 from nanolook.kernels.ops import fast_paths, usable
 from nanolook.model import Llama
@@ -48,7 +48,7 @@ class Loaded:
         """The answer to one question, or to a conversation."""
         if self.tokenizer is None:
             raise UserError("chat needs a tokenizer, and the checkpoint has none")
-        template = ChatTemplate(self.tokenizer)
+        template = ChatTemplate(self.tokenizer, say=notice_once)
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         prompt = template.encode(read_messages(list(turns), "messages"))
         return self.generate(prompt, **{"eos": template.ending(self.decoder.eos)} | sampling)

@@ -7,7 +7,11 @@ in an edited copy imports that copy. To test how Python starts or exits, use `he
 import multiprocessing
 import os
 import runpy
+import socket
 import sys
+from contextlib import contextmanager
+
+from helpers import ROOT
 
 SERVER = multiprocessing.get_context("forkserver")
 
@@ -30,3 +34,17 @@ def start(*line, env=None, cwd="."):
 def exit_code(process, seconds=None):
     process.join(seconds)
     return process.exitcode
+
+
+@contextmanager
+def two_ranks(args):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    places = [world | {"RANK": n, "LOCAL_RANK": n} for n in "01"]
+    ranks = [start(ROOT / "train.py", *args, env=env) for env in places]
+    try:
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.kill()

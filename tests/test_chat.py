@@ -6,7 +6,6 @@ import gzip
 import io
 import json
 import lzma
-import subprocess
 import sys
 
 import pyarrow
@@ -15,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from forks import exit_code, two_ranks
 from helpers import ROOT, json_lines, logged, tiny_model
 from published import SIZE, added, greedy, tokenizer_in
 
@@ -325,9 +325,8 @@ def test_the_loss_is_the_mean_over_answers_tokens_however_a_step_is_divided(tmp_
     train.main(tuning(tmp_path, records, *how))
     train.main(tuning(tmp_path, records, *how, "train.accumulation=4", out="parts"))
     args = tuning(tmp_path, records, *how, "train.accumulation=2", out="two")
-    two = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
-    two += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([sys.executable, *two, ROOT / "train.py", *args], check=True)
+    with two_ranks(args) as ranks:
+        assert [exit_code(rank, 120) for rank in ranks] == [0, 0]
 
     def mean_loss(folder):
         model, losses = transformers.AutoModelForCausalLM.from_pretrained(folder), []

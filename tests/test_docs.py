@@ -16,7 +16,7 @@ from nanolook import train
 from nanolook.checkpoint import load_model
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-CHECKPOINT = re.compile(r"HuggingFaceTB/[\w.-]+|out/tiny_lckv|(?<!--out )out/fitted")
+CHECKPOINT = re.compile(r"HuggingFaceTB/[\w.-]+|out/tiny_lckv|out/chat|(?<!--out )out/fitted")
 
 
 def blocks(language):
@@ -35,6 +35,7 @@ def users_files(tmp_path, monkeypatch, corpus, trained):
     Path("prompts.jsonl").write_text('{"prompt": "def"}\n{"ids": [1, 5]}\n')
     shutil.copy(ROOT / "config.yaml", "config.yaml")
     shutil.copytree(trained, "model")
+    Path("examples").symlink_to(ROOT / "examples")
 
 
 @pytest.mark.parametrize("line", COMMANDS)
@@ -48,11 +49,14 @@ def test_a_command(line, capsys, monkeypatch):
         small = [each for each in TINY_RUN if "layers" not in each]
         data = ["data.train=corpus.txt", "data.validation=corpus.txt", "data.tokenizer=model"]
         args += [*small, *data, "train.steps=1", "train.accumulation=1"]
+        if "chat" in args[0]:
+            args += ["train.init_from=model", "data.train=examples/facts.jsonl"]
+            args += ["data.block_size=256", "data.validation=null"]
         if "distil" in args[0]:
             args += ["train.init_from=model", "train.teacher=model"]
     elif name == "generate.py":
         args += ["--max-new-tokens", "8"]
-    elif name == "eval.py":
+    elif name == "eval.py" and "--runs" not in args:
         text = args[args.index("--text") + 1] if "--text" in args else None
         args = ["corpus.txt" if arg == text else arg for arg in args] + ["--max-blocks", "2"]
         # Public tasks need the network. test_eval.py runs local ones.
@@ -64,6 +68,7 @@ def test_a_command(line, capsys, monkeypatch):
     script.main(args)
     ending = {"generate.py": "tokens", "eval.py": "perplexity"}.get(name, "checkpoint in")
     ending = "samples in" if "--samples" in args else ending
+    ending = "| model |" if "--runs" in args else ending
     assert ending in "".join(capsys.readouterr())
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import transformers
-from helpers import LAYOUTS, Oracle, json_lines, logged, naive_logits, run, tiny_model
+from helpers import LAYOUTS, Oracle, json_lines, logged, naive_logits, tiny_model
 
 import nanolook
 from nanolook import eval as evaluate
@@ -107,8 +107,12 @@ def test_bad_standard_input(monkeypatch, refusal, typed, named):
     assert named in refusal(generate, "--prompt", "-")
 
 
-def test_input_that_is_not_read_gets_a_note():
-    assert "without --prompt -" in run("generate.py", "--W=-1", input="def", check=False).stderr
+def test_input_that_is_not_read_gets_a_note(monkeypatch, capsys, corpus):
+    with open(corpus) as file:
+        monkeypatch.setattr(sys, "stdin", file)
+        for flags in ([], ["--prompt", "def"]):
+            generate.parse(flags)
+            assert ("without --prompt -" in capsys.readouterr().err) == (not flags)
 
 
 def test_a_line_may_hold_messages(ask, trained, tmp_path):

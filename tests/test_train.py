@@ -5,15 +5,13 @@ import random
 import resource
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 
 import pytest
 import torch
-from forks import exit_code, start
+from forks import exit_code, start, two_ranks
 from helpers import LAYOUTS, ROOT, TINY_RUN, logged, run, tiny_model, train_args
 from safetensors.torch import load_file
 from torch.nn.utils import get_total_norm
@@ -48,20 +46,6 @@ def wait_for(condition, process):
     while not condition():
         assert process.is_alive()
         time.sleep(0.001)
-
-
-@contextmanager
-def two_ranks(args):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    places = [world | {"RANK": n, "LOCAL_RANK": n} for n in "01"]
-    ranks = [start(ROOT / "train.py", *args, env=env) for env in places]
-    try:
-        yield ranks
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def test_the_loss_falls_and_the_best_is_kept(trained):

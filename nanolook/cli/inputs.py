@@ -52,8 +52,8 @@ def template_for(
 
 def is_piped() -> bool:
     """Whether standard input is a pipe or a file."""
-    with suppress(OSError):
-        mode = os.fstat(0).st_mode
+    with suppress(OSError, ValueError, AttributeError):  # it may be closed, or no file
+        mode = os.fstat(sys.stdin.fileno()).st_mode
         return stat.S_ISFIFO(mode) or stat.S_ISREG(mode)
     return False
 

@@ -14,7 +14,7 @@ from nanolook.drafters.evidence import Evidence
 from nanolook.errors import naming, parsing, require
 from nanolook.kernels.tables import KEPT_WAYS, WIDTH
 from nanolook.storage.files import parse_object, replacing
-from nanolook.storage.paths import user_path
+from nanolook.storage.paths import as_path
 from nanolook.storage.typed import typed
 
 VERSION = 1
@@ -57,7 +57,7 @@ def _seeds(evidence: Evidence) -> list[int]:
 
 def save_tables(path: str | Path, evidence: Evidence, vocabulary: Vocabulary) -> None:
     """Only the entries that outlive a sequence."""
-    path = user_path(path)
+    path = as_path(path)
     tables = evidence.tables
     used = tables.counts[:, :KEPT_WAYS, 0].nonzero()  # Ctrl-C may leave a key with no count
     arrays = {name: getattr(tables, name)[used] for name in _ENTRIES}
@@ -75,7 +75,7 @@ def save_tables(path: str | Path, evidence: Evidence, vocabulary: Vocabulary) ->
 
 def load_tables(path: str | Path, vocabulary: Vocabulary) -> Evidence:
     """Empty ones if there is no such file."""
-    path = user_path(path)
+    path = as_path(path)
     evidence = Evidence()
     if not path.exists():
         return evidence

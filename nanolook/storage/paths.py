@@ -25,6 +25,11 @@ def user_path(name: str | Path) -> Path:
     return path
 
 
+def as_path(name: str | Path) -> Path:
+    """Text is taken as a user's. A Path may have been through `user_path`, and must not again."""
+    return name if isinstance(name, Path) else user_path(name)
+
+
 def output_file(name: str | Path) -> Path:
     """Asked before the work whose result is to go there."""
     path = user_path(name)

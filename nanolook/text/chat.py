@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from nanolook.errors import UserError, first_line, notice_once, require
+from nanolook.errors import UserError, first_line, notice, require
 from nanolook.text import declared
 from nanolook.text.long_text import encode_after, encode_whole
 from nanolook.text.tokenizer import Tokenizer
@@ -53,12 +53,14 @@ class Sample:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, system: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, system: str | None = None, say: Callable[[str], None] = notice
+    ) -> None:
         self.tokenizer = tokenizer
         self.opening = [] if system is None else [{"role": "system", "content": system}]
         source = declared.stored_template(tokenizer.folder, tokenizer.settings)
         if not source:
-            notice_once("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
+            say("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
         self.source: str = source or PLAIN
         self.sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True,

@@ -15,7 +15,7 @@ from tokenizers import decoders, pre_tokenizers
 
 from nanolook.errors import UserError, parsing, require
 from nanolook.storage.files import read_json, read_text, replacing, require_text
-from nanolook.storage.paths import user_path
+from nanolook.storage.paths import as_path
 from nanolook.text import declared
 from nanolook.text.declared import CONFIG, MAIN_FILES, SIDE_FILES, Added
 from nanolook.text.long_text import Encode, encode_after, encode_whole
@@ -161,7 +161,7 @@ class Tokenizer:
 
     def save(self, folder: str | Path) -> None:
         for name, content in self.completed_files().items():
-            with replacing(user_path(folder) / name) as partial:
+            with replacing(as_path(folder) / name) as partial:
                 partial.write_bytes(content)
 
 
@@ -392,7 +392,7 @@ class TextStream:
 
 def load_tokenizer(path: str | Path) -> Tokenizer | None:
     """From a tokenizer's file, a folder or a hub id. None if the folder has none."""
-    place = user_path(path)
+    place = as_path(path)
     if isinstance(path, str) and not place.exists():
         from nanolook.storage.hub import find_folder  # slow, and often unneeded
 

@@ -165,7 +165,7 @@ def file_parts(
         if isinstance(document, list):
             yield document
         elif isinstance(document, Conversation):
-            template = template or ChatTemplate(tokenizer)
+            template = template or ChatTemplate(tokenizer, say=notice_once)
             with naming(where):
                 samples = list(template.samples(document.messages, document.tools))
             unanswered += [] if samples else [where]
