@@ -235,6 +235,12 @@ def test_other_spellings_of_one_conversation(tmp_path, record):
     assert rows_of(tmp_path, [record]) == [by_transformers("start", LONG)]
 
 
+def test_a_table_as_people_type_it(tmp_path):
+    content = b'Instruction, INPUT, Output\nthe, , "warm, tea"\n, and, steam\n'
+    wanted = [by_transformers("start", chat(*p)) for p in (("the", "warm, tea"), ("and", "steam"))]
+    assert rows_of(tmp_path, content, "a.csv") == wanted
+
+
 def test_what_is_scored_can_be_chosen(tmp_path):
     ids, scored = by_transformers("start", LONG)
     assert rows_of(tmp_path, [{"messages": LONG}], loss_on="all") == [(ids, [None, *ids[1:]])]
@@ -395,6 +401,7 @@ GOOD = lines([{"messages": LONG}])
         ("a.jsonl", b'{"messages": "hello"}', "messages is no list"),
         ("a.jsonl", b'{"instruction": "a", "output": null}', "output holds no text"),
         ("a.jsonl", b'{"instruction": "a", "output": "\\ud800"}', "not valid UTF-8"),
+        ("a.csv", b"instruction,output\n,b", "instruction holds no text"),
         ("a.jsonl", b'{"question": "a"}', "its fields ('question')"),
         ("a.jsonl", GOOD, "data.holdout=0"),
         ("a.jsonl", lines([{"messages": chat("a " * 300, "b")}]), "raise data.block_size"),
@@ -409,7 +416,7 @@ GOOD = lines([{"messages": LONG}])
         ("a.jsonl.zst", GOOD, "damaged zstd"),
         ("a.bin", parquet([{"text": "a"}]), "name it for its format"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_a_bad_file_is_named(tmp_path, refusal, name, content, named):
     (tmp_path / name).write_bytes(content)

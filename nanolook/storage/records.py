@@ -72,9 +72,12 @@ def _csv(path: Path) -> Records:
         if line.strip():
             break
     delimiters = "\t" if format_of(path) == ".tsv" else _DELIMITERS
-    delimiter = max(delimiters, key="".join(opening).count)
+    header = "".join(opening)
+    delimiter = max(delimiters, key=header.count)
+    spaced = header.count(delimiter + " ") == header.count(delimiter) > 0  # as in "a, b"
     csv.field_size_limit(MAX_LINE)
-    reader = csv.reader(itertools.chain(opening, lines), delimiter=delimiter, strict=True)
+    lines = itertools.chain(opening, lines)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     columns: list[str] = []
     where = f"{path}, line 1"
     try:

@@ -26,21 +26,26 @@ class Conversation:
 def conversation_in(record: dict[str, Any]) -> Conversation | None:
     """None if the record has no such shape. A table gives an absent field as null, or empty."""
     given = {key: value for key, value in record.items() if value not in (None, "")}
+
+    def has(*keys: str) -> bool:
+        return record.keys() >= set(keys) and not given.keys().isdisjoint(keys)
+
     if key := next((key for key in LIST_KEYS if key in given), None):
         messages = read_messages(given[key], key)
-    elif {"instruction", "output"} <= record.keys() and given.keys() & {"instruction", "input"}:
+    elif has("instruction", "output"):
         history = _listed(given.get("history", []), "history")
         pairs = all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history)
         require(pairs, "history must be a list of [question, answer] pairs")
         asked = [_text(given[key], key) for key in ("instruction", "input") if key in given]
+        require(asked, "instruction holds no text; give it some")
         turns = [*history, ("\n\n".join(asked), _text(record["output"], "output"))]
         messages = [
             _turn(role, text, "history")
             for pair in turns
             for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
-    elif "prompt" in given and "completion" in record:
-        shown = _side(given["prompt"], "user", "prompt")
+    elif has("prompt", "completion"):
+        shown = _side(record["prompt"], "user", "prompt")
         messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in shown]
         messages += _side(record["completion"], "assistant", "completion")
     else:

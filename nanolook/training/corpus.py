@@ -92,6 +92,8 @@ def _documents(
 
 
 def _document_in(record: dict[str, Any], text_key: str | None, vocab_size: float) -> _Document:
+    fields = ", ".join(map(repr, list(record)[:_SHOWN_FIELDS]))
+    record = {key.strip().lower(): value for key, value in record.items()} | record
     text = None if text_key is None else record.get(text_key)
     if text is None and (ids := record.get(IDS_KEY)) is not None:
         valid = isinstance(ids, list) and all(type(i) is int for i in ids)
@@ -111,7 +113,6 @@ def _document_in(record: dict[str, Any], text_key: str | None, vocab_size: float
         return conversation
     if text == "":
         return iter(())
-    fields = ", ".join(map(repr, list(record)[:_SHOWN_FIELDS]))
     raise UserError(
         f"no text under {text_key!r}, among its fields ({fields}); set data.text_key, or "
         f"--text-key, or give it {SHAPES}"
