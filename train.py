@@ -73,10 +73,10 @@ def train(config: Config, cleanup: ExitStack) -> None:
             cleanup.enter_context(claimed(out_dir))
         run = Run(config, world)
         cache = user_path(config.data.cache_dir or out_dir / "tokens")
-        vocab_size = run.model_config.vocab_size
         training, validation = load_splits(
-            config.data, run.tokenizer, cache, vocab_size, validates=settings.eval_rows > 0
-        )
+            config.data, run.tokenizer, cache, run.model_config.vocab_size,
+            validates=settings.eval_rows > 0, in_use=run.digests,
+        )  # fmt: skip
     chats = training if isinstance(training, ChatSplit) else None
     turn_end = ChatTemplate(run.tokenizer, say=notice_once).end_id if chats else None
     run.end_texts_at(run.tokenizer.eos_id, turn_end)

@@ -182,14 +182,14 @@ def save_checkpoint(
     A shared layout is written for transformers or, with `lckv`, for whyNLP/LCKV.
     """
     folder = as_path(folder)
-    if tokenizer:
-        tokenizer.save(folder)
     dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
     stored = to_hugging_face(config) if lckv else for_transformers(config)
     if "auto_map" in stored:
         with replacing(folder / MODELING_FILE) as partial:
             shutil.copyfile(Path(__file__).parent / "storage" / MODELING_FILE, partial)
     write_json(folder / "config.json", stored | {"dtype": dtype})
+    if tokenizer:  # after the config, on which its meaning depends
+        tokenizer.save(folder)
     skipped = HEAD if config.tie_word_embeddings else None
     tensors = {name: w.detach().contiguous() for name, w in weights.items() if name != skipped}
     holders = Counter(w.untyped_storage().data_ptr() for w in tensors.values())

@@ -40,8 +40,12 @@ class Loaded:
     def generate(self, prompt: Prompt, **sampling: Any) -> str:
         """The text that follows the prompt."""
         require(self.tokenizer, "the checkpoint has no tokenizer; call stream() for ids")
-        is_many = not isinstance(prompt, str) and any(isinstance(each, str) for each in prompt)
-        require(not is_many, "give one prompt, or call decoder.generate() for a list")
+        is_many = not isinstance(prompt, str) and any(
+            isinstance(each, str | dict | list) for each in prompt
+        )
+        require(
+            not is_many, "give one prompt; chat() takes messages, and decoder.generate() a list"
+        )
         return "".join(token.text for token in self.stream(prompt, **sampling))
 
     def chat(self, messages: str | Sequence[Message], **sampling: Any) -> str:

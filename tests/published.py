@@ -20,11 +20,12 @@ LLAMA |= {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 
 
 @cache
-def pieces():
+def pieces(*symbols, **how):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(SENTENCES * 9), model_writer=model, model_type="bpe",
-        vocab_size=SIZE, byte_fallback=True, minloglevel=2,
+        vocab_size=SIZE, byte_fallback=True, minloglevel=2, user_defined_symbols=[*symbols],
+        **how,
     )  # fmt: skip
     return model.getvalue()
 

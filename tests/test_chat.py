@@ -8,6 +8,7 @@ import json
 import lzma
 import sys
 
+import numpy
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -272,6 +273,36 @@ def test_tools_reach_the_template(tmp_path):
     )
     assert tokenizer.decode(ids).startswith("pot")
     assert tokenizer.spell([i for i in scored if i is not None]) == "brew<|end|>"
+
+
+def test_tools_pick_their_template_and_are_never_dropped(tmp_path):
+    calls = CHATML.replace(
+        "{{ m.content }}", "{{ m.content or m.tool_calls | default('') | tojson }}"
+    )
+    tokenizer = with_template(tmp_path, {"default": CHATML, "tool_use": calls})
+    answers = [{"role": "assistant", "tool_calls": [{key: 1}]} for key in "ab"]
+    records = [{"messages": [LONG[1], each], "tools": [{"name": "pot"}]} for each in answers]
+    rows = rows_of(tmp_path, parquet(records), "a.parquet")
+    assert tokenizer.decode(rows[0][0]).endswith('[{"a": 1}]')
+    with pytest.raises(UserError, match="line 1: the chat template leaves out tool_calls"):
+        rows_of(tmp_path, [records[0] | {"tools": None}])
+
+
+def test_thoughts_are_scored_where_the_prompt_opens_them(tmp_path):
+    forgets = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+    tokenizer = with_template(tmp_path, forgets.replace("assistant\n", "assistant\n<think>\n"))
+    ((ids, scored),) = rows_of(tmp_path, [{"messages": chat("the", "<think>\nsteam</think>tea")}])
+    asked = ChatTemplate(tokenizer).ask("the")
+    assert ids[: len(asked)] == asked and scored[len(asked) :] == ids[len(asked) :]
+    assert tokenizer.spell(ids[len(asked) :]) == "steam</think>tea<|end|>"
+
+
+def test_lists_of_messages_in_a_table(tmp_path):
+    turns = chat("it's {a} {b}", 'a "pot"\n} {')
+    wanted = [by_transformers("start", turns)]
+    for spell in (json.dumps, repr, lambda messages: str(numpy.array(messages))):
+        for record in ({"dialog": turns}, {"prompt": turns[:1], "completion": turns[1:]}):
+            assert rows_of(tmp_path, table([record], spell), "a.csv", text_key="dialog") == wanted
 
 
 def test_text_may_lie_between_conversations(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from helpers import edit, tiny_model
-from published import SIZE, added, greedy, ids_of, sayer, tokenizer_in, write
+from published import SIZE, added, greedy, ids_of, pieces, sayer, tokenizer_in, write
 from safetensors.torch import save_file
 
 import nanolook
@@ -29,6 +29,7 @@ DECLARED = {
     "not legacy": ({"legacy": False}, {}),
     "legacy unsaid": ({"legacy": ...}, {}),
     "no space": ({"add_prefix_space": False, "tokenizer_class": "LlamaTokenizerFast"}, {}),
+    "Code Llama": ({"tokenizer_class": "CodeLlamaTokenizer"}, {}),
     "no BOS": ({"add_bos_token": False}, {}),
     "decoder": ({"added_tokens_decoder": added(OVER, OOLONG), "eos_token": "<|over|>"}, {}),
     "flags": (
@@ -103,6 +104,54 @@ def test_a_tokenizer_that_is_run_as_written(tmp_path, how):
     assert load_tokenizer(tmp_path).encode_marked("</s>tea") == [2, *ids_of(" tea")]
 
 
+def test_user_defined_symbols_are_added_words(tmp_path, said):
+    template = "{% for m in messages %}{{ m.content }}<|over|>{% endfor %}"
+    tokenizer_in(sayer(tmp_path, 3, 300, 3), chat_template=template)
+    (tmp_path / "tokenizer.model").write_bytes(pieces("<|over|>", "oolong"))
+    assert_alike(tmp_path)
+    assert said(tmp_path, "--chat", "--prompt", "the")[::2] == ([300, 3], "eos")
+
+
+@pytest.mark.parametrize("name", ["Qwen2Tokenizer", "GPT2Tokenizer"])
+def test_a_vocabulary_and_its_merges(tmp_path, smol, name):
+    load_tokenizer(smol).backend.model.save(str(tmp_path))
+    write(tmp_path, "tokenizer_config.json", {"tokenizer_class": name, "bos_token": None})
+    assert_alike(tmp_path)
+    text = "It'LL cost 1234.\n\n(e\u0301)"
+    load_tokenizer(tmp_path).save(tmp_path / "again")
+    wanted = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert load_tokenizer(tmp_path / "again").encode(text) == wanted
+
+
+@pytest.mark.parametrize("kind", ["model", "json"])
+@pytest.mark.parametrize("legacy", [True, False])
+@pytest.mark.parametrize("families", [("llama", "mistral"), ("mistral", "llama")], ids="-".join)
+def test_a_tokenizer_means_the_same_beside_another_family(tmp_path, kind, legacy, families):
+    for name, family in zip("ab", families, strict=True):
+        edit(sayer(tmp_path / name) / "config.json", model_type=family)
+    tokenizer_in(tmp_path / "a", kind, legacy=legacy)
+    if kind == "model":  # Mistral's own removes no space
+        (tmp_path / "a/tokenizer.model").write_bytes(pieces(remove_extra_whitespaces=False))
+    before = load_tokenizer(tmp_path / "a")
+    before.save(tmp_path / "b")
+    after = load_tokenizer(tmp_path / "b")
+    assert all(before.encode(text) == after.encode(text) for text in texts())
+    for name in "ab" if families[0] == "mistral" else "a":
+        theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / name)
+        assert all(theirs.encode(t) == before.encode(t) for t in ("tea</s>warm", " warm"))
+
+
+def test_a_run_keeps_token_files_that_would_now_be_made_differently(tmp_path, monkeypatch, capsys):
+    start = tokenizer_in(sayer(tmp_path / "start"), added_tokens_decoder=added({"content": "tea"}))
+    with monkeypatch.context() as patch:  # as the first release read it
+        patch.setattr("nanolook.text.tokenizer.PieceTokenizer._llama_spacing", lambda *_: None)
+        patch.setattr("nanolook.text.declared.added_tokens", lambda _, __, own: own)
+        run = trained_on_tea(tmp_path, f"train.init_from={start}")
+    trained_on_tea(tmp_path, f"train.init_from={start}", "train.steps=2")
+    assert "has changed" not in capsys.readouterr().err
+    assert len(list(run.glob("tokens/*/index.json"))) == 1
+
+
 def test_legacy_false_puts_no_space_after_eos(tmp_path):
     template = "{{ messages[0].content }}{{ eos_token }}\nthe"
     tokenizer_in(tmp_path, "json", legacy=False, chat_template=template)
@@ -144,7 +193,8 @@ def test_a_special_token_that_only_starts_a_stop_string_gives_no_text(tmp_path):
 
 
 def trained_on_tea(tmp_path, *overrides):
-    write(tmp_path, "a.jsonl", '{"text": "warm tea"}\n' * 40)
+    if not (tmp_path / "a.jsonl").exists():
+        write(tmp_path, "a.jsonl", '{"text": "warm tea"}\n' * 40)
     loop = {"out_dir": str(tmp_path / "run"), "steps": 1, "batch_size": 4, "eval_rows": 0}
     data = {"train": str(tmp_path / "a.jsonl"), "block_size": 8}
     write(tmp_path, "a.yaml", {"data": data, "train": loop})
@@ -208,7 +258,7 @@ def test_a_template_with_generation_tags_wherever_it_is(tmp_path, said, place):
 def test_what_a_template_may_use(tmp_path):
     template = (
         "{{ turn_token }}{{ messages | tojson(ensure_ascii=true, indent=1) }}{{ tools is none }}"
-        "{{ documents is none }}{{ messages[0] | tojson }}{{ sep_token is defined }}"
+        "{{ documents is none }}{{ messages[0] | tojson }}{{ pad_token is defined }}"
     )
     tokenizer_in(tmp_path, chat_template=template, turn_token="<|over|>")
     turns = [{"role": "user", "content": "é <tea>"}]
@@ -303,6 +353,7 @@ WRAPPED = {
 def test_weights_saved_from_a_wrapped_model(tmp_path, name):
     model, ids = tiny_model(), torch.arange(9)[None]
     save_checkpoint(tmp_path, model.config, model.state_dict())
+    edit(tmp_path / "config.json", architectures=["OptimizedModule", "FSDPLlamaForCausalLM"])
     weights = {WRAPPED[name](key): weight for key, weight in model.state_dict().items()}
     save_file(weights | {"v_head.summary.weight": torch.ones(1)}, tmp_path / "model.safetensors")
     assert load_model(tmp_path)(ids).equal(model(ids))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from nanolook.errors import UserError, naming, notice_once, require
 from nanolook.storage.files import require_readable, require_text
-from nanolook.storage.records import read_records
+from nanolook.storage.records import any_case, read_records
 from nanolook.text.conversations import Conversation, conversation_in
 
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ def read_standard_input() -> str:
 def read_requests(path: Path) -> list[Request]:
     requests = []
     for where, record in read_records(path):
+        record = any_case(record)
         with naming(where):
             prompt = _prompt_in(record)
         label = {"id": record["id"]} if "id" in record else {}

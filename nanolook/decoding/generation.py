@@ -53,6 +53,8 @@ class Sampling:
         require(0 < penalty < math.inf, f"repetition_penalty is {penalty}; use a positive number")
         if isinstance(self.stop, str):
             object.__setattr__(self, "stop", (self.stop,))
+        if isinstance(self.eos, int):
+            object.__setattr__(self, "eos", (self.eos,))
         require(all(self.stop), "a stop string is empty; give it some text")
 
 
@@ -228,7 +230,7 @@ class Generation:
     def scored(self, token: Token, logits: Tensor) -> Token:
         """With its log-probabilities, from the logits [V] that it was drawn from."""
         logprobs = logits.float().log_softmax(0)
-        values, ids = logprobs.topk(min(self.sampler.settings.logprobs or 0, len(logprobs)))
+        values, ids = logprobs.topk(min(int(self.sampler.settings.logprobs or 0), len(logprobs)))
         own, *found = torch.cat([logprobs[token.id, None], values, ids]).tolist()  # one transfer
         pairs = zip(found[len(ids) :], found, strict=False)
         top = tuple((int(i), value) for i, value in pairs if value > -math.inf)

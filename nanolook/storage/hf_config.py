@@ -1,5 +1,6 @@
 """Hugging Face's config.json, to a ModelConfig and back."""
 
+import re
 from dataclasses import asdict
 from typing import Any, Literal, TypedDict, get_type_hints
 
@@ -58,6 +59,12 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
+# A language model of one of the families, with or without its head, or a wrapper around one.
+_ARCHITECTURES = re.compile(
+    rf"({'|'.join(FAMILIES)})(ForCausalLM|Model)$|^(OptimizedModule|PeftModel(ForCausalLM)?)$"
+    "|DataParallel$",
+    re.IGNORECASE,
+)
 _FAMILY_KEYS = ("model_type", "sliding_layers")
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -100,8 +107,10 @@ def _model_config(stored: dict[str, Any]) -> ModelConfig:
     require(kind in known, f"model_type {kind} is not implemented; {', '.join(known)} are")
     own = (kind if kind in FAMILIES else "llama").capitalize()
     for name in typed(stored.get("architectures") or [], tuple[str, ...], "architectures"):
-        is_own = name.lower().endswith((f"{own}ForCausalLM".lower(), f"{own}Model".lower()))
-        require(is_own, f"architecture {name} is not implemented; {own}ForCausalLM is")
+        require(
+            _ARCHITECTURES.search(name),
+            f"architecture {name} is not implemented; {own}ForCausalLM is",
+        )
     if kind in _DEFAULTS:
         stored = {k: v for k, v in (_DEFAULTS[kind] | stored).items() if k not in FAMILIES[kind]}
     stored = stored | _rope(stored)

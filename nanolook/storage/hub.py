@@ -10,6 +10,8 @@ from typing import Any
 from nanolook.errors import UserError, first_line, require
 from nanolook.storage.paths import user_path
 from nanolook.storage.weights import SMALL_FILES, weight_files, weight_source
+from nanolook.text import byte_pairs
+from nanolook.text.declared import MAIN_FILES
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./+-]+)?")  # with a branch, tag or commit after @
 _PATIENCE = 20  # seconds, for the hub's first answer
@@ -73,6 +75,8 @@ def _from_hub(hub_id: str, weights: bool) -> Path:
     try:
         _await_answer(hub_id, _PATIENCE_IF_CACHED if cached else _PATIENCE)
         folder = download(hub_id, SMALL_FILES + ["model*.safetensors*"] * weights)
+        if not any((folder / name).exists() for name in MAIN_FILES):
+            download(hub_id, [*byte_pairs.FILES])
         if weights and not any(folder.glob("model*.safetensors")):
             folder = download(hub_id, ["pytorch_model*.bin*"])
     except UserError:

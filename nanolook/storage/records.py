@@ -1,9 +1,12 @@
 """Files of records, by their names: JSON Lines, a JSON array, CSV and Parquet."""
 
+import ast
 import csv
 import itertools
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,8 @@ _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITERS = ",\t;|"
 _BATCH = 256  # rows of a Parquet file in memory as records
 _OPENING = 4096  # characters
+# NumPy writes an array with no commas. Quoted text is matched too, so that it is stepped over.
+_GAPS = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=\})\s+(?=\{)""")
 
 
 def format_of(path: Path) -> str:
@@ -92,10 +97,41 @@ def _csv(path: Path) -> Records:
                     f"{where}: {len(row)} cells under a header of {len(columns)}; the first row "
                     f"must name the columns, and a cell that holds {delimiter!r} needs quotes",
                 )
-                yield where, dict(zip(columns, row, strict=True))
+                yield where, dict(zip(columns, map(_cell, row), strict=True))
             where = f"{path}, line {reader.line_num + 1}"
     except csv.Error as error:
         raise UserError(f'{where}: not valid CSV ({error}); inside quotes, write " as ""') from None
+
+
+def _cell(text: str) -> Any:
+    """Text stays text, unless it spells a list of messages."""
+    found = spelled_list(text) if text.startswith("[") else None
+    is_chat = found and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in found)
+    return found if is_chat else text
+
+
+def spelled_list(text: str) -> list[Any] | None:
+    """As JSON has it, or as pandas and datasets write one into a table."""
+    for parse in (
+        json.loads,
+        lambda text: ast.literal_eval(_GAPS.sub(lambda m: m[1] or ",", text)),
+    ):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(found := parse(text), list):
+                return found
+    return None
+
+
+def any_case(record: dict[str, Any]) -> dict[str, Any]:
+    """With each field under its lower-case name too."""
+    return {key.strip().lower(): value for key, value in record.items()} | record
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object the fields of all the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _parquet(path: Path) -> Records:
@@ -110,4 +146,5 @@ def _parquet(path: Path) -> Records:
                 return
             records = batch.to_pylist()
         for record in records:
-            yield f"{path}, row {next(numbers)}", record
+            fields = {key: _without_nulls(value) for key, value in record.items()}
+            yield f"{path}, row {next(numbers)}", fields

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from nanolook.errors import UserError, first_line, notice, require
+from nanolook.errors import UserError, first_line, notice, notice_once, require
 from nanolook.text import declared
 from nanolook.text.long_text import encode_after, encode_whole
 from nanolook.text.tokenizer import Tokenizer
@@ -62,6 +62,9 @@ class ChatTemplate:
         if not source:
             say("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
         self.source: str = source or PLAIN
+        self.tools_source = declared.stored_template(
+            tokenizer.folder, tokenizer.settings, "tool_use"
+        )
         self.sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -70,15 +73,16 @@ class ChatTemplate:
         self.sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
         self.sandbox.globals["raise_exception"] = refuse
         self.sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-        self._compile = lru_cache(1)(self.sandbox.from_string)
+        self._compile = lru_cache(2)(self.sandbox.from_string)
         named = declared.named_tokens(tokenizer.settings)
         self._marks = {role: token.content for role, token in named.items()}
         self._marks |= {f"{r}_token": tokenizer.spelling(r) for r in ("bos", "eos", "unk", "pad")}
+        self._marks = {k: v for k, v in self._marks.items() if v or k in ("bos_token", "eos_token")}
 
     def _render(self, messages: Sequence[Message], asks: bool, tools: Tools = None) -> str:
         has_own = any(each.get("role") == "system" for each in messages[:1])
         try:
-            return self._compile(self.source).render(
+            return self._compile((tools and self.tools_source) or self.source).render(
                 messages=[*([] if has_own else self.opening), *messages],
                 add_generation_prompt=asks,
                 tools=tools,
@@ -119,8 +123,7 @@ class ChatTemplate:
     def ending(self, eos: Sequence[int]) -> tuple[int, ...]:
         """`eos`, and the template's own end token, which a checkpoint may not list there."""
         own = self.end_id
-        is_special = own in self.tokenizer.special.values()
-        return (*eos, own) if own is not None and is_special else tuple(eos)
+        return tuple(eos) if own is None else (*eos, own)
 
     def samples(self, messages: Sequence[Message], tools: Tools = None) -> Iterator[Sample]:
         """Each answer follows the very tokens that `encode` gives for the turns before it.
@@ -141,26 +144,42 @@ class ChatTemplate:
         if sample.ids:
             yield sample
 
+    def _answer_text(
+        self, asked: str, earlier: Sequence[Message], message: Message, tools: Tools
+    ) -> tuple[str, str]:
+        """What a model must write after `asked`, and the added token that ends it, if any."""
+        whole = self._render([*earlier, message], False, tools)
+        shown = self._render([*earlier, _STAND_IN], False, tools)
+        before, content, after = shown.partition(_STAND_IN["content"])
+        require(content, "the chat template leaves out the assistant's turns; use another")
+        if has_calls := bool(message.get("tool_calls")):
+            without = {key: value for key, value in message.items() if key != "tool_calls"}
+            is_shown = whole != self._render([*earlier, without], False, tools)
+            require(is_shown, "the chat template leaves out tool_calls; write them in the content")
+        if whole.startswith(asked):
+            text = whole.removeprefix(asked)
+        elif asked.startswith(before) and not has_calls:
+            # The prompt opens the answer, as with <think>. Stored turns then lose their thoughts.
+            begun = asked.removeprefix(before)
+            text = message["content"].lstrip()
+            if not text.startswith(begun.strip()):
+                notice_once(f"note: prompts end with {begun!r}; some answers do not start with it")
+            text = text.removeprefix(begun.strip()).lstrip() + after
+        else:  # a space that leads up to the answer is part of it
+            before = before if asked.endswith(" ") else before.rstrip(" ")
+            text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071 (no paths)
+        mark = self._first_mark(after)
+        return text.removesuffix(after.partition(mark)[2] if mark else after), mark
+
     def _turn(
         self, earlier: Sequence[Message], message: Message, tools: Tools
     ) -> tuple[list[int], list[int]]:
         """The prompt, and the answer as far as its end token."""
         asked = self._render(earlier, True, tools)
-        whole = self._render([*earlier, message], False, tools)
-        shown = self._render([*earlier, _STAND_IN], False, tools)
-        before, content, after = shown.partition(_STAND_IN["content"])
-        require(content, "the chat template leaves out the assistant's turns; use another")
-        if whole.startswith(asked):
-            before = asked
-        elif not asked.endswith(" "):  # a space that leads up to the answer is part of it
-            before = before.rstrip(" ")
-        mark = self._first_mark(after)
+        text, mark = self._answer_text(asked, earlier, message, tools)
         end = self.tokenizer.added.get(mark, self.tokenizer.eos_id)
         if end is None:
             raise UserError("nothing can end an answer; give the tokenizer an eos_token")
-        text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071 (no paths)
-        text = text.removesuffix(after.partition(mark)[2] if mark else after)
-
         prompt = self._ids(asked)
         require(prompt, "the chat template gives no token before the first answer; use another")
         both = self._ids(asked + text)

@@ -1,13 +1,11 @@
 """From a record in one of the four usual shapes to a list of messages."""
 
-import ast
-import json
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from nanolook.errors import UserError, require
 from nanolook.storage.files import require_text
+from nanolook.storage.records import spelled_list
 
 SHAPES = "messages, conversations, instruction with output, or prompt with completion"
 LIST_KEYS = ("messages", "conversations")
@@ -87,10 +85,7 @@ def _text(value: Any, name: str) -> str:
 
 
 def _listed(value: Any, key: str) -> list[Any]:
-    """A cell of a CSV file spells its list in JSON or, from pandas, in Python."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = parse(value) if isinstance(value, str) else value
-    if not isinstance(value, list):
-        raise UserError(f"{key} is no list; in a CSV file, write it as JSON")
-    return value
+    found = spelled_list(value) if isinstance(value, str) else value
+    if not isinstance(found, list):
+        raise UserError(f"{key} is no list; write one conversation a record, as a JSON list")
+    return found

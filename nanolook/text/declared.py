@@ -80,7 +80,10 @@ def _read(path: Path, kind: Any) -> dict[str, Any]:
 def read_settings(folder: Path) -> dict[str, Any]:
     config = _read(folder / CONFIG, _Settings)
     names = _read(folder / "special_tokens_map.json", _Settings)
-    return names | config if "added_tokens_decoder" in config else config | names
+    settings = names | config if "added_tokens_decoder" in config else config | names
+    if str(settings.get("tokenizer_class")).startswith(("Qwen2Tokenizer", "GPT2Tokenizer")):
+        settings.setdefault("eos_token", "<|endoftext|>")
+    return settings
 
 
 def model_settings(folder: Path) -> dict[str, Any]:
@@ -120,11 +123,11 @@ def added_tokens(folder: Path, settings: dict[str, Any], own: list[Added]) -> li
     return [replace(each, special=each.special or each.content in named) for each in ordered]
 
 
-def stored_template(folder: Path, settings: dict[str, Any]) -> str | None:
+def stored_template(folder: Path, settings: dict[str, Any], name: str = "default") -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
     source = settings.get("chat_template")
     source = source or _read(folder / "chat_template.json", _Settings).get("chat_template")
     if isinstance(source, list):
         source = {each["name"]: each["template"] for each in source}
-    return source.get("default") if isinstance(source, dict) else source
+    return source.get(name, source.get("default")) if isinstance(source, dict) else source

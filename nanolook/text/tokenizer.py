@@ -16,17 +16,19 @@ from tokenizers import decoders, pre_tokenizers
 from nanolook.errors import UserError, parsing, require
 from nanolook.storage.files import read_json, read_text, replacing, require_text
 from nanolook.storage.paths import as_path
-from nanolook.text import declared
+from nanolook.text import byte_pairs, declared
 from nanolook.text.declared import CONFIG, MAIN_FILES, SIDE_FILES, Added
 from nanolook.text.long_text import Encode, encode_after, encode_whole
 
 SPACE_MARK = "▁"  # SentencePiece's stand-in for a space
 _NO_TOKENIZER = "it is not a tokenizer, so fetch it again"
 MAX_PENDING = 64  # tokens; bytes that have made no character by then never will
+_KEEP_SPACING = "llama_spacing"  # our key, for a Llama's tokenizer that a Mistral was trained with
 _USUAL = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 # Appended to a SentencePiece model, this overrides its normalizer_spec: no character map, no
 # space put first, and none removed.
 _NO_NORMALIZING = b"\x1a\x06\x12\x00\x18\x00\x20\x00"
+_USER_DEFINED = b"\x15\0\0\0\0\x18\x04"  # follows such a piece there; the library cannot be asked
 
 
 class Tokenizer:
@@ -42,7 +44,6 @@ class Tokenizer:
         self.path = path
         self.folder = path.parent
         self.settings: Any = declared.read_settings(self.folder)
-        self.fingerprint = hashlib.sha256(path.read_bytes()).hexdigest()
         self.rules: list[Any] = []  # what other files change about the ids of plain text
         self.marking: list[Any] = []  # and of text with special tokens
         self._model = declared.model_settings(self.folder)
@@ -51,20 +52,28 @@ class Tokenizer:
         beside = [self.folder / name for name in SIDE_FILES]
         self.files = {file.name: file.read_bytes() for file in beside if file.exists()}
         self._config = read_json(self.folder / CONFIG) if CONFIG in self.files else {}
-        name = "tokenizer.json" if path.suffix == ".json" else "tokenizer.model"
-        self.files[name] = path.read_bytes()
+        content = path.read_bytes()
+        if path.name == byte_pairs.FILES[0]:
+            is_qwen = "qwen" in str(self._class or self._model.get("model_type")).lower()
+            adds_space = bool(self.settings.get("add_prefix_space"))
+            content = byte_pairs.as_json(self.folder, is_qwen, adds_space)
+        self.files["tokenizer.json" if path.suffix == ".json" else "tokenizer.model"] = content
+        self.fingerprint = hashlib.sha256(content).hexdigest()
+        self._spacing = self._llama_spacing(self._model)
 
-    @property
-    def _llama_spacing(self) -> str | None:
+    def _llama_spacing(self, model: dict[str, Any]) -> str | None:
         """transformers' LlamaTokenizer ignores what its file says of spaces. It puts one before
         text `always`, at the `first` place only, or `never`. None: the file is run as it is.
         """
-        is_llama = str(self._class).startswith("LlamaTokenizer")
-        if not is_llama or "mistral" in (self._model.get("model_type"), self._model.get("family")):
+        settings = self.settings
+        if "LlamaTokenizer" not in str(self._class):
             return None
-        if self.settings.get("add_prefix_space") is False:
+        if model.get("model_type") == "mistral" and not settings.get(_KEEP_SPACING):
+            is_modern = self.path.suffix != ".json" and settings.get("legacy") is False
+            return "first" if is_modern else None
+        if settings.get("add_prefix_space") is False:
             return "never"
-        return "always" if self.settings.get("legacy") else "first"
+        return "always" if settings.get("legacy") and "Code" not in str(self._class) else "first"
 
     def spelling(self, role: str) -> str:
         """Of `bos`, `eos`, `unk` or `pad`."""
@@ -149,26 +158,34 @@ class Tokenizer:
 
     def _assumed(self) -> dict[str, Any]:
         """As keys of tokenizer_config.json, what holds here even if no file says so."""
-        assumed = {f"{role}_token": self.spelling(role) or None for role in ("bos", "eos")}
-        return assumed | {"tokenizer_class": self._class or "PreTrainedTokenizerFast"}
+        return {f"{role}_token": self.spelling(role) or None for role in ("bos", "eos")}
 
-    def completed_files(self) -> dict[str, bytes]:
-        """`files`, with all that was assumed written out, since transformers assumes otherwise."""
+    def _as_written(self) -> dict[str, Any]:
+        """The keys that make transformers run its file as it is."""
+        return {"tokenizer_class": "PreTrainedTokenizerFast"}
+
+    def completed_files(self, folder: Path) -> dict[str, bytes]:
+        """`files`, with all that was assumed written out, to mean the same in `folder`."""
         config = self._assumed() | self._config
+        config |= {"tokenizer_class": self._class} if self._class else self._as_written()
+        if self._llama_spacing(declared.model_settings(folder)) != self._spacing:
+            config |= {_KEEP_SPACING: True} if self._spacing else self._as_written()
         if config == self._config:
             return self.files
         return self.files | {CONFIG: (json.dumps(config, indent=2) + "\n").encode()}
 
     def save(self, folder: str | Path) -> None:
-        for name, content in self.completed_files().items():
-            with replacing(as_path(folder) / name) as partial:
+        folder = as_path(folder)
+        for name, content in self.completed_files(folder).items():
+            with replacing(folder / name) as partial:
                 partial.write_bytes(content)
 
 
 class JsonTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        text = read_text(path)
+        is_pair = path.name == byte_pairs.FILES[0]
+        text = self.files["tokenizer.json"].decode() if is_pair else read_text(path)
         with parsing(path, _NO_TOKENIZER):
             self.backend = tokenizers.Tokenizer.from_str(text)
             self.backend.no_truncation()
@@ -181,8 +198,8 @@ class JsonTokenizer(Tokenizer):
             self.add_bos = True
             self.settings.setdefault("bos_token", probe.tokens[0])
         self._learned = self.backend.get_vocab_size(with_added_tokens=False)
-        if self._llama_spacing and self.backend.token_to_id("<0x00>") is not None:
-            self._space_like_llama(self._llama_spacing)
+        if self._spacing and self.backend.token_to_id("<0x00>") is not None:  # not byte-level
+            self._space_like_llama(self._spacing)
         self._add_declared()
         self.size = max(self.backend.get_vocab().values(), default=-1) + 1
         require(self.size, f"{path} holds no token; {_NO_TOKENIZER}")
@@ -237,7 +254,6 @@ class PieceTokenizer(Tokenizer):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._spacing = self._llama_spacing
         self.backend: Any = sentencepiece.SentencePieceProcessor()
         self._verbatim: Any = sentencepiece.SentencePieceProcessor()
         with parsing(path, _NO_TOKENIZER):
@@ -267,6 +283,9 @@ class PieceTokenizer(Tokenizer):
         pieces = self.backend
         marks = [i for i in range(self.pieces) if pieces.is_control(i) or pieces.is_unknown(i)]
         own = [Added(pieces.id_to_piece(i), i) for i in marks]
+        symbols = self._user_defined()
+        if self._spacing:  # else the library matches them itself
+            own += [Added(text, i, special=False) for text, i in symbols.items()]
         self._flags = {t.content: t for t in declared.added_tokens(self.folder, self.settings, own)}
         ids: dict[str, int] = {}
         self.size = self.pieces
@@ -276,16 +295,27 @@ class PieceTokenizer(Tokenizer):
                 i = self.size if token.id is None else token.id
             ids[text] = i
             self.size = max(self.size, i + 1)
-        self.added = ids
+        self.added = symbols | ids
         self.special = {text: i for text, i in ids.items() if self._flags[text].special}
 
+    def _user_defined(self) -> dict[str, int]:
+        stored = self.files["tokenizer.model"]
+        ids = range(self.pieces) if _USER_DEFINED in stored else ()
+        texts = {
+            self.backend.id_to_piece(i).encode(): i for i in ids if not self.backend.get_score(i)
+        }
+        entries = {text: bytes([len(text) % 256]) + text + _USER_DEFINED for text in texts}
+        return {text.decode(): i for text, i in texts.items() if entries[text] in stored}
+
     def _assumed(self) -> dict[str, Any]:
-        assumed = super()._assumed() | {"add_bos_token": bool(self._opening)}
-        if self._class:
-            return assumed
-        pattern = "bos" if self._opening else "none"
-        own = {"tokenizer_class": "SentencePieceBackend", "special_tokens_pattern": pattern}
-        return assumed | own | {"unk_token": self.spelling("unk") or None}
+        return super()._assumed() | {"add_bos_token": bool(self._opening)}
+
+    def _as_written(self) -> dict[str, Any]:
+        return {
+            "tokenizer_class": "SentencePieceBackend",
+            "special_tokens_pattern": "bos" if self._opening else "none",
+            "unk_token": self.spelling("unk") or None,
+        }
 
     def _encode_start(self, text: str) -> list[int]:
         """Text that holds no added token, with any space that goes first."""
@@ -398,6 +428,8 @@ def load_tokenizer(path: str | Path) -> Tokenizer | None:
 
         place = find_folder(path, weights=False)
     found = [place] if place.is_file() else [place / n for n in MAIN_FILES if (place / n).exists()]
+    if not found and all((place / name).exists() for name in byte_pairs.FILES):
+        found = [place / byte_pairs.FILES[0]]
     if not found:
         return None
     return (JsonTokenizer if found[0].suffix == ".json" else PieceTokenizer)(found[0])

@@ -33,7 +33,9 @@ class ChatSplit(Split):
         stops = np.maximum.reduceat(answers[:, 2], firsts)
         cuts = np.minimum(stops, starts + block + 1)
         kept = (answers[firsts, 1] < cuts) | (not answers_only)
-        report = f"{len(starts):,} conversations, the longest of {max(stops - starts):,} tokens"
+        report = (
+            f"{len(starts):,} rows of conversation, the longest of {max(stops - starts):,} tokens"
+        )
         require(kept.any(), f"{report}, and no answer starts within a row; raise data.block_size")
         if long := (cuts < stops).sum():
             report += (

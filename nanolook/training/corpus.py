@@ -17,7 +17,7 @@ from typing import Any
 from nanolook.errors import UserError, naming, notice_once, require
 from nanolook.storage.files import read_lines, require_text
 from nanolook.storage.paths import user_path
-from nanolook.storage.records import holds_records, read_records
+from nanolook.storage.records import any_case, holds_records, read_records
 from nanolook.text.chat import ChatTemplate, Sample
 from nanolook.text.conversations import CHAT_KEYS, LIST_KEYS, SHAPES, Conversation, conversation_in
 from nanolook.text.long_text import encode_long
@@ -93,7 +93,7 @@ def _documents(
 
 def _document_in(record: dict[str, Any], text_key: str | None, vocab_size: float) -> _Document:
     fields = ", ".join(map(repr, list(record)[:_SHOWN_FIELDS]))
-    record = {key.strip().lower(): value for key, value in record.items()} | record
+    record = any_case(record)
     text = None if text_key is None else record.get(text_key)
     if text is None and (ids := record.get(IDS_KEY)) is not None:
         valid = isinstance(ids, list) and all(type(i) is int for i in ids)

@@ -5,9 +5,9 @@ import json
 import math
 import shutil
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
@@ -78,20 +78,28 @@ class Tokens:
 
 
 def tokenize(
-    files: Sequence[Path], tokenizer: Tokenizer, text_key: str | None, cache: Path
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    text_key: str | None,
+    cache: Path,
+    in_use: Collection[str] = (),
 ) -> Tokens:
-    """The folder is named for its inputs, so it is made again when any of them changes."""
+    """The folder is named for its inputs, so it is made again when any of them changes.
+
+    The first release had fewer inputs. Its folders still serve a run that has them `in_use`.
+    """
     stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
     inputs = [tokenizer.fingerprint, tokenizer.bos_id, tokenizer.eos_id, text_key, stamps]
-    # Inputs that plain files lack come last, so that their folders keep their names.
-    inputs += [*tokenizer.rules, *sorted({format_of(file) for file in files} & {*TABLES})]
-    template = declared.stored_template(tokenizer.folder, tokenizer.settings)
-    spellings = [tokenizer.spelling(role) for role in ("unk", "pad")]
-    plain, with_chats = (
+    rules = [*tokenizer.rules, *sorted({format_of(file) for file in files} & {*TABLES})]
+    stored = partial(declared.stored_template, tokenizer.folder, tokenizer.settings)
+    chat = [stored(), stored("tool_use"), tokenizer.spelling("pad"), tokenizer.marking]
+    oldest, plain, with_chats = (
         cache / hashlib.sha256(json.dumps(inputs + more).encode()).hexdigest()[:16]
-        for more in ([], [template, spellings, tokenizer.marking])
+        for more in ([], rules, rules + chat)
     )
     with locked(cache, wait=True):  # runs may share a cache
+        if (oldest / "index.json").exists() and (found := Tokens(oldest)).digest in in_use:
+            return found
         for folder in (plain, with_chats):
             if (folder / "index.json").exists():
                 return Tokens(folder)
@@ -135,8 +143,8 @@ def write_shards(
     index = {"format_version": FORMAT_VERSION, "dtype": dtype, "shards": shards}
     if answers:
         content = np.array(answers, "<i8").tobytes()
-        with replacing(folder / _ANSWERS) as partial:
-            partial.write_bytes(content)
+        with replacing(folder / _ANSWERS) as scratch:
+            scratch.write_bytes(content)
         digest.update(content)
         index["answers"] = len(answers) // 3
     index["sha256"] = digest.hexdigest()

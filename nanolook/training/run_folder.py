@@ -97,6 +97,11 @@ class Run:
         require(own, f"{path} is not from the run in {self.files.path}; {_MOVE_IT}")
         return notes
 
+    @property
+    def digests(self) -> list[str]:
+        """Of the token files that the saved run trained and validated on."""
+        return [str(self.progress.get(key, "")).split(" ")[0] for key in ("data", "validation")]
+
     def find_tokenizer(self) -> Tokenizer:
         start = self.start or (None if self.files.resumed else self.teacher)
         return choose_tokenizer(self.config, self.files, start, self.world.leads)

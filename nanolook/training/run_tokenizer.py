@@ -49,8 +49,8 @@ def _saved(files: OutDir, record: Record, given: Tokenizer | None) -> Tokenizer:
         require(same, f"{files.path} has another tokenizer than {each.path}; {HINT}")
     fuller = [each for each in copies if each.files.items() >= copies[0].files.items()]
     tokenizer = max(fuller, key=lambda each: len(each.files))
-    kept = tokenizer.files.items()
-    if given and not (given.files.items() <= kept or given.completed_files().items() <= kept):
+    forms = [given.files, given.completed_files(files.folder)] if given else []
+    if given and not any(each.items() <= tokenizer.files.items() for each in forms):
         notice(f"note: the run keeps its tokenizer's settings, not those in {given.folder}")
     return tokenizer
 

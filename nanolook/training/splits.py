@@ -1,6 +1,7 @@
 """From the `data` section to training and validation rows, of text or of conversations."""
 
 import math
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from nanolook.config import DataConfig
@@ -8,7 +9,7 @@ from nanolook.errors import require
 from nanolook.text.tokenizer import Tokenizer
 from nanolook.training.chat_rows import ChatSplit
 from nanolook.training.corpus import find_files
-from nanolook.training.data import Split, Tokens, tokenize, training_files
+from nanolook.training.data import Split, tokenize, training_files
 
 
 def load_splits(
@@ -17,13 +18,15 @@ def load_splits(
     cache: Path,
     vocab_size: float = math.inf,
     validates: bool = True,
+    in_use: Collection[str] = (),
 ) -> tuple[Split, Split]:
     """Training and validation rows. There may be none of the latter."""
     block = config.block_size
     bos = tokenizer.bos_id if config.bos_each_row else None
     require(bos is not None or not config.bos_each_row, "bos_each_row: the tokenizer has no BOS")
 
-    def rows_of(tokens: Tokens) -> Split:
+    def rows_of(files: Sequence[Path]) -> Split:
+        tokens = tokenize(files, tokenizer, config.text_key, cache, in_use)
         if tokenizer.size > vocab_size:
             largest = max(int(shard.max()) for shard in tokens.shards)
             tokenizer.require_embedded(largest, int(vocab_size))
@@ -32,10 +35,9 @@ def load_splits(
         require(bos is None, "bos_each_row: a conversation opens as its template says; drop it")
         return ChatSplit.of(tokens, block, config.loss_on == "assistant", tokenizer.size)
 
-    whole = rows_of(tokenize(training_files(config), tokenizer, config.text_key, cache))
+    whole = rows_of(training_files(config))
     if config.validation:
-        held = tokenize(find_files(config.validation), tokenizer, config.text_key, cache)
-        training, validation = whole, rows_of(held)
+        training, validation = whole, rows_of(find_files(config.validation))
         require(len(validation), f"data.validation has under {block + 1} tokens; give it more")
     else:
         training, validation = whole.divide(config.holdout)
