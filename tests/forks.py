@@ -10,8 +10,7 @@ import runpy
 import socket
 import sys
 from contextlib import contextmanager
-
-from helpers import ROOT
+from pathlib import Path
 
 SERVER = multiprocessing.get_context("forkserver")
 
@@ -42,7 +41,7 @@ def two_ranks(args):
         port = str(free.getsockname()[1])
     world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     places = [world | {"RANK": n, "LOCAL_RANK": n} for n in "01"]
-    ranks = [start(ROOT / "train.py", *args, env=env) for env in places]
+    ranks = [start(Path(__file__).parents[1] / "train.py", *args, env=env) for env in places]
     try:
         yield ranks
     finally:
