@@ -455,6 +455,13 @@ def test_a_bad_file_is_named(tmp_path, refusal, name, content, named):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_tiny_corpus_trains_whole_if_nothing_validates(tmp_path, refusal):
+    args = tuning(tmp_path, [{"text": "the kettle sings"}] * 2, "data.block_size=8")
+    assert "too few" in refusal(train, *args)
+    train.main([*args, "train.eval_rows=0"])
+    assert len(logged(tmp_path / "run")) == 2
+
+
 def test_an_array_may_be_one_long_line(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_LINE", 2000)
     assert len(rows_of(tmp_path, json.dumps([{"messages": LONG}] * 30).encode(), "a.json")) == 30

@@ -77,7 +77,7 @@ def tune_once(start, out_dir, corpus, trained, *overrides):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_logits_greedy_tokens_and_the_way_back(name, tmp_path, corpus, trained):
+def test_logits_greedy_tokens_and_the_way_back(name, tmp_path, corpus, trained, capsys):
     reference = publish(tmp_path / "start", *FAMILIES[name])
     wanted = reference.generate(IDS[:1, :9], max_new_tokens=24)[0, 9:].tolist()
     for kernels in ("torch", "auto"):
@@ -86,6 +86,7 @@ def test_logits_greedy_tokens_and_the_way_back(name, tmp_path, corpus, trained):
         for drafter in (None, Lookahead(), Adaptive(8)):
             (done,) = Decoder(model, drafter=drafter).generate([IDS[0, :9]], Sampling(24))
             assert done.ids == wanted
+    assert "note:" not in capsys.readouterr().err  # no kernel stood aside, nor the replay
 
     tune_once(tmp_path / "start", tmp_path / "run", corpus, trained)
     back = theirs(tmp_path / "run")
