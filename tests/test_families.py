@@ -17,7 +17,7 @@ from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Tree
-from nanolook.errors import UserError
+from nanolook.errors import UserError, notice_once
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
 from nanolook.storage.hf_config import from_hugging_face
@@ -78,11 +78,13 @@ def tune_once(start, out_dir, corpus, trained, *overrides):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_greedy_tokens_and_the_way_back(name, tmp_path, corpus, trained, capsys):
+    notice_once.cache_clear()
     reference = publish(tmp_path / "start", *FAMILIES[name])
     wanted = reference.generate(IDS[:1, :9], max_new_tokens=24)[0, 9:].tolist()
     for kernels in ("torch", "auto"):
         model = tune(load_model(tmp_path / "start"), kernels)
-        assert_equal(model(IDS), reference(IDS).logits)
+        with torch.no_grad():  # a gradient would unpack the weights
+            assert_equal(model(IDS), reference(IDS).logits)
         for drafter in (None, Lookahead(), Adaptive(8)):
             (done,) = Decoder(model, drafter=drafter).generate([IDS[0, :9]], Sampling(24))
             assert done.ids == wanted
