@@ -79,6 +79,7 @@ ALIASES = {
     "rows:StepPlan": "kvcache:StepPlan",
     "storage.config_file:BOOLEANS": "storage.typed:BOOLEANS",
     "text.tokenizer:FILES": "retired:TOKENIZER_FILES",
+    "text.tokenizer:SIDE_FILES": "text.declared:SIDE_FILES",
     "text.tokenizer:train_tokenizer": "training.run_tokenizer:train_tokenizer",
     "training.data:load_splits": "training.splits:load_splits",
     # A module, and what gives its classes their old methods. It adds names, and replaces none.

@@ -26,7 +26,7 @@ from nanolook.config import DataConfig
 from nanolook.errors import UserError, notice_once
 from nanolook.storage import files
 from nanolook.text.chat import ChatTemplate
-from nanolook.text.tokenizer import load_tokenizer
+from nanolook.text.tokenizer import load_tokenizer, spell
 from nanolook.training.corpus import file_tokens
 from nanolook.training.splits import load_splits
 
@@ -215,7 +215,7 @@ def test_each_answer_follows_the_tokens_that_chat_gives(tmp_path, name):
             if scored[i] is not None and scored[i - 1] is None:
                 prompts.append(ids[:i])
                 answer = ids[i : [*scored, None].index(None, i)]
-                answers.append(tokenizer.spell([13, *answer])[1:])
+                answers.append(spell(tokenizer, [13, *answer])[1:])
     assert prompts == [ChatTemplate(tokenizer).encode(LONG[:i]) for i in (2, 4)]
     assert answers == [form.format(each) for each in ANSWERS] and len(rows) == count
 
@@ -272,7 +272,7 @@ def test_tools_reach_the_template(tmp_path):
         tmp_path, [{"messages": [LONG[1], call], "tools": [{"name": "pot"}]}]
     )
     assert tokenizer.decode(ids).startswith("pot")
-    assert tokenizer.spell([i for i in scored if i is not None]) == "brew<|end|>"
+    assert spell(tokenizer, [i for i in scored if i is not None]) == "brew<|end|>"
 
 
 def test_tools_pick_their_template_and_are_never_dropped(tmp_path):
@@ -294,7 +294,7 @@ def test_thoughts_are_scored_where_the_prompt_opens_them(tmp_path):
     ((ids, scored),) = rows_of(tmp_path, [{"messages": chat("the", "<think>\nsteam</think>tea")}])
     asked = ChatTemplate(tokenizer).ask("the")
     assert ids[: len(asked)] == asked and scored[len(asked) :] == ids[len(asked) :]
-    assert tokenizer.spell(ids[len(asked) :]) == "steam</think>tea<|end|>"
+    assert spell(tokenizer, ids[len(asked) :]) == "steam</think>tea<|end|>"
 
 
 def test_lists_of_messages_in_a_table(tmp_path):

@@ -11,7 +11,7 @@ from torch import Tensor
 from nanolook.errors import require
 from nanolook.kernels.cross_entropy import IGNORE
 from nanolook.kernels.jit import cdiv
-from nanolook.text.tokenizer import Tokenizer
+from nanolook.text.tokenizer import Tokenizer, spell
 from nanolook.training.data import Split, Tokens
 
 _GRAIN = 16  # a batch's width is a multiple of this, so that few shapes occur
@@ -97,9 +97,9 @@ class ChatSplit(Split):
         parts = []
         done = 0
         for is_scored, run in groupby(scored):
-            before = tokenizer.spell(ids[:done])
+            before = spell(tokenizer, ids[:done])
             done += len(list(run))
-            text = tokenizer.spell(ids[:done])[len(before) :]
+            text = spell(tokenizer, ids[:done])[len(before) :]
             if len(text) > 2 * _SHOWN:
                 text = f"{text[:_SHOWN]} … {text[-_SHOWN:]}"
             parts.append(f"«{text}»" if is_scored else text)
