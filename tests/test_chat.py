@@ -300,9 +300,9 @@ def test_thoughts_are_scored_where_the_prompt_opens_them(tmp_path):
 def test_lists_of_messages_in_a_table(tmp_path):
     turns = chat("it's {a} {b}", 'a "pot"\n} {')
     wanted = [by_transformers("start", turns)]
-    for spell in (json.dumps, repr, lambda messages: str(numpy.array(messages))):
+    for write in (json.dumps, repr, lambda messages: str(numpy.array(messages))):
         for record in ({"dialog": turns}, {"prompt": turns[:1], "completion": turns[1:]}):
-            assert rows_of(tmp_path, table([record], spell), "a.csv", text_key="dialog") == wanted
+            assert rows_of(tmp_path, table([record], write), "a.csv", text_key="dialog") == wanted
 
 
 def test_text_may_lie_between_conversations(tmp_path):
