@@ -91,6 +91,8 @@ def build_model(
         )
         weights = weights | {EMBEDDING: tied, HEAD: tied}
     expected = model.state_dict()
+    is_adapted = any(".base_layer." in name for name in weights.keys() - expected.keys())
+    require(not is_adapted, "the checkpoint holds a PEFT adapter; save it after merge_and_unload()")
     for problem, names in (
         ("lacks", expected.keys() - weights.keys()),
         ("has an unexpected", weights.keys() - expected.keys()),

@@ -17,6 +17,7 @@ from nanolook import eval as evaluate
 from nanolook import generate, train
 from nanolook.checkpoint import load_model, save_checkpoint
 from nanolook.errors import UserError
+from nanolook.model import MLP
 from nanolook.text.chat import ChatTemplate
 from nanolook.text.tokenizer import TextStream, load_tokenizer
 
@@ -368,3 +369,17 @@ def test_an_adapter_that_was_not_merged_is_refused(tmp_path, refusal):
     weights = {k.replace("q_proj", "q_proj.base_layer"): w for k, w in model.state_dict().items()}
     save_file(weights, tmp_path / "model.safetensors")
     assert "merge_and_unload" in refusal(generate, "--ckpt", tmp_path)
+
+
+@pytest.mark.parametrize("name", ["v_head", "base_layer"])
+def test_a_users_own_module_is_not_taken_for_a_wrappers(tmp_path, monkeypatch, name):
+    build = MLP.__init__
+
+    def with_own(self, *args):
+        build(self, *args)
+        self.add_module(name, torch.nn.Linear(2, 2))
+
+    monkeypatch.setattr(MLP, "__init__", with_own)
+    model = tiny_model()
+    save_checkpoint(tmp_path, model.config, model.state_dict())
+    torch.testing.assert_close(load_model(tmp_path).state_dict(), model.state_dict())

@@ -25,7 +25,7 @@ SMALL_FILES = ["config.json", "generation_config.json", *MAIN_FILES, *SIDE_FILES
 _SAMPLES = 1024  # places in a file that its fingerprint reads
 _SAMPLE_BYTES = 4096
 # Older transformers stored RoPE's rates, which follow from the config. TRL adds a value head.
-_NOT_THE_MODELS = re.compile(r"rotary_emb\.inv_freq$|\bv_head\.")
+_NOT_THE_MODELS = re.compile(r"rotary_emb\.inv_freq$|\bv_head\.summary\.")
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _EMBEDDING = "embed_tokens.weight"
 _TRAINERS_KEYS = ("state_dict", "model_state_dict", "model", "module")  # hold a pickle's weights
@@ -63,8 +63,6 @@ def read_weights(folder: str | Path) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {}
     for path in weight_files(folder):
         weights |= map_tensors(path) if path.suffix == ".safetensors" else _unpickle(path)
-    is_adapted = any(".base_layer." in name for name in weights)
-    require(not is_adapted, f"{folder} holds a PEFT adapter; save it after merge_and_unload()")
     return _unwrapped({k: weight for k, weight in weights.items() if not _NOT_THE_MODELS.search(k)})
 
 
