@@ -79,7 +79,8 @@ def rotation(positions: Tensor, config: ModelConfig) -> Tensor:
     """Each position's cos and sin times `gain`, [B, T, 2, D]. No kernel stands in for this."""
     angle = angles(positions, config)
     turn = torch.cat([angle.cos(), angle.sin()], dim=2).float()
-    return turn * gain(config) if gain(config) != 1 else turn
+    length = gain(config)
+    return turn if length == 1 else turn * length
 
 
 def rope(x: Tensor, turn: Tensor) -> Tensor:

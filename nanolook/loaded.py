@@ -34,6 +34,12 @@ class Loaded:
     def decoder(self) -> Decoder:
         return Decoder(self.model, self.tokenizer, Adaptive())
 
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if self.tokenizer is None:
+            raise UserError("chat needs a tokenizer, and the checkpoint has none")
+        return ChatTemplate(self.tokenizer, say=notice_once)
+
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Token]:
         return self.decoder.stream(prompt, Sampling(**sampling))
 
@@ -50,9 +56,7 @@ class Loaded:
 
     def chat(self, messages: str | Sequence[Message], **sampling: Any) -> str:
         """The answer to one question, or to a conversation."""
-        if self.tokenizer is None:
-            raise UserError("chat needs a tokenizer, and the checkpoint has none")
-        template = ChatTemplate(self.tokenizer, say=notice_once)
+        template = self._template
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         prompt = template.encode(read_messages(list(turns), "messages"))
         return self.generate(prompt, **{"eos": template.ending(self.decoder.eos)} | sampling)

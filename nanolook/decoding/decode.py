@@ -442,8 +442,7 @@ class Decoder:
 
 def ending_ids(model: Llama, tokenizer: Tokenizer | None) -> tuple[int, ...]:
     """A checkpoint may declare its EOS in the tokenizer alone."""
-    ids = [*model.config.eos_token_id, tokenizer.eos_id if tokenizer else None]
-    return tuple(dict.fromkeys(i for i in ids if i is not None))
+    return model.config.ending_at(tokenizer.eos_id if tokenizer else None).eos_token_id
 
 
 def _draw(

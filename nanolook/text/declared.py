@@ -110,7 +110,7 @@ def added_tokens(folder: Path, settings: dict[str, Any], own: list[Added]) -> li
     if not (listed and isinstance(listed, list)):
         listed = settings.get("additional_special_tokens") or []
     special = {t.content: t for t in (_added(each, special=True) for each in listed)}
-    special = named | special | named
+    special = named | special | named  # the named come first, and keep their own flags
     decoder = settings.get("added_tokens_decoder", {})
     declared = [_added(token, id=int(i)) for i, token in decoder.items()]
     oldest = [

@@ -103,10 +103,11 @@ class PieceTokenizer(Tokenizer):
         super().__init__(path)
         self.backend: Any = sentencepiece.SentencePieceProcessor()
         self._verbatim: Any = sentencepiece.SentencePieceProcessor()
+        stored = self.files["tokenizer.model"]
         with parsing(path, _NO_TOKENIZER):
-            self.backend.load_from_serialized_proto(path.read_bytes())
+            self.backend.load_from_serialized_proto(stored)
             if self._spacing:
-                self._verbatim.load_from_serialized_proto(path.read_bytes() + _NO_NORMALIZING)
+                self._verbatim.load_from_serialized_proto(stored + _NO_NORMALIZING)
         pieces = self.backend
         self.pieces = self._learned = pieces.vocab_size()
         for role, i in (("bos", pieces.bos_id()), ("eos", pieces.eos_id())):
@@ -200,19 +201,19 @@ class PieceTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         shown = [i for i in ids if i in self._words or (i < self.pieces and i not in self.silent)]
         pieces = self._verbatim if self._spacing else self.backend
-        before = [pieces.unk_id()]  # a first piece would lose its space
         text = ""
         for are_words, run in itertools.groupby(shown, self._words.__contains__):
             if are_words:
                 text += "".join(self._words[i].replace(SPACE_MARK, " ") for i in run)
             elif text:
+                before = [pieces.unk_id()]  # a first piece would lose its space
                 text += pieces.decode([*before, *run]).removeprefix(pieces.decode(before))
             else:
                 text = pieces.decode(list(run))
         return text.removeprefix(" ") if self._spacing in ("first", "always") else text
 
     def spellings(self) -> dict[str, int]:
-        return {self.backend.id_to_piece(i): i for i in range(self.pieces)} | {**self.added}
+        return {self.backend.id_to_piece(i): i for i in range(self.pieces)} | dict(self.added)
 
 
 def _finder(tokens: list[Added]) -> re.Pattern[str]:

@@ -91,9 +91,8 @@ def _documents(
         yield where, document
 
 
-def _document_in(record: dict[str, Any], text_key: str | None, vocab_size: float) -> _Document:
-    fields = ", ".join(map(repr, list(record)[:_SHOWN_FIELDS]))
-    record = any_case(record)
+def _document_in(stored: dict[str, Any], text_key: str | None, vocab_size: float) -> _Document:
+    record = any_case(stored)
     text = None if text_key is None else record.get(text_key)
     if text is None and (ids := record.get(IDS_KEY)) is not None:
         valid = isinstance(ids, list) and all(type(i) is int for i in ids)
@@ -113,6 +112,7 @@ def _document_in(record: dict[str, Any], text_key: str | None, vocab_size: float
         return conversation
     if text == "":
         return iter(())
+    fields = ", ".join(map(repr, list(stored)[:_SHOWN_FIELDS]))
     raise UserError(
         f"no text under {text_key!r}, among its fields ({fields}); set data.text_key, or "
         f"--text-key, or give it {SHAPES}"

@@ -98,7 +98,8 @@ def tokenize(
         for more in ([], rules, rules + chat)
     )
     with locked(cache, wait=True):  # runs may share a cache
-        if (oldest / "index.json").exists() and (found := Tokens(oldest)).digest in in_use:
+        has_older = oldest != plain and (oldest / "index.json").exists()
+        if has_older and (found := Tokens(oldest)).digest in in_use:
             return found
         for folder in (plain, with_chats):
             if (folder / "index.json").exists():

@@ -10,8 +10,6 @@ import sentencepiece
 from nanolook.config import Config, ModelConfig
 from nanolook.errors import UserError, first_line, notice, require
 from nanolook.storage.files import replacing
-from nanolook.storage.hub import find_folder
-from nanolook.storage.paths import user_path
 from nanolook.text.declared import CONFIG, MAIN_FILES
 from nanolook.text.tokenizer import PieceTokenizer, Tokenizer, load_tokenizer
 from nanolook.training.changes import HINT
@@ -56,8 +54,7 @@ def _saved(files: OutDir, record: Record, given: Tokenizer | None) -> Tokenizer:
 
 
 def _load(name: str | Path) -> Tokenizer:
-    path = user_path(name)
-    tokenizer = load_tokenizer(path if path.is_file() else find_folder(name, False))
+    tokenizer = load_tokenizer(name)
     if tokenizer is None:
         raise UserError(f"{name} has no {' or '.join(MAIN_FILES)}; set data.tokenizer")
     return tokenizer
