@@ -19,8 +19,8 @@ from torch import Tensor
 from nanolook.config import ModelConfig
 from nanolook.hardware import require_memory
 from nanolook.kernels.mask import Ring, Rule, TreeMask
-from nanolook.kernels.memory import big_zeros
 from nanolook.kernels.ops import Ops
+from nanolook.kernels.runtime.memory import big_zeros
 from nanolook.layout import Role
 
 KV = tuple[Tensor, Tensor]  # rotated keys and values, each [B, KV heads, tokens, D]

@@ -31,7 +31,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
     import torch
 
     from nanolook.cli.summary import describe
-    from nanolook.cli.terminal import harmless
+    from nanolook.cli.terminal import escape_controls
     from nanolook.kernels.ops import C_KERNELS, fast_paths
     from nanolook.storage.weights import fingerprint
     from nanolook.text.chat import ChatTemplate
@@ -44,7 +44,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
         learning_rate,
         loss_shares,
         make_optimizer,
-        rehearse,
+        trial_step,
         validate,
     )
     from nanolook.training.out_dir import claimed
@@ -100,10 +100,12 @@ def train(config: Config, cleanup: ExitStack) -> None:
     say(f"{training.stop:,} training tokens; {steps:,} steps of {size} on {world.device}")
     if chats:
         say(f"{chats.report}; {len(validation):,} rows validate")
-        say(f"the first, with «what is scored» marked:\n{harmless(chats.picture(run.tokenizer))}")
+        picture = escape_controls(chats.picture(run.tokenizer))
+        say(f"the first, with «what is scored» marked:\n{picture}")
     in_turns = model.config.use_sequential or model.config.pass_groups > 1
-    if model.config.passes[1] == 1 and layout.starved() and not in_turns:
-        say(f"note: with one backward pass, layers {layout.starved()} get no gradient for K/V")
+    if model.config.passes[1] == 1 and layout.without_gradient() and not in_turns:
+        layers = layout.without_gradient()
+        say(f"note: with one backward pass, layers {layers} get no gradient for K/V")
 
     best = run.best_loss()
     if done < steps and run.must_score_best():
@@ -175,7 +177,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
         last = stopping or step == steps
         saving = last or step % settings.save_every == 0
         if saving or new_best is not None:  # the update itself may have ruined the weights
-            trial = world.mean(rehearse(module, parts[0], settings, teacher))
+            trial = world.mean(trial_step(module, parts[0], settings, teacher))
             if has_diverged(trial, first_loss, model.config.vocab_size):
                 cause = f"step {step} has diverged (loss {trial[0]:.3g}, gradient {trial[2]:.3g})"
                 require(not last, f"{cause}; {RESUME}")

@@ -4,7 +4,7 @@
 // lanes are keys when scoring, and features when mixing values, so even one pair fills them. Each
 // pair adds its keys one by one, oldest first, and a hidden key adds exactly zero. So a row gets
 // the same sums wherever its ancestors are: in the prefix, or anywhere in the tree.
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 enum { PAIRS = 24 };  // in a task, at most
 enum { WIDE = 4 };  // vectors of sums for each pair

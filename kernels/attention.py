@@ -11,9 +11,14 @@ from torch import Tensor
 
 from nanolook.kernels.causal import sdpa
 from nanolook.kernels.copies import zeros
-from nanolook.kernels.jit import Kernel, cdiv, dense_last, power_of_two
-from nanolook.kernels.launch import run_kernel, stands_in_for, suits, suits_as_cache
 from nanolook.kernels.mask import Mask, TreeMask
+from nanolook.kernels.runtime.jit import Kernel, cdiv, dense_last, power_of_two
+from nanolook.kernels.runtime.launch import (
+    is_supported,
+    is_supported_cache,
+    run_kernel,
+    stands_in_for,
+)
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -67,19 +72,19 @@ def tree_attention_c(
     q: Tensor, keys: Tensor, values: Tensor, mask: Mask, q_sink: Tensor | None = None
 ) -> Any:
     """It heeds `mask.only` itself."""
-    if type(mask) is not TreeMask or not (suits(q) and suits_as_cache(keys, values)):
+    if type(mask) is not TreeMask or not (is_supported(q) and is_supported_cache(keys, values)):
         return NotImplemented
     batch, queries, heads, size = q.shape
     tree, numbers = _spell_out(mask)
     staged = mask.enter.shape[1]
     shapes = [(batch, width) for width in (1, staged, staged, staged, queries, queries)]
-    if [each.shape for each in tree] != shapes or not suits(*tree, dtype=torch.int64):
+    if [each.shape for each in tree] != shapes or not is_supported(*tree, dtype=torch.int64):
         return NotImplemented
     fits = keys.shape == values.shape == (batch, keys.shape[1], mask.ring.size, size)
     if not fits or heads % keys.shape[1] or size % 2:
         return NotImplemented
     if q_sink is not None:
-        if not (suits(q_sink) and q_sink.shape == q.shape):
+        if not (is_supported(q_sink) and q_sink.shape == q.shape):
             return NotImplemented
         q_sink = dense_last(q_sink)
     if keys.stride(2) != values.stride(2) or not keys.stride(3) == values.stride(3) == 1:

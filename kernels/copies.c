@@ -1,5 +1,5 @@
 // What model.py does between kernels, so that a whole step can run in C. See copies.py.
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 // out = x + y, or x alone, or zeros.
 void add(Worker *worker, const Tensor *const *tensors, const double *numbers) {

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nanolook.kernels.launch import run_kernel, stands_in_for, suits
+from nanolook.kernels.runtime.launch import is_supported, run_kernel, stands_in_for
 
 
 def pick(x: Tensor, rows: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def pick(x: Tensor, rows: Tensor) -> Tensor:
 
 @stands_in_for(pick)
 def pick_c(x: Tensor, rows: Tensor) -> Any:
-    if not (suits(x) and x.dim() == 3 and suits(rows, dtype=torch.int64)):
+    if not (is_supported(x) and x.dim() == 3 and is_supported(rows, dtype=torch.int64)):
         return NotImplemented
     if rows.shape[:-1] != x.shape[:1]:
         return NotImplemented
@@ -39,7 +39,7 @@ def interleave(parts: list[Tensor]) -> Tensor:
 
 @stands_in_for(interleave)
 def interleave_c(parts: list[Tensor]) -> Any:
-    if not (suits(*parts) and all(part.dim() == 3 for part in parts)):
+    if not (is_supported(*parts) and all(part.dim() == 3 for part in parts)):
         return NotImplemented
     batch, _, width = parts[0].shape
     x = parts[0].new_empty(batch, sum(part.shape[1] for part in parts), width)
@@ -52,7 +52,7 @@ def interleave_c(parts: list[Tensor]) -> Any:
 
 
 def _add(*terms: Any, **options: Any) -> Any:
-    if options or not suits(*terms) or terms[0].shape != terms[-1].shape:
+    if options or not is_supported(*terms) or terms[0].shape != terms[-1].shape:
         return NotImplemented
     out = terms[0].new_empty(terms[0].shape)
     run_kernel("add", [out], [*(term.contiguous() for term in terms), None][:2])
@@ -60,7 +60,7 @@ def _add(*terms: Any, **options: Any) -> Any:
 
 
 def zeros(like: Tensor, *shape: Any, **options: Any) -> Any:
-    if options or not suits(like):
+    if options or not is_supported(like):
         return NotImplemented
     out = like.new_empty(*shape or [like.shape])
     run_kernel("add", [out.view(-1)], [None, None])

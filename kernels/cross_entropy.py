@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanolook.kernels.jit import Kernel, power_of_two, warps_for
+from nanolook.kernels.runtime.jit import Kernel, power_of_two, warps_for
 
 if TYPE_CHECKING:
     import triton.language as tl

@@ -3,7 +3,7 @@
 // A weight is cut into panels of PANEL outputs, each stored input by input, so that a product reads
 // memory in order. Bfloat16 keeps two inputs side by side: [panels, inputs / 2, PANEL, 2].
 // Each output has a lane to itself, and adds its terms in the order of the inputs.
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 enum { PANEL = 2 * LANES };
 enum { CHUNK = 32 };  // inputs; a weight is padded to whole chunks and panels

@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanolook.kernels.launch import run_kernel, stands_in_for, suits
-from nanolook.kernels.packed import Packed
+from nanolook.kernels.runtime.launch import is_supported, run_kernel, stands_in_for
+from nanolook.kernels.runtime.packed import Packed
 
 Product = Callable[[Tensor], Tensor]
 ONEDNN = torch.backends.mkldnn.is_available()
 LARGE = 1 << 21  # multiplications; below this, oneDNN's set-up costs more than it saves
 
 
-def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def onednn_is_faster(x: Tensor, weight: Tensor) -> bool:
     """PyTorch sends float32 products to MKL, which is half as fast as oneDNN on AMD's chips."""
     if not (ONEDNN and x.is_cpu) or torch.is_autocast_enabled("cpu"):
         return False
@@ -27,7 +27,7 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 def times(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, with no gradient."""
-    if suits_onednn(x, weight):
+    if onednn_is_faster(x, weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return F.linear(x, weight)
 
@@ -48,7 +48,7 @@ class Times(torch.autograd.Function):
 
 
 def linear_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.compiler.is_compiling() or not suits_onednn(x, weight):
+    if torch.compiler.is_compiling() or not onednn_is_faster(x, weight):
         return F.linear(x, weight, bias)
     out = Times.apply(x, weight)
     return out if bias is None else out + bias
@@ -56,9 +56,9 @@ def linear_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 @stands_in_for(linear_onednn)
 def linear_c(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if type(weight) is not Packed or not suits(x) or x.shape[-1] != weight.shape[1]:
+    if type(weight) is not Packed or not is_supported(x) or x.shape[-1] != weight.shape[1]:
         return NotImplemented
-    if bias is not None and not (suits(bias) and bias.shape == weight.shape[:1]):
+    if bias is not None and not (is_supported(bias) and bias.shape == weight.shape[:1]):
         return NotImplemented
     out = x.new_empty(*x.shape[:-1], len(weight))
     bias = None if bias is None else bias.contiguous()

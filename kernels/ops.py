@@ -21,7 +21,6 @@ from nanolook.errors import notice_once, require
 from nanolook.hardware import is_ampere
 from nanolook.kernels import (
     attention,
-    build,
     copies,
     cross_entropy,
     linear,
@@ -33,9 +32,10 @@ from nanolook.kernels import (
     top_k,
 )
 from nanolook.kernels.causal import causal_attention
-from nanolook.kernels.jit import failure_of
-from nanolook.kernels.launch import suits
 from nanolook.kernels.mask import Mask, TextMask, TreeMask
+from nanolook.kernels.runtime import build
+from nanolook.kernels.runtime.jit import failure_of
+from nanolook.kernels.runtime.launch import is_supported
 
 TRITON_KERNELS = frozenset({"rmsnorm", "swiglu", "rope", "attention", "cross_entropy"})
 # For decoding. pack: packed weights, and their products. c: the model's other C kernels.
@@ -58,7 +58,7 @@ FINGERPRINTS = {
     "likeliest": "11864f67",
     "attend": "71f9b4c8",
     "greedy": "8b9e643a",
-    "tables": "da93c4e8",
+    "tables": "57dd5cd9",
 }
 
 
@@ -223,7 +223,7 @@ class Ops:
 
     def send_likeliest(self, logits: Tensor, k: int) -> tuple[ndarray, ndarray]:
         """`likeliest`, on the host. From a GPU, they have arrived once it is next waited for."""
-        if self.likeliest is top_k.likeliest_c and suits(logits) and logits.is_contiguous():
+        if self.likeliest is top_k.likeliest_c and is_supported(logits) and logits.is_contiguous():
             return top_k.likeliest_arrays(logits, k)
         tokens, shares = (each.to("cpu", non_blocking=True) for each in self.likeliest(logits, k))
         return tokens.numpy(), shares.numpy()

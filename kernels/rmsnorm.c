@@ -1,5 +1,5 @@
 // RMSNorm with the residual add. The twin is in rmsnorm.py. numbers: eps.
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 void rms_norm(Worker *worker, const Tensor *const *tensors, const double *numbers) {
     const Tensor *out = tensors[0], *summed = tensors[1];

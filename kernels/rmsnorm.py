@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from nanolook.kernels.jit import Kernel, as_rows, cdiv, power_of_two, warps_for
-from nanolook.kernels.launch import run_kernel, stands_in_for, suits
+from nanolook.kernels.runtime.jit import Kernel, as_rows, cdiv, power_of_two, warps_for
+from nanolook.kernels.runtime.launch import is_supported, run_kernel, stands_in_for
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -27,11 +27,11 @@ def rms_norm(
 
 @stands_in_for(rms_norm)
 def rms_norm_c(x: Tensor, weight: Tensor, eps: float, delta: Tensor | None = None) -> Any:
-    if not (suits(x, weight) and weight.shape == x.shape[-1:] and isinstance(eps, float)):
+    if not (is_supported(x, weight) and weight.shape == x.shape[-1:] and isinstance(eps, float)):
         return NotImplemented
     summed = None
     if delta is not None:
-        if not (suits(delta) and delta.shape == x.shape):
+        if not (is_supported(delta) and delta.shape == x.shape):
             return NotImplemented
         delta = delta.contiguous()
         summed = x.new_empty(x.shape)

@@ -1,5 +1,5 @@
 // RoPE of x [B, T, H, D], by cos_sin [B or 1, T, 2, D]. The twin is in rope.py.
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 void rope(Worker *worker, const Tensor *const *tensors, const double *numbers) {
     const Tensor *out = tensors[0], *x = tensors[1], *cos_sin = tensors[2];

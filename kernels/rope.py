@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from nanolook.config import ModelConfig
-from nanolook.kernels.jit import Kernel, dense_last, power_of_two
-from nanolook.kernels.launch import run_kernel, stands_in_for, suits
+from nanolook.kernels.runtime.jit import Kernel, dense_last, power_of_two
+from nanolook.kernels.runtime.launch import is_supported, run_kernel, stands_in_for
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -91,7 +91,7 @@ def rope(x: Tensor, turn: Tensor) -> Tensor:
 
 @stands_in_for(rope)
 def rope_c(x: Tensor, turn: Tensor) -> Any:
-    if not (suits(x, turn) and x.dim() == 4):
+    if not (is_supported(x, turn) and x.dim() == 4):
         return NotImplemented
     batch, tokens, _, size = x.shape
     if turn.shape[1:] != (tokens, 2, size) or len(turn) not in (1, batch) or size % 2:

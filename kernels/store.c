@@ -1,5 +1,5 @@
 // The cache write: k, v [B, T, H, D] go to keys, values [B, H, slots, D]. The twin is in store.py.
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 static void store_head(const Tensor *cache, char *to, const float *from) {
     for (long d = 0; d < width_of(cache); d += LANES) {

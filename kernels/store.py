@@ -7,8 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from nanolook.kernels.jit import Kernel, dense_last, power_of_two
-from nanolook.kernels.launch import run_kernel, stands_in_for, suits, suits_as_cache
+from nanolook.kernels.runtime.jit import Kernel, dense_last, power_of_two
+from nanolook.kernels.runtime.launch import (
+    is_supported,
+    is_supported_cache,
+    run_kernel,
+    stands_in_for,
+)
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -23,7 +28,11 @@ def store(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> 
 
 @stands_in_for(store)
 def store_c(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Any:
-    if not (suits(k, v) and suits_as_cache(keys, values) and suits(slots, dtype=torch.int64)):
+    if not (
+        is_supported(k, v)
+        and is_supported_cache(keys, values)
+        and is_supported(slots, dtype=torch.int64)
+    ):
         return NotImplemented
     batch, tokens, heads, size = k.shape
     alike = k.shape == v.shape and keys.shape == values.shape and slots.shape == (batch, tokens)

@@ -1,5 +1,5 @@
 // silu(gate) * up. The twin is in swiglu.py.
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 enum { SWIGLU_TASK = 768 };  // floats
 

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanolook.kernels.jit import Kernel, as_rows, cdiv
-from nanolook.kernels.launch import run_kernel, stands_in_for, suits
+from nanolook.kernels.runtime.jit import Kernel, as_rows, cdiv
+from nanolook.kernels.runtime.launch import is_supported, run_kernel, stands_in_for
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -23,7 +23,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 @stands_in_for(swiglu)
 def swiglu_c(gate: Tensor, up: Tensor) -> Any:
-    if not (suits(gate, up) and gate.shape == up.shape):
+    if not (is_supported(gate, up) and gate.shape == up.shape):
         return NotImplemented
     out = gate.new_empty(gate.shape)
     run_kernel("swiglu", [out], [gate.contiguous(), up.contiguous()])

@@ -1,6 +1,6 @@
 // The tables of `auto`, and the tree that they suggest. The twins in tables.py say what each
 // function means. A call takes microseconds, so Python makes it directly, on one thread.
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 enum { CONTEXT = 8, WIDTH = 16, WAYS = 8, KEPT_WAYS = 6 };
 enum { TEXT, ROW, ACCEPTED, DRAFT };

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from nanolook.kernels import build
-from nanolook.kernels.launch import address_of
+from nanolook.kernels.runtime import build
+from nanolook.kernels.runtime.launch import address_of
 
 # As in tables.c.
 CONTEXT = 8  # tokens, newest last

@@ -1,5 +1,5 @@
 // Each row's likeliest tokens, and their shares among themselves. The twin is in top_k.py.
-#include "kernel.h"
+#include "runtime/kernel.h"
 
 enum { SCAN = 8 * LANES };  // logits that one test can pass over
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanolook.kernels import launch
-from nanolook.kernels.launch import run_kernel, stands_in_for, suits
+from nanolook.kernels.runtime import launch
+from nanolook.kernels.runtime.launch import is_supported, run_kernel, stands_in_for
 
 BLOCK = 128  # tokens
 MIN_SAVING = 8  # blocks pay only where they leave this many times fewer tokens to sort
@@ -31,7 +31,7 @@ def likeliest(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 @stands_in_for(likeliest)
 def likeliest_c(logits: Tensor, k: int) -> Any:
-    if not suits(logits) or k < 1:
+    if not is_supported(logits) or k < 1:
         return NotImplemented
     shares = logits.new_empty(*logits.shape[:-1], min(k, logits.shape[-1]))
     tokens = torch.empty_like(shares, dtype=torch.int64)

@@ -4,19 +4,14 @@ In a checkout, model.py, kvcache.py, lookahead.py, train.py, generate.py, kernel
 examples/ here are links to those at the root.
 """
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from nanolook.aliases import OldNames
 
 if not (Path(__file__).parent / "kernels").is_dir():
     raise ImportError(
         "nanolook/kernels should be a link to ../kernels, and this checkout has lost its links; "
         "clone it with `git clone -c core.symlinks=true`"
     )
-
-sys.meta_path.insert(0, OldNames())
 
 if TYPE_CHECKING:
     from nanolook.loaded import load as load

@@ -73,7 +73,7 @@ class _NoDraws(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def hollow_model(config: ModelConfig) -> Llama:
+def meta_model(config: ModelConfig) -> Llama:
     """Its parameters have shapes alone. Any other tensor that a module makes is made for real."""
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta), _NoDraws():
         return Llama(config)
@@ -82,7 +82,7 @@ def hollow_model(config: ModelConfig) -> Llama:
 def build_model(
     config: ModelConfig, weights: dict[str, Tensor], dtype: torch.dtype | None, device: torch.device
 ) -> Llama:
-    model = hollow_model(config)
+    model = meta_model(config)
     if config.tie_word_embeddings and (EMBEDDING in weights or HEAD in weights):
         tied = weights[EMBEDDING if EMBEDDING in weights else HEAD]
         require(

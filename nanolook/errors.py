@@ -63,6 +63,16 @@ class Parser(argparse.ArgumentParser):
         names = {flag: flag.removeprefix("--").replace("-", "_") for flag in flags.split()}
         return ", ".join(f for f, n in names.items() if getattr(args, n) != self.get_default(n))
 
+    def refuse_unused(self, args: argparse.Namespace, flags: str, why: str) -> None:
+        """For flags that would be ignored, so that the result is not the one that was asked for."""
+        given = self.given(args, flags)
+        require(not given, f"{given}: {why}")
+
+    def note_unused(self, args: argparse.Namespace, flags: str, why: str) -> None:
+        """For flags that would be ignored, where the result is still the one that was asked for."""
+        if given := self.given(args, flags):
+            notice(f"note: {given}: no effect {why}")
+
 
 class Main(Protocol):
     def __call__(self, argv: list[str] | None = None) -> None: ...

@@ -45,12 +45,12 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + idle
 
 
-def require_memory(nbytes: int, device: torch.device, what: str, mend: str) -> None:
+def require_memory(nbytes: int, device: torch.device, what: str, hint: str) -> None:
     available = free_memory(device)
     if nbytes > available:
         needed = format_bytes(nbytes)
         there = format_bytes(available)
-        raise UserError(f"{what} needs {needed} but {device} has {there}; {mend}")
+        raise UserError(f"{what} needs {needed} but {device} has {there}; {hint}")
 
 
 def format_bytes(nbytes: float) -> str:

@@ -52,7 +52,7 @@ class Layout:
         """The producers whose K/V one pass over `span` hands to the next."""
         return sorted({self.roles[i].source for i in span if self.roles[i].source > i})
 
-    def starved(self) -> list[int]:
+    def without_gradient(self) -> list[int]:
         """The producers whose K/V get no gradient when only the last pass has one."""
         return [p for p in self.producers if all(r.source != p for r in self.roles[p:])]
 

@@ -10,7 +10,7 @@ from helpers import SMOL, train_args
 
 from nanolook import train
 from nanolook.errors import UserError
-from nanolook.kernels import build
+from nanolook.kernels.runtime import build
 from nanolook.storage.hub import find_folder
 
 # That variant rounds activations, so it cannot match float32 closely. test_c_kernels.py covers it.

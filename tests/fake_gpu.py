@@ -13,8 +13,8 @@ import triton.experimental.gluon  # keys need it, and it cannot load once the in
 from triton.backends.compiler import GPUTarget
 
 from nanolook.decoding.decode import Runner
-from nanolook.kernels import jit
 from nanolook.kernels.ops import Ops
+from nanolook.kernels.runtime import jit
 from nanolook.model import Llama
 
 STREAMS = 32  # as in PyTorch's pool

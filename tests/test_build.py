@@ -10,7 +10,7 @@ from helpers import json_lines
 
 from nanolook import generate
 from nanolook.errors import UserError, notice_once
-from nanolook.kernels import build, threads
+from nanolook.kernels.runtime import build, threads
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_two_processes_build_once(compiler, tmp_path):
     compiler(f"echo ran >> '{tmp_path}/log'; {writes('half')}; sleep 1; {writes('whole')}")
     script = tmp_path / "script.py"
     script.write_text(
-        "from nanolook.kernels.build import build\n"
+        "from nanolook.kernels.runtime.build import build\n"
         "assert build('portable').read_text().split() == ['half', 'whole']"
     )
     env = {name: os.environ[name] for name in ("CC", "XDG_CACHE_HOME")}
@@ -84,7 +84,7 @@ def test_the_cache_knows_source_flags_and_chip(compiler, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "kernels"))
     paths = [build.build("portable"), build.build("portable", ["-g"]), build.build("avx2")]
     assert build.build("portable") == paths[0]
-    (build.SOURCES / "vector.h").write_text("")
+    (build.SOURCES / "runtime" / "vector.h").write_text("")
     paths.append(build.build("portable"))
     chip = {**torch.cpu.get_capabilities(), "cpu_name": "another"}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: chip)

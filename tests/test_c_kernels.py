@@ -27,21 +27,9 @@ from nanolook.decoding.tuning import tune
 from nanolook.drafters import evidence
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter, Tree
-from nanolook.kernels import (
-    attention,
-    build,
-    copies,
-    launch,
-    linear,
-    packed,
-    rmsnorm,
-    rope,
-    store,
-    swiglu,
-    tables,
-    top_k,
-)
+from nanolook.kernels import attention, copies, linear, rmsnorm, rope, store, swiglu, tables, top_k
 from nanolook.kernels.mask import Ring, Rule, TreeMask
+from nanolook.kernels.runtime import build, launch, packed
 from nanolook.kvcache import Streaming, pack
 from nanolook.lookahead import Lookahead
 

@@ -2,7 +2,7 @@ import pytest
 from helpers import json_lines, run
 
 from nanolook.kernels import attention, cross_entropy, rmsnorm, rope, store, swiglu
-from nanolook.kernels.jit import Kernel
+from nanolook.kernels.runtime.jit import Kernel
 
 # For one block: an A100, an RTX 3090 or 4090, and an H100.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}

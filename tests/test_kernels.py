@@ -295,7 +295,7 @@ def test_graphs_survive_a_failed_capture_and_the_end_of_other_graphs():
 @pytest.mark.skipif(GPU or not linear.ONEDNN, reason="for a CPU with oneDNN")
 def test_products_through_onednn():
     inputs = [strided(torch.float32, *shape) for shape in [(3, 67, 131), (101, 131), (101,)]]
-    assert linear.suits_onednn(*inputs[:2])
+    assert linear.onednn_is_faster(*inputs[:2])
     check([linear.linear_onednn], F.linear, inputs, torch.float32)
 
 

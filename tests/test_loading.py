@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from nanolook import convert, generate, train
 from nanolook import eval as evaluate
-from nanolook.checkpoint import hollow_model, load_model, save_checkpoint, stop_tokens
+from nanolook.checkpoint import load_model, meta_model, save_checkpoint
 from nanolook.cli import options
 from nanolook.config import ModelConfig
 from nanolook.decoding.decode import Decoder
@@ -109,7 +109,7 @@ def memory(field):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_loading_holds_one_copy_of_the_weights(tmp_path):
     shape = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 8}
-    model = hollow_model(ModelConfig(vocab_size=12, num_attention_heads=8, **shape))
+    model = meta_model(ModelConfig(vocab_size=12, num_attention_heads=8, **shape))
     weights = {k: torch.ones(w.shape, dtype=torch.bfloat16) for k, w in model.state_dict().items()}
     save_checkpoint(tmp_path, model.config, weights)
     tune(tiny_model())  # so that the library is loaded
@@ -149,7 +149,6 @@ def test_an_older_checkpoint(tmp_path):
     torch.save(model.state_dict() | stored, tmp_path / "pytorch_model.bin")
     torch.testing.assert_close(load_model(tmp_path)(IDS), model(IDS).logits, atol=1e-5, rtol=0)
     assert load_model(tmp_path).config.eos_token_id == (2, 7, 9)
-    assert stop_tokens(tmp_path) == (2, 7, 9)
 
 
 @pytest.mark.parametrize("spell", [int, str, lambda token: [str(token)]], ids=range(3))

@@ -14,7 +14,7 @@ from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.draft import Drafter, Tree
 from nanolook.errors import notice_once
-from nanolook.kernels import launch, replay
+from nanolook.kernels.runtime import launch, replay
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
 from nanolook.model import MLP, Linear

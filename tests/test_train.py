@@ -21,7 +21,7 @@ from nanolook import train
 from nanolook.checkpoint import load_model
 from nanolook.config import TrainConfig
 from nanolook.storage.files import locked
-from nanolook.training.optimize import accumulate, learning_rate, make_optimizer, rehearse
+from nanolook.training.optimize import accumulate, learning_rate, make_optimizer, trial_step
 from nanolook.training.parallel import World, prepare
 from nanolook.training.run_state import saved_states
 
@@ -212,7 +212,7 @@ def test_a_rehearsal_leaves_no_trace():
     model.register_buffer("calls", torch.zeros(()))
     model.register_forward_pre_hook(lambda module, _: module.calls.add_(1).grad)
     draws = torch.get_rng_state()
-    assert rehearse(model, (ids, ids), TrainConfig())[2] > 0
+    assert trial_step(model, (ids, ids), TrainConfig())[2] > 0
     assert model.calls == 0 and torch.get_rng_state().equal(draws)
 
 

@@ -16,7 +16,7 @@ from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.kernels import cross_entropy
-from nanolook.kernels.packed import Packed
+from nanolook.kernels.runtime.packed import Packed
 from nanolook.measuring.scoring import block_scores
 from nanolook.model import MLP
 

@@ -21,8 +21,8 @@ from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.errors import UserError, naming, require
 from nanolook.hardware import pick_dtype
-from nanolook.kernels.jit import cdiv
 from nanolook.kernels.ops import C_KERNELS, fast_paths
+from nanolook.kernels.runtime.jit import cdiv
 from nanolook.model import Llama
 from nanolook.storage.config_file import load_config
 from nanolook.storage.paths import user_path

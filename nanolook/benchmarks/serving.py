@@ -20,7 +20,7 @@ from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import cache_dtype, tune
 from nanolook.errors import require
 from nanolook.hardware import pick_dtype, require_memory
-from nanolook.kernels.jit import cdiv
+from nanolook.kernels.runtime.jit import cdiv
 from nanolook.kvcache import KVCache
 from nanolook.model import Llama
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from nanolook.checkpoint import hollow_model
+from nanolook.checkpoint import meta_model
 from nanolook.config import ModelConfig
 from nanolook.hardware import format_bytes
 from nanolook.kvcache import bytes_per_slot
@@ -10,7 +10,7 @@ from nanolook.kvcache import bytes_per_slot
 
 def count_parameters(config: ModelConfig) -> int:
     with torch.device("meta"):
-        return sum(weight.numel() for weight in hollow_model(config).parameters())
+        return sum(weight.numel() for weight in meta_model(config).parameters())
 
 
 def cache_bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:

@@ -17,7 +17,7 @@ RESET = "\x1b[0m"
 JSON_KEYS = ("text", "ids", "steps", "passes", "prefill_s", "decode_s", "finish")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Control characters, but for tab and newline, become visible escapes."""
     return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
@@ -33,7 +33,7 @@ class Printer:
         self.as_json = as_json
         self.as_ids = as_ids
         self.colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        self.waiting = [["" if as_json else harmless(echo)] for echo in echoes]
+        self.waiting = [["" if as_json else escape_controls(echo)] for echo in echoes]
         self.done: dict[int, Completion] = {}
         self.current = 0
 
@@ -44,7 +44,7 @@ class Printer:
             line = json.dumps(fields | self._logprobs(event), default=str)
             self.waiting[event.index].append(line + "\n" if self.as_json else "\n")
         elif not self.as_json:
-            text = f"{event.id} " if self.as_ids else harmless(event.text)
+            text = f"{event.id} " if self.as_ids else escape_controls(event.text)
             coloured = self.colour and event.guessed
             self.waiting[event.index].append(GREEN + text + RESET if coloured else text)
         while self.current < len(self.waiting):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanolook.checkpoint import hollow_model
+from nanolook.checkpoint import meta_model
 from nanolook.config import ModelConfig
 from nanolook.kvcache import KV
 from nanolook.model import Block
@@ -54,7 +54,7 @@ class Layers:
         self.weights = weights
         self.device = device
         self._gap = _Gap()
-        self._ends = hollow_model(config)
+        self._ends = meta_model(config)
         self._ends.model.layers = nn.ModuleList([self._gap] * config.num_hidden_layers)
         self._ends.ops.use(FAST)
         self._fill(self._ends, "")
@@ -67,7 +67,7 @@ class Layers:
 
     def block(self, index: int, config: ModelConfig | None = None) -> Block:
         """In the original's layout or that of `config`. It may share the original's tensors."""
-        model = hollow_model(config or self.config)
+        model = meta_model(config or self.config)
         model.ops.use(FAST)
         self._fill(model.model.layers[index], f"model.layers.{index}.")
         return model.model.layers[index]

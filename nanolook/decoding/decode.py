@@ -21,9 +21,9 @@ from nanolook.decoding.tuning import cache_dtype
 from nanolook.drafters.draft import Drafter, Prediction, Predictions, Tree
 from nanolook.errors import UserError, require
 from nanolook.hardware import free_memory
-from nanolook.kernels.graphs import Graphs, padded_size
-from nanolook.kernels.jit import cdiv, power_of_two
-from nanolook.kernels.replay import Replays
+from nanolook.kernels.runtime.graphs import Graphs, padded_size
+from nanolook.kernels.runtime.jit import cdiv, power_of_two
+from nanolook.kernels.runtime.replay import Replays
 from nanolook.kvcache import KVCache, Step, StepPlan, Streaming, bytes_per_slot, pack
 from nanolook.model import Llama
 from nanolook.text.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from torch import nn
 
 from nanolook.kernels.attention import tree_attention_c
 from nanolook.kernels.ops import fast_paths, leaves_kv_to_kernels
-from nanolook.kernels.packed import Packed, can_pack, pack_all
+from nanolook.kernels.runtime.packed import Packed, can_pack, pack_all
 from nanolook.kernels.store import store_c
 from nanolook.model import Attention, Linear, Llama
 

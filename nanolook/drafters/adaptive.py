@@ -18,7 +18,7 @@ from nanolook.drafters.evidence import Evidence
 from nanolook.drafters.pacing import FREE_ROWS, SIZES, Pacer, Shape
 from nanolook.errors import require
 from nanolook.kernels.ops import Ops
-from nanolook.kernels.packed import product_unit
+from nanolook.kernels.runtime.packed import product_unit
 from nanolook.kernels.tables import CONTEXT, ROW, TEXT, Guesses, View
 
 if TYPE_CHECKING:

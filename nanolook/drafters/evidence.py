@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nanolook.errors import require
-from nanolook.kernels.memory import big_zeros
+from nanolook.kernels.runtime.memory import big_zeros
 from nanolook.kernels.tables import (
     ACCEPTED,
     CONTEXT,

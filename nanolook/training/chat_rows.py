@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nanolook.errors import require
 from nanolook.kernels.cross_entropy import IGNORE
-from nanolook.kernels.jit import cdiv
+from nanolook.kernels.runtime.jit import cdiv
 from nanolook.text.tokenizer import Tokenizer, spell
 from nanolook.training.data import Split, Tokens
 

@@ -89,7 +89,7 @@ def accumulate(
     return torch.cat([torch.stack(losses).mean(0), whole(norm)[None]])
 
 
-def rehearse(
+def trial_step(
     module: nn.Module,
     part: tuple[Tensor, Tensor],
     settings: TrainConfig,

@@ -4,15 +4,15 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "attention.c"
-#include "copies.c"
-#include "linear.c"
-#include "rmsnorm.c"
-#include "rope.c"
-#include "store.c"
-#include "swiglu.c"
-#include "tables.c"
-#include "top_k.c"
+#include "../attention.c"
+#include "../copies.c"
+#include "../linear.c"
+#include "../rmsnorm.c"
+#include "../rope.c"
+#include "../store.c"
+#include "../swiglu.c"
+#include "../tables.c"
+#include "../top_k.c"
 
 enum { MAX_TENSORS = 12, MAX_NUMBERS = 4 };  // as in launch.py
 enum { OK, OUT_OF_RANGE, OUT_OF_MEMORY };  // as in launch.py

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nanolook.errors import first_line, notice_once
-from nanolook.kernels import watch
+from nanolook.kernels.runtime import watch
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _STREAMS = 32  # that PyTorch has for a device, and hands out in turn

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 from torch.utils.hooks import RemovableHandle
 
-from nanolook.kernels.packed import Packed
+from nanolook.kernels.runtime.packed import Packed
 
 # Code that uses one of these names does more than compute.
 SIDE_EFFECTS = frozenset({"print", "breakpoint", "open", "logging", "logger", "random", "time"})

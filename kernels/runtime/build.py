@@ -15,7 +15,7 @@ import torch
 from nanolook.errors import first_line, notice_once, require
 from nanolook.storage.files import locked, replacing
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).parents[1]
 # No fused or reordered arithmetic but what the source spells out: see vector.h.
 FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC")
 # Best first. Each has the features that it needs, as PyTorch names them, and their flags.
@@ -54,7 +54,7 @@ def build(variant: str, more_flags: Sequence[str] = ()) -> Path:
     compiler = shlex.split(os.environ.get("CC") or "cc")
     command = [*compiler, *FLAGS, *VARIANTS[variant].values(), *more_flags]
     chip = torch.cpu.get_capabilities()
-    sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
+    sources = [path.read_bytes() for path in sorted(SOURCES.rglob("*.[ch]"))]
     key = repr((sources, command, chip["architecture"], chip["cpu_name"]))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nanolook"
     path = folder / f"{variant}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
@@ -63,7 +63,7 @@ def build(variant: str, more_flags: Sequence[str] = ()) -> Path:
     with locked(folder, wait=True):
         if not path.exists():  # or another process has just built it
             with replacing(path) as partial:
-                command += [str(SOURCES / "run.c"), "-o", str(partial), "-lm"]
+                command += [str(SOURCES / "runtime" / "run.c"), "-o", str(partial), "-lm"]
                 subprocess.run(command, check=True, capture_output=True, errors="replace")
     return path
 

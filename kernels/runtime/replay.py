@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nanolook.errors import notice_once
-from nanolook.kernels import launch, watch
 from nanolook.kernels.copies import STAND_INS
-from nanolook.kernels.jit import cdiv
-from nanolook.kernels.memory import big_zeros
-from nanolook.kernels.packed import METADATA, embedding_c
+from nanolook.kernels.runtime import launch, watch
+from nanolook.kernels.runtime.jit import cdiv
+from nanolook.kernels.runtime.memory import big_zeros
+from nanolook.kernels.runtime.packed import METADATA, embedding_c
 
 CACHE_LINE = 64
 MAX_RECORDINGS = 256  # the oldest makes way; each takes about 6 KB a layer
@@ -128,7 +128,7 @@ class _Recorder(TorchFunctionMode):
         self.refuse(f"calls {name}, which has no C kernel")
         return func(*args, **kwargs)
 
-    def hear(
+    def on_launch(
         self, kernel: str, written: launch.Operands, read: launch.Operands, numbers: Any
     ) -> bool:
         if self.obstacle:
@@ -177,11 +177,11 @@ class _Recorder(TorchFunctionMode):
 
     def record(self, call: Callable[[], Tensor]) -> tuple[Tensor, _Recording | None]:
         """Makes the call. The last thing recorded copies its result to place 0 of the table."""
-        listening = launch.listener.set(self.hear)
+        listening = launch.listener.set(self.on_launch)
         try:
             with self:
                 result = call()
-            if not (launch.suits(result) and result.is_contiguous()):
+            if not (launch.is_supported(result) and result.is_contiguous()):
                 self.refuse("gives logits that no kernel made")
             if self.obstacle:
                 return result, None

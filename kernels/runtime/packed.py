@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from nanolook.errors import notice_once
-from nanolook.kernels import build
-from nanolook.kernels.jit import cdiv
-from nanolook.kernels.launch import FLOATS, run_kernel, suits
-from nanolook.kernels.memory import big_zeros
+from nanolook.kernels.runtime import build
+from nanolook.kernels.runtime.jit import cdiv
+from nanolook.kernels.runtime.launch import FLOATS, is_supported, run_kernel
+from nanolook.kernels.runtime.memory import big_zeros
 
 # Questions that need none of a tensor's numbers.
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cpu", "is_cuda", "requires_grad", "grad")
@@ -75,7 +75,7 @@ def embedding_c(ids: Tensor, weight: Tensor, max_norm: float | None = None, **_:
     """F.embedding, or NotImplemented. Its other options only shape the gradient."""
     if type(weight) is not Packed or max_norm or torch.is_grad_enabled():
         return NotImplemented
-    if not suits(ids, dtype=torch.int64) or ids.dim() > 2:
+    if not is_supported(ids, dtype=torch.int64) or ids.dim() > 2:
         return NotImplemented
     tokens, width = weight.shape
     out = torch.empty(*ids.shape, width, dtype=torch.float32, device="cpu")
@@ -103,7 +103,7 @@ def product_unit(weight: Tensor) -> str:
 
 
 def can_pack(weights: Sequence[Tensor]) -> bool:
-    return all(each.dtype in FLOATS and suits(each, dtype=each.dtype) for each in weights)
+    return all(each.dtype in FLOATS and is_supported(each, dtype=each.dtype) for each in weights)
 
 
 def pack_all(weights: Sequence[Tensor]) -> None:

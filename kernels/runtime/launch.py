@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nanolook.kernels import build
-from nanolook.kernels.threads import Threads, openmp
+from nanolook.kernels.runtime import build
+from nanolook.kernels.runtime.threads import Threads, openmp
 
 AXES = 4
 MAX_TENSORS = 12
@@ -80,7 +80,7 @@ def run_kernel(kernel: str, written: Operands, read: Operands, *numbers: float) 
     run(call, b"".join(map(describe, tensors)))
 
 
-def suits(*tensors: Any, dtype: torch.dtype = torch.float32) -> bool:
+def is_supported(*tensors: Any, dtype: torch.dtype = torch.float32) -> bool:
     """Whether C can read these."""
     for tensor in tensors:
         plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu
@@ -89,9 +89,9 @@ def suits(*tensors: Any, dtype: torch.dtype = torch.float32) -> bool:
     return True
 
 
-def suits_as_cache(keys: Tensor, values: Tensor) -> bool:
+def is_supported_cache(keys: Tensor, values: Tensor) -> bool:
     """These may have 16 bits, where all else is float32."""
-    return keys.dtype in FLOATS and suits(keys, values, dtype=keys.dtype)
+    return keys.dtype in FLOATS and is_supported(keys, values, dtype=keys.dtype)
 
 
 def stands_in_for(twin: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
