@@ -1,4 +1,4 @@
-"""Fine-tuning on conversations: records, files, what is scored, and rows."""
+"""Fine-tuning on conversations: records, files, what is scored, and sequences."""
 
 import bz2
 import csv
@@ -108,8 +108,8 @@ def with_template(tmp_path, template):
     return load_tokenizer(tokenizer_in(tmp_path / "start", **how))
 
 
-def rows_of(tmp_path, content, name="a.jsonl", folder="start", **settings):
-    """Each row's ids, and those of them that are scored, with None for the others."""
+def sequences_of(tmp_path, content, name="a.jsonl", folder="start", **settings):
+    """Each sequence's ids, and the same with None for each id that is not scored."""
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else lines(content))
     config = DataConfig((name,), **{"holdout": 0} | settings)
     split, _ = load_splits(config, load_tokenizer(folder), tmp_path / "cache")
@@ -145,7 +145,7 @@ def test_every_shape_in_every_format(tmp_path, name):
     for shape, record in SHAPES.items():
         content = FORMATS[name]([{"id": 7} | record(*pair) for pair in PAIRS])
         if shape != "text":
-            assert rows_of(tmp_path, content, name) == wanted, shape
+            assert sequences_of(tmp_path, content, name) == wanted, shape
     (tmp_path / name).write_bytes(content)
     tokenizer = load_tokenizer("start")
     ids = [i for part in file_tokens(tmp_path / name, tokenizer, "body") for i in part]
@@ -164,11 +164,11 @@ def test_a_real_template_scores_what_an_independent_mask_does(tmp_path, smol):
     )
     records = json_lines((ROOT / "examples/facts.jsonl").read_text()) + [{"messages": LONG}]
     wanted = [by_transformers(smol, each["messages"], tagged) for each in records]
-    assert rows_of(tmp_path, records, folder=smol) == wanted
+    assert sequences_of(tmp_path, records, folder=smol) == wanted
 
 
 ANSWERS = ["tea", "the kettle sings"]
-# Each template, how many rows LONG takes, and how an answer is written.
+# Each template, how many sequences LONG takes, and how an answer is written.
 TEMPLATES = {
     "ChatML": (CHATML, 1, "{}<|end|>"),
     "spaces around it": (
@@ -208,16 +208,16 @@ TEMPLATES = {
 def test_each_answer_follows_the_tokens_that_chat_gives(tmp_path, name):
     source, count, form = TEMPLATES[name]
     tokenizer = with_template(tmp_path, source)
-    rows = rows_of(tmp_path, [{"messages": LONG}])
+    sequences = sequences_of(tmp_path, [{"messages": LONG}])
     prompts, answers = [], []
-    for ids, scored in rows:
+    for ids, scored in sequences:
         for i in range(1, len(ids)):
             if scored[i] is not None and scored[i - 1] is None:
                 prompts.append(ids[:i])
                 answer = ids[i : [*scored, None].index(None, i)]
                 answers.append(spell(tokenizer, [13, *answer])[1:])
     assert prompts == [ChatTemplate(tokenizer).encode(LONG[:i]) for i in (2, 4)]
-    assert answers == [form.format(each) for each in ANSWERS] and len(rows) == count
+    assert answers == [form.format(each) for each in ANSWERS] and len(sequences) == count
 
 
 @pytest.mark.parametrize(
@@ -233,31 +233,32 @@ def test_each_answer_follows_the_tokens_that_chat_gives(tmp_path, name):
     ids=range(5),
 )  # fmt: skip
 def test_other_spellings_of_one_conversation(tmp_path, record):
-    assert rows_of(tmp_path, [record]) == [by_transformers("start", LONG)]
+    assert sequences_of(tmp_path, [record]) == [by_transformers("start", LONG)]
 
 
 def test_a_table_as_people_type_it(tmp_path):
     content = b'Instruction, INPUT, Output\nthe, , "warm, tea"\n, and, steam\n'
     wanted = [by_transformers("start", chat(*p)) for p in (("the", "warm, tea"), ("and", "steam"))]
-    assert rows_of(tmp_path, content, "a.csv") == wanted
+    assert sequences_of(tmp_path, content, "a.csv") == wanted
 
 
 def test_what_is_scored_can_be_chosen(tmp_path):
     ids, scored = by_transformers("start", LONG)
-    assert rows_of(tmp_path, [{"messages": LONG}], loss_on="all") == [(ids, [None, *ids[1:]])]
+    assert sequences_of(tmp_path, [{"messages": LONG}], loss_on="all") == [(ids, [None, *ids[1:]])]
     last = [(ids, [None] * (scored.index(END) + 1) + scored[scored.index(END) + 1 :])]
-    assert rows_of(tmp_path, [{"prompt": LONG[:4], "completion": LONG[4:]}]) == last
+    assert sequences_of(tmp_path, [{"prompt": LONG[:4], "completion": LONG[4:]}]) == last
     assert (
-        rows_of(tmp_path, [{"messages": [*LONG[:2], LONG[2] | {"weight": 0}, *LONG[3:]]}]) == last
+        sequences_of(tmp_path, [{"messages": [*LONG[:2], LONG[2] | {"weight": 0}, *LONG[3:]]}])
+        == last
     )
-    assert rows_of(tmp_path, [{"dialog": LONG}], text_key="dialog") == [(ids, scored)]
+    assert sequences_of(tmp_path, [{"dialog": LONG}], text_key="dialog") == [(ids, scored)]
 
 
 def test_text_wins_over_a_conversation_and_says_so(tmp_path, capsys):
     records = [SHAPES["Alpaca"]("the", "tea") | {"text": "warm tea"}]
-    assert END not in rows_of(tmp_path, records, block_size=3)[0][0]
+    assert END not in sequences_of(tmp_path, records, block_size=3)[0][0]
     assert "data.text_key=null" in capsys.readouterr().err
-    assert rows_of(tmp_path, records, text_key=None) == [
+    assert sequences_of(tmp_path, records, text_key=None) == [
         by_transformers("start", chat("the", "tea"))
     ]
 
@@ -268,7 +269,7 @@ def test_tools_reach_the_template(tmp_path):
         tmp_path, "{{ tools[0].name }}" + CHATML.replace("{{ m.content }}", calls)
     )
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "brew"}]}
-    ((ids, scored),) = rows_of(
+    ((ids, scored),) = sequences_of(
         tmp_path, [{"messages": [LONG[1], call], "tools": [{"name": "pot"}]}]
     )
     assert tokenizer.decode(ids).startswith("pot")
@@ -282,16 +283,18 @@ def test_tools_pick_their_template_and_are_never_dropped(tmp_path):
     tokenizer = with_template(tmp_path, {"default": CHATML, "tool_use": calls})
     answers = [{"role": "assistant", "tool_calls": [{key: 1}]} for key in "ab"]
     records = [{"messages": [LONG[1], each], "tools": [{"name": "pot"}]} for each in answers]
-    rows = rows_of(tmp_path, parquet(records), "a.parquet")
-    assert tokenizer.decode(rows[0][0]).endswith('[{"a": 1}]')
+    sequences = sequences_of(tmp_path, parquet(records), "a.parquet")
+    assert tokenizer.decode(sequences[0][0]).endswith('[{"a": 1}]')
     with pytest.raises(UserError, match="line 1: the chat template leaves out tool_calls"):
-        rows_of(tmp_path, [records[0] | {"tools": None}])
+        sequences_of(tmp_path, [records[0] | {"tools": None}])
 
 
 def test_thoughts_are_scored_where_the_prompt_opens_them(tmp_path):
     forgets = CHATML.replace("m.content", "m.content.split('</think>')[-1]")
     tokenizer = with_template(tmp_path, forgets.replace("assistant\n", "assistant\n<think>\n"))
-    ((ids, scored),) = rows_of(tmp_path, [{"messages": chat("the", "<think>\nsteam</think>tea")}])
+    ((ids, scored),) = sequences_of(
+        tmp_path, [{"messages": chat("the", "<think>\nsteam</think>tea")}]
+    )
     asked = ChatTemplate(tokenizer).ask("the")
     assert ids[: len(asked)] == asked and scored[len(asked) :] == ids[len(asked) :]
     assert spell(tokenizer, ids[len(asked) :]) == "steam</think>tea<|end|>"
@@ -302,14 +305,16 @@ def test_lists_of_messages_in_a_table(tmp_path):
     wanted = [by_transformers("start", turns)]
     for write in (json.dumps, repr, lambda messages: str(numpy.array(messages))):
         for record in ({"dialog": turns}, {"prompt": turns[:1], "completion": turns[1:]}):
-            assert rows_of(tmp_path, table([record], write), "a.csv", text_key="dialog") == wanted
+            assert (
+                sequences_of(tmp_path, table([record], write), "a.csv", text_key="dialog") == wanted
+            )
 
 
 def test_text_may_lie_between_conversations(tmp_path):
     text = "the kettle sings " * 20
-    rows = rows_of(tmp_path, [{"messages": LONG[1:3]}, {"text": text}] * 2, block_size=32)
-    assert rows[0] == by_transformers("start", LONG[1:3]) and rows[:3] == rows[3:]
-    targets = [i for _, scored in rows[1:3] for i in scored[1:]]
+    sequences = sequences_of(tmp_path, [{"messages": LONG[1:3]}, {"text": text}] * 2, block_size=32)
+    assert sequences[0] == by_transformers("start", LONG[1:3]) and sequences[:3] == sequences[3:]
+    targets = [i for _, scored in sequences[1:3] for i in scored[1:]]
     assert targets == [*load_tokenizer("start").encode(text)[1:], 2]
 
 
@@ -346,8 +351,8 @@ def test_a_long_conversation_is_cut_and_the_run_says_so(tmp_path, capsys):
     ]
     records = [{"messages": each} for each in talks]
     ids, scored = by_transformers("start", talks[0])
-    rows = rows_of(tmp_path, records, block_size=32)
-    assert rows == [(ids[:33], scored[:33]), by_transformers("start", talks[3])]
+    sequences = sequences_of(tmp_path, records, block_size=32)
+    assert sequences == [(ids[:33], scored[:33]), by_transformers("start", talks[3])]
     (tmp_path / "a.jsonl").write_bytes(lines(records[::-1]))
     train.main(tuning(tmp_path, [], "data.block_size=32"))
     printed = capsys.readouterr().err
@@ -464,7 +469,9 @@ def test_a_tiny_corpus_trains_whole_if_nothing_validates(tmp_path, refusal):
 
 def test_an_array_may_be_one_long_line(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_LINE", 2000)
-    assert len(rows_of(tmp_path, json.dumps([{"messages": LONG}] * 30).encode(), "a.json")) == 30
+    assert (
+        len(sequences_of(tmp_path, json.dumps([{"messages": LONG}] * 30).encode(), "a.json")) == 30
+    )
 
 
 def test_a_missing_reader_and_a_models_config_are_named(tmp_path, refusal, monkeypatch):

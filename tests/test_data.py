@@ -17,6 +17,7 @@ from nanolook.text import long_text
 from nanolook.text.tokenizer import load_tokenizer
 from nanolook.training import corpus as reading
 from nanolook.training import data
+from nanolook.training.splits import load_splits
 
 TEXT = "def café():\n\tif  x:\n\n        return '你好 🙂 </s> ▁'\n"
 
@@ -34,9 +35,9 @@ def tokens_of(path, tokenizer):
 
 
 def test_any_text_comes_back_unchanged(tokenizer):
-    draw = random.Random(0)
+    rng = random.Random(0)
     alphabet = [*" \t\n\rab1é▁你🙂\x00\u200b", "    ", "<s>", "<unk>", "<0x41>"]
-    for text in [TEXT, *("".join(draw.choices(alphabet, k=12)) for _ in range(200))]:
+    for text in [TEXT, *("".join(rng.choices(alphabet, k=12)) for _ in range(200))]:
         assert tokenizer.decode(tokenizer.encode_plain(text)) == text
 
 
@@ -85,7 +86,7 @@ def test_tokens_are_made_again_only_when_an_input_changes(tmp_path, tokenizer):
 @pytest.mark.parametrize("bos_each_row", [False, True])
 def test_an_epoch_has_each_target_once(corpus, tmp_path, tokenizer, bos_each_row):
     config = DataConfig((str(corpus),), block_size=16, holdout=0.1, bos_each_row=bos_each_row)
-    training, validation = data.load_splits(config, tokenizer, tmp_path)
+    training, validation = load_splits(config, tokenizer, tmp_path)
     first, second = (training.shuffled(i * len(training), len(training), 0) for i in range(2))
     assert first != second and sorted(first) == sorted(second) == list(range(len(training)))
     inputs, targets = training.batch(sorted(first), torch.device("cpu"))
@@ -131,7 +132,7 @@ def texts(tmp_path, monkeypatch):
 @pytest.mark.parametrize("held", ["texts/v.txt", "texts/../texts/v*", "soft.txt", "hard.txt"])
 def test_a_validation_file_is_not_trained_on(texts, tokenizer, tmp_path, source, held):
     config = DataConfig((source,), (held,), block_size=4)
-    training, validation = data.load_splits(config, tokenizer, tmp_path / "cache")
+    training, validation = load_splits(config, tokenizer, tmp_path / "cache")
     found = [tokenizer.decode(s.tokens.read(0, s.stop).tolist()) for s in (training, validation)]
     assert found == ["a" * 40 + "\n" + "b" * 40 + "\n", "v" * 40 + "\n"]
 
@@ -155,14 +156,16 @@ def test_a_text_in_parts_has_the_ids_of_the_whole(kind, request, corpus, tmp_pat
             input=corpus, model_prefix=tmp_path / "tokenizer", vocab_size=400, model_type="bpe",
             byte_fallback=True, minloglevel=2,
         )  # fmt: skip
-    encode, draw, source = load_tokenizer(folder).encode_plain, random.Random(0), corpus.read_text()
+    encode = load_tokenizer(folder).encode_plain
+    rng = random.Random(0)
+    source = corpus.read_text()
     monkeypatch.setattr(long_text, "_PART", 600)
     words = ["the", " ", "  ", "\n", "\n\n", "12345", "é", "你好", "🙂", "'s", ".", "\t", "return"]
     for text in (
         source,
         source.replace("\n", " "),
-        "".join(draw.choices(words, k=5000)),
-        "".join(draw.choices("你好世界的,。", k=3000)),
+        "".join(rng.choices(words, k=5000)),
+        "".join(rng.choices("你好世界的,。", k=3000)),
     ):
         assert long_text.encode_whole(encode, text) == encode(text)
 

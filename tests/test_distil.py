@@ -17,7 +17,7 @@ from nanolook.kernels import cross_entropy
 from nanolook.text.tokenizer import load_tokenizer
 
 
-@pytest.mark.parametrize("fast", [set(), {"chunked_loss"}], ids=["twin", "chunked"])
+@pytest.mark.parametrize("fast", [set(), {"chunked_loss"}], ids=["reference", "chunked"])
 @pytest.mark.parametrize("layout", ["cla", "lckv"])
 def test_the_loss_is_the_kl(monkeypatch, fast, layout):
     monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 2 * 3 * 12)
@@ -55,7 +55,7 @@ def test_the_residual_loss_is_the_scaled_error_after_each_layer(layout):
     kl, loss = model(ids, targets=teacher.teach(ids, 3.0))
     errors = []
     for ours, theirs in zip(model.model.layers, teacher.model.layers, strict=True):
-        for got, wanted in zip(last[ours], last[theirs], strict=True):  # a row: [T, C]
+        for got, wanted in zip(last[ours], last[theirs], strict=True):  # a sequence: [T, C]
             size = (wanted.square().mean(1, keepdim=True) + 1e-5).sqrt()
             variance = (wanted / size).var(0, correction=0) + 1e-5
             errors += [torch.log(1 + (e**2 / variance).mean()) for e in (got - wanted) / size]

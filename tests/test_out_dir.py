@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from nanolook import convert, train
 from nanolook.checkpoint import load_model
 from nanolook.storage.weights import read_notes
-from nanolook.text.tokenizer import load_tokenizer, train_tokenizer
+from nanolook.text.tokenizer import load_tokenizer
+from nanolook.training.run_tokenizer import train_tokenizer
 
 FIRST_RELEASE = ROOT / "tests/format-1"
 OTHER_TEXT = "0123456789 +-*/ " * 30
@@ -290,11 +291,11 @@ def test_a_setting_with_no_effect_gets_a_note(capsys):
     assert "epochs: no effect" in printed and printed.count("no effect") == 2
 
 
-def test_epochs_count_the_rows_already_seen():
+def test_epochs_count_the_sequences_already_seen():
     args = "train.out_dir=x", "train.steps=null", "train.batch_size=7", "data.tokenizer=run"
     go(*args)
     go(*args, "train.epochs=2", "train.batch_size=21")
-    assert len(logged(Path("x"))) == 3 + 1 + 1  # an epoch has 23 rows
+    assert len(logged(Path("x"))) == 3 + 1 + 1  # an epoch has 23 sequences
 
 
 def test_a_tilde_is_the_home_folder(monkeypatch, refused):

@@ -21,6 +21,7 @@ from nanolook import train
 from nanolook.checkpoint import load_model
 from nanolook.config import TrainConfig
 from nanolook.storage.files import locked
+from nanolook.training import optimize
 from nanolook.training.optimize import accumulate, learning_rate, make_optimizer, trial_step
 from nanolook.training.parallel import World, prepare
 from nanolook.training.run_state import saved_states
@@ -72,7 +73,8 @@ def test_best_is_the_lowest_loss_and_not_the_last(corpus, trained, tmp_path, mon
 
 def test_signals_and_kills_change_no_bit(corpus, tmp_path):
     settings = [*SHARING["lckv"], "train.steps=24", "train.save_every=2", "train.eval_every=8"]
-    whole, broken, draw = tmp_path / "whole", tmp_path / "broken", random.Random(0)
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    rng = random.Random(0)
     run("train.py", *train_args(corpus, whole, *settings))
     line = ROOT / "train.py", *train_args(corpus, broken, *settings)
     for ending in ("in a save", "at random", signal.SIGTERM, "at random", signal.SIGINT):
@@ -80,7 +82,7 @@ def test_signals_and_kills_change_no_bit(corpus, tmp_path):
         wait_for(lambda before=before: saved_step(broken) > before, process)
         if ending == "in a save":
             wait_for((broken / "state.partial").exists, process)
-        time.sleep(draw.random() / 10 * (ending == "at random"))
+        time.sleep(rng.random() / 10 * (ending == "at random"))
         os.kill(process.pid, signal.SIGKILL if isinstance(ending, str) else ending)
         assert exit_code(process) == (-signal.SIGKILL if isinstance(ending, str) else 128 + ending)
         if not isinstance(ending, str):
@@ -130,7 +132,7 @@ def test_what_would_spoil_a_run_is_refused(corpus, trained, resumable, refusal):
 
 
 @pytest.mark.parametrize("layout", SHARING)
-def test_ranks_parts_and_recomputing_give_the_same_losses(corpus, tmp_path, refusal, layout):
+def test_ranks_accumulation_and_recomputing_give_the_same_losses(corpus, tmp_path, refusal, layout):
     def args(name, *more):
         return train_args(corpus, tmp_path / name, *SHARING[layout], "train.eval_every=2", *more)
 
@@ -206,14 +208,14 @@ def test_each_step_is_taken_at_its_rate_on_clipped_gradients(corpus, trained, tm
     assert norms == pytest.approx([0.1] * 4, rel=1e-3) and min(logged(tmp_path, "grad_norm")) > 0.2
 
 
-def test_a_rehearsal_leaves_no_trace():
+def test_a_trial_step_leaves_no_trace():
     model, ids = tiny_model(), torch.arange(12)[None]
     model.lm_head = torch.nn.Sequential(torch.nn.Dropout(), model.lm_head)
     model.register_buffer("calls", torch.zeros(()))
     model.register_forward_pre_hook(lambda module, _: module.calls.add_(1).grad)
-    draws = torch.get_rng_state()
-    assert trial_step(model, (ids, ids), TrainConfig())[2] > 0
-    assert model.calls == 0 and torch.get_rng_state().equal(draws)
+    rng_state = torch.get_rng_state()
+    assert trial_step(model, ids, ids, TrainConfig(), None, World(model.device)).grad_norm > 0
+    assert model.calls == 0 and torch.get_rng_state().equal(rng_state)
 
 
 def test_the_kv_loss_is_trained_on():
@@ -222,6 +224,45 @@ def test_the_kv_loss_is_trained_on():
     accumulate(model, [(inputs, targets)], TrainConfig(grad_clip=0))
     wanted = torch.autograd.grad(sum(model(inputs, targets=targets)), list(model.parameters()))
     torch.testing.assert_close([weight.grad for weight in model.parameters()], wanted)
+
+
+def test_the_loop_leaves_the_gradients_that_accumulate_does(corpus, trained, tmp_path, monkeypatch):
+    """Trial steps and benchmarks call `accumulate`, so it must stay the same as train.py's step."""
+    forward = optimize.forward
+    calls = []
+    checked = []
+
+    def watched(module, ids, targets, settings, teacher):
+        calls.append((module, settings, (ids, targets)))
+        return forward(module, ids, targets, settings, teacher)
+
+    def compare(*_):
+        module, settings, _ = calls[0]
+        found = [weight.grad.clone() for weight in module.parameters()]
+        losses, _ = accumulate(module, [batch for *_, batch in calls], settings)
+        wanted = [weight.grad for weight in module.parameters()]
+        torch.testing.assert_close(found, wanted, atol=0, rtol=0)
+        checked.extend(aux_loss > 0 for _, aux_loss in losses)
+
+    monkeypatch.setattr(optimize, "forward", watched)
+    more = ["model.forward_passes=1", "train.steps=1", "train.accumulation=2", "train.grad_clip=.1"]
+    args = train_args(corpus, tmp_path, *SHARING["lckv"], f"data.tokenizer={trained}", *more)
+    with register_optimizer_step_pre_hook(compare):
+        train.main(args)
+    assert checked == [True, True]
+
+
+def test_a_log_line_has_the_mean_loss_since_the_last(corpus, trained, tmp_path):
+    for every in (1, 3):
+        more = f"data.tokenizer={trained}", "train.steps=4", f"train.log_every={every}"
+        train.main(train_args(corpus, tmp_path / str(every), *more))
+    first, second, third, last = logged(tmp_path / "1")
+    assert logged(tmp_path / "3") == [first, (second + third) / 2, last]
+
+
+def test_a_mistake_in_the_config_does_not_wait_for_torch():
+    done = run("train.py", "tiny", "train.rl=1", env={"PYTHONPROFILEIMPORTTIME": "1"}, check=False)
+    assert "unknown key train.rl" in done.stderr and "torch" not in done.stderr
 
 
 def test_the_token_by_token_loss_picks_the_best(corpus, trained, tmp_path, monkeypatch):

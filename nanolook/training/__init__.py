@@ -1,1 +1,1 @@
-"""What train.py calls: data, optimizer steps, processes, and the folder of a run."""
+"""What train.py calls: the data, the parts of a step, the processes, and saving and resuming."""

@@ -1,8 +1,8 @@
 """From files, folders and globs to documents, read in bounded memory.
 
-The rule for documents: a text file is one, and so is each record of a file of records. Each
-becomes BOS, its text, EOS. Text is always text: `</s>` in a corpus is four characters.
-A record with no text may hold `token_ids`, which are taken as they are, or a conversation.
+A text file is one document, and so is each record in a file of records. A document becomes BOS,
+its text, EOS. A special token that is spelled out in a text, such as `</s>`, stays plain text.
+A record with no text may hold a conversation, or `token_ids`, which are used as they are.
 """
 
 import glob
@@ -26,7 +26,7 @@ from nanolook.text.tokenizer import Tokenizer
 IDS_KEY = "token_ids"
 PIECE = 1 << 16  # a document is tokenized in pieces of about this many characters
 TOKENIZER_SAMPLE = 4 << 20  # characters
-PASSAGE = 1024  # characters, of each part of that sample
+PASSAGE = 1024  # characters in each passage of that sample
 _SHOWN_FIELDS = 8
 _Document = Iterator[str] | list[int] | Conversation
 _LINE = re.compile(r".+\n?|\n")
@@ -34,7 +34,7 @@ NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "
 
 
 def standard_library() -> list[Path]:
-    """The running Python's own source, less tests and tables."""
+    """The running Python's own source, without its tests and encoding tables."""
     root = Path(sysconfig.get_path("stdlib"))
     folders = [path for path in root.iterdir() if path.is_dir() and path.name not in NOT_LIBRARY]
     files = [*root.glob("*.py"), *(file for folder in folders for file in folder.rglob("*.py"))]
@@ -49,10 +49,10 @@ def find_files(patterns: Sequence[str]) -> list[Path]:
         found = [file for match in sorted(matches) for file in files_in(match)]
         require(found, f"{pattern} matches no file; check the path")
         files += found
-    once: dict[tuple[int, int], Path] = {}
+    unique: dict[tuple[int, int], Path] = {}
     for file in files:
-        once.setdefault(file_identity(file), file)
-    return list(once.values())
+        unique.setdefault(file_identity(file), file)
+    return list(unique.values())
 
 
 def file_identity(path: Path) -> tuple[int, int]:
@@ -70,13 +70,13 @@ def files_in(path: Path) -> list[Path]:
     return [file for child in children for file in files_in(child)]
 
 
-def documents(path: Path, text_key: str | None) -> Iterator[Iterator[str]]:
-    """Each document that is text, or has some, in pieces."""
-    for _, each in _documents(path, text_key):
-        if isinstance(each, Conversation):
-            yield (message["content"] for message in each.messages)
-        elif not isinstance(each, list):
-            yield each
+def _texts(path: Path, text_key: str | None) -> Iterator[str]:
+    """All the text in a file, in pieces. That includes the messages of conversations."""
+    for _, document in _documents(path, text_key):
+        if isinstance(document, Conversation):
+            yield from (message["content"] for message in document.messages)
+        elif not isinstance(document, list):
+            yield from document
 
 
 def _documents(
@@ -98,7 +98,7 @@ def _document_in(stored: dict[str, Any], text_key: str | None, vocab_size: float
         valid = isinstance(ids, list) and all(type(i) is int for i in ids)
         require(valid, f"{IDS_KEY} must be a list of whole numbers")
         known = all(0 <= i < vocab_size for i in ids)
-        require(known, f"{IDS_KEY} are not all in the tokenizer; use the one they suit")
+        require(known, f"{IDS_KEY} are not all in the tokenizer; use the one that made them")
         return ids
     if isinstance(text, str) and text and text_key not in LIST_KEYS:
         if record.keys() & CHAT_KEYS:
@@ -137,7 +137,7 @@ def pieces(lines: Iterable[str]) -> Iterator[str]:
     held: list[str] = []
     size = 0
     for line in lines:
-        # No token spans a line break before unindented text, so wait a while for such a place.
+        # No token spans a line break before unindented text, so prefer to cut there.
         if size >= PIECE and (not line[0].isspace() or size >= 2 * PIECE):
             yield "".join(held)
             held = []
@@ -158,8 +158,9 @@ def file_tokens(
 def file_parts(
     path: Path, tokenizer: Tokenizer, text_key: str | None
 ) -> Iterator[list[int] | Sample]:
-    """Plain text a part at a time, and conversations whole."""
-    bos, eos = ([] if i is None else [i] for i in (tokenizer.bos_id, tokenizer.eos_id))
+    """Yields the ids of plain text a part at a time, and each conversation whole."""
+    bos = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+    eos = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     template = None
     unanswered = []
     for where, document in _documents(path, text_key, tokenizer.size):
@@ -169,11 +170,12 @@ def file_parts(
             template = template or ChatTemplate(tokenizer, say=notice_once)
             with naming(where):
                 samples = list(template.samples(document.messages, document.tools))
-            unanswered += [] if samples else [where]
+            if not samples:
+                unanswered.append(where)
             yield from samples
         elif (first := next(document, None)) is not None:
             parts = encode_long(tokenizer.encode_plain, [first])
-            yield bos + next(parts)  # each part costs a write
+            yield bos + next(parts)  # joined, since each part costs a write to disk
             yield from parts
             for piece in document:
                 yield from encode_long(tokenizer.encode_plain, [piece], context="\n")
@@ -189,7 +191,7 @@ def tokenizer_sample(files: Sequence[Path], text_key: str | None) -> list[str]:
     stride = 1
     count = 0
     for path in files:
-        for piece in itertools.chain.from_iterable(documents(path, text_key)):
+        for piece in _texts(path, text_key):
             for start in range(0, len(piece), PASSAGE):
                 if count % stride == 0:
                     sample.append(piece[start : start + PASSAGE])

@@ -1,4 +1,4 @@
-"""Token files: written once, memory-mapped, and cut into rows for training."""
+"""Token files: written once, memory-mapped, and cut into sequences for training."""
 
 import hashlib
 import json
@@ -27,14 +27,14 @@ from nanolook.text.tokenizer import Tokenizer
 from nanolook.training.corpus import file_identity, file_parts, find_files, standard_library
 
 SHARD_TOKENS = 1 << 28
-_ANSWERS = "answers.bin"  # for each answer: its conversation's start, its own, and its stop
+_ANSWERS = "answers.bin"  # for each answer: where its conversation starts, and its start and stop
 
 
 class _Index(TypedDict):
     format_version: int
     dtype: Literal["<u2", "<u4"]
     sha256: str
-    shards: dict[str, Count]  # each one's tokens
+    shards: dict[str, Count]  # the number of tokens in each
     answers: NotRequired[Count]  # only in a corpus with conversations
 
 
@@ -84,23 +84,24 @@ def tokenize(
     cache: Path,
     in_use: Collection[str] = (),
 ) -> Tokens:
-    """The folder is named for its inputs, so it is made again when any of them changes.
+    """The folder's name is a hash of its inputs, so it is made again when any of them changes.
 
-    The first release had fewer inputs. Its folders still serve a run that has them `in_use`.
+    The first release hashed fewer inputs. Such a folder is still used if its digest is `in_use`,
+    that is, if the run that is being resumed trained or validated on it.
     """
     stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
     inputs = [tokenizer.fingerprint, tokenizer.bos_id, tokenizer.eos_id, text_key, stamps]
     rules = [*tokenizer.rules, *sorted({format_of(file) for file in files} & {*TABLES})]
-    stored = partial(declared.stored_template, tokenizer.folder, tokenizer.settings)
-    chat = [stored(), stored("tool_use"), tokenizer.spelling("pad"), tokenizer.marking]
-    oldest, plain, with_chats = (
-        cache / hashlib.sha256(json.dumps(inputs + more).encode()).hexdigest()[:16]
-        for more in ([], rules, rules + chat)
-    )
+    template = partial(declared.stored_template, tokenizer.folder, tokenizer.settings)
+    chat = [template(), template("tool_use"), tokenizer.spelling("pad"), tokenizer.marking]
+    first_release = cache / _folder_name(inputs)
+    plain = cache / _folder_name(inputs + rules)
+    with_chats = cache / _folder_name(inputs + rules + chat)  # only these depend on the template
     with locked(cache, wait=True):  # runs may share a cache
-        has_older = oldest != plain and (oldest / "index.json").exists()
-        if has_older and (found := Tokens(oldest)).digest in in_use:
-            return found
+        if first_release != plain and (first_release / "index.json").exists():
+            tokens = Tokens(first_release)
+            if tokens.digest in in_use:
+                return tokens
         for folder in (plain, with_chats):
             if (folder / "index.json").exists():
                 return Tokens(folder)
@@ -112,6 +113,10 @@ def tokenize(
             shutil.rmtree(with_chats)
             raise
         return Tokens(with_chats if (with_chats / _ANSWERS).exists() else with_chats.rename(plain))
+
+
+def _folder_name(inputs: Sequence[object]) -> str:
+    return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:16]
 
 
 def write_shards(
@@ -149,42 +154,44 @@ def write_shards(
         digest.update(content)
         index["answers"] = len(answers) // 3
     index["sha256"] = digest.hexdigest()
-    write_json(folder / "index.json", index)  # last: it marks the folder whole
+    write_json(folder / "index.json", index)  # written last, since it marks the folder complete
 
 
 @lru_cache(maxsize=2)
-def epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
-    generator = np.random.RandomState([seed % 2**32, epoch % 2**32])  # numpy has frozen this one
-    return generator.permutation(rows)
+def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
+    # numpy promises that RandomState's numbers never change, so a run resumes after an upgrade.
+    return np.random.RandomState([seed % 2**32, epoch % 2**32]).permutation(count)
 
 
 @dataclass
 class Split:
-    """Tokens start .. stop, as rows of `block` inputs. Every token is a target once an epoch."""
+    """Tokens start .. stop, as sequences of `block` inputs. An epoch predicts each token once."""
 
     tokens: Tokens
     start: int
     stop: int
     block: int
-    bos: int | None  # if set, every row opens with it
+    bos: int | None  # if set, every sequence starts with it
     vocab_size: float = math.inf
 
     def __len__(self) -> int:
         return max(self.stop - self.start - (self.bos is None), 0) // self.block
 
-    def divide(self, share: float) -> tuple["Split", "Split"]:
-        """The rest, and that share from the end: at least one row, unless it is 0."""
-        end = self.stop - (max(int(self.stop * share), self.block + 1) if share else 0)
+    def divide(self, fraction: float) -> tuple["Split", "Split"]:
+        """Cuts that fraction off the end, as a second split. Unless it is 0, that is not empty."""
+        held_out = max(int(self.stop * fraction), self.block + 1) if fraction else 0
+        end = self.stop - held_out
         return replace(self, stop=end), replace(self, start=end)
 
-    def describe(self, rows: int) -> str:
-        """Equal for two splits only if that many of their rows are the same rows."""
-        return f"{self.tokens.digest} {self.start} {self.block} {self.bos} {min(rows, len(self))}"
+    def fingerprint(self, count: int) -> str:
+        """It is equal for two splits only if validating on `count` sequences reads the same."""
+        return f"{self.tokens.digest} {self.start} {self.block} {self.bos} {min(count, len(self))}"
 
-    def batch(self, rows: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
-        """Inputs and targets, each [rows, block]."""
-        starts = [self.start + row * self.block for row in rows]
-        ids = np.stack([self.tokens.read(s, s + self.block + (self.bos is None)) for s in starts])
+    def batch(self, indices: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+        """The inputs and the targets of those sequences, each [B, block]."""
+        starts = [self.start + index * self.block for index in indices]
+        length = self.block + 1 if self.bos is None else self.block
+        ids = np.stack([self.tokens.read(start, start + length) for start in starts])
         self._check(ids)
         if self.bos is not None:
             ids = np.insert(ids, 0, self.bos, axis=1)
@@ -192,22 +199,23 @@ class Split:
         return both[:, :-1], both[:, 1:]
 
     def _check(self, ids: np.ndarray) -> None:
-        damaged = f"{self.tokens.folder} holds ids that are no tokens; delete it to make it again"
+        damaged = f"{self.tokens.folder} holds invalid token ids; delete it to make it again"
         require(ids.max() < self.vocab_size, damaged)
 
     def shuffled(self, first: int, count: int, seed: int) -> list[int]:
-        """Rows of an endless shuffled order that depends on the seed alone, so runs resume."""
-        places = (divmod(i, len(self)) for i in range(first, first + count))
-        return [int(epoch_order(len(self), seed, epoch)[place]) for epoch, place in places]
+        """`count` indices of an endless shuffled order. It depends only on the seed."""
+        positions = (divmod(i, len(self)) for i in range(first, first + count))
+        return [int(epoch_order(len(self), seed, epoch)[i]) for epoch, i in positions]
 
 
 def training_files(config: DataConfig) -> list[Path]:
-    """Less the validation files, unless it was asked to validate on all that it trains on."""
+    """data.train's files without data.validation's, unless that would leave none."""
     files = find_files(config.train) if config.train else standard_library()
     held = set(map(file_identity, find_files(config.validation)))
     kept = [file for file in files if file_identity(file) not in held]
     if not kept:
         notice_once("note: data.validation holds all of data.train, so nothing is held out")
     elif len(kept) < len(files):
-        notice_once(f"note: {len(files) - len(kept)} of data.train's files only validate")
+        count = len(files) - len(kept)
+        notice_once(f"note: {count} of data.train's files are used only for validation")
     return kept or files

@@ -1,4 +1,4 @@
-"""Training progress: a line on stderr, a record in metrics.jsonl, and TensorBoard if asked."""
+"""A run's metrics on disk: metrics.jsonl, and TensorBoard's files if they are asked for."""
 
 import importlib.util
 import json
@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypedDict
 
-from tqdm import tqdm
-
-from nanolook.errors import naming, notice, require
+from nanolook.errors import naming, require
 from nanolook.storage.files import parse_object, replacing
 from nanolook.storage.typed import Count, typed
 
@@ -38,10 +36,9 @@ def read_metrics(content: bytes, path: Path) -> Iterator[tuple[bytes, dict[str, 
 
 
 class Metrics:
-    def __init__(self, folder: Path, step: int, steps: int, tensorboard: bool) -> None:
-        """Drops the records after `step`: a resumed run writes them again."""
+    def __init__(self, folder: Path, step: int, tensorboard: bool) -> None:
+        """Drops the records after `step`, since a resumed run writes them again."""
         self.path = folder / METRICS
-        self.steps = steps
         self.board = None
         self.found = self.path.read_bytes() if self.path.exists() else None
         records = read_metrics(self.found or b"", self.path)
@@ -56,22 +53,16 @@ class Metrics:
             partial.write_bytes(b"".join(kept))
 
     def undo(self) -> None:
-        """Puts back the file that was found. In place, since the disk may be full."""
+        """Puts back the file that was found. It writes in place, since the disk may be full."""
         if self.found is not None:
             with open(self.path, "r+b") as file:
                 file.write(self.found)
                 file.truncate()
 
-    def log(self, step: int, values: dict[str, float], seconds_a_step: float | None = None) -> None:
+    def append(self, step: int, values: dict[str, float]) -> None:
         with open(self.path, "a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step} | values) + "\n")
         if self.board:
             for name, value in values.items():
                 self.board.add_scalar(name, value, step)
             self.board.flush()
-        losses = filter(is_loss, values)
-        shown = [f"{name} {values[name]:.4f}" for name in losses]
-        if seconds_a_step is not None:
-            left = tqdm.format_interval((self.steps - step) * seconds_a_step)
-            shown += [f"{values['tokens_per_s']:,.0f} tokens/s", f"{left} left"]
-        notice("  ".join([f"step {step}/{self.steps}", *shown]))

@@ -1,9 +1,10 @@
-"""One optimizer step, its learning rate, and the validation loss."""
+"""The parts of a training step: optimizer, learning rate, forward pass and validation."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,18 +14,25 @@ from nanolook.hardware import is_ampere
 from nanolook.kernels.cross_entropy import IGNORE, SoftTargets
 from nanolook.model import Llama
 from nanolook.training.data import Split
-from nanolook.training.parallel import World, accumulating, reshard, whole
+from nanolook.training.parallel import World, reshard, unsharded
 
-_DIVERGED = 2  # times the first loss, or that of an even guess if it is higher
+Losses = tuple[Tensor, Tensor]  # a micro-batch's loss and its auxiliary loss
+
+
+class StepStats(NamedTuple):
+    loss: float
+    aux_loss: float
+    grad_norm: float  # before clipping
 
 
 def make_optimizer(model: nn.Module, settings: TrainConfig) -> torch.optim.AdamW:
+    """Matrices get weight decay. Norms and biases do not."""
     trained = [p for p in model.parameters() if p.requires_grad]
     groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p.dim() >= 2]},
         {"params": [p for p in trained if p.dim() < 2], "weight_decay": 0.0},
     ]
-    betas = settings.beta1, settings.beta2
+    betas = (settings.beta1, settings.beta2)
     return torch.optim.AdamW(
         groups, settings.lr, betas, weight_decay=settings.weight_decay, fused=True
     )
@@ -48,101 +56,96 @@ def is_half(settings: TrainConfig, device: torch.device) -> bool:
     return settings.dtype == "bfloat16" or (settings.dtype == "auto" and is_ampere(device))
 
 
-def loss_shares(parts: Sequence[tuple[Tensor, Tensor]], world: World) -> list[float]:
-    """Each part's weight, so that all scored tokens count alike, however a step is divided."""
-    counts = torch.stack([(targets != IGNORE).sum() for _, targets in parts]).double()
-    (usual,) = world.mean(counts.mean(0, keepdim=True))
-    return (counts / usual).tolist()
-
-
 def _taught(teacher: Llama, ids: Tensor, targets: Tensor, residuals: float = 0.0) -> SoftTargets:
-    """Its predictions, for the tokens that are scored."""
-    scored = targets != IGNORE
-    is_whole = bool(scored.all())
+    """The teacher's predictions for the tokens that are scored."""
+    scored = targets != IGNORE  # [B, T]
+    all_scored = bool(scored.all())
     soft = teacher.teach(ids, residuals)
-    return soft if is_whole else replace(soft, hidden=soft.hidden[scored][None], scored=scored)
+    return soft if all_scored else replace(soft, hidden=soft.hidden[scored][None], scored=scored)
+
+
+def forward(
+    module: nn.Module, ids: Tensor, targets: Tensor, settings: TrainConfig, teacher: Llama | None
+) -> Losses:
+    """The loss is the cross-entropy with the targets, or else the KL from the teacher."""
+    with autocast(settings, ids.device):
+        wanted = _taught(teacher, ids, targets, settings.residual_weight) if teacher else targets
+        return module(ids, targets=wanted)
+
+
+def step_stats(losses: Sequence[Losses], grad_norm: Tensor, world: World) -> StepStats:
+    """Means over the micro-batches and the processes, at the cost of one GPU sync."""
+    means = torch.stack([torch.stack(pair) for pair in losses]).mean(0)  # [2]
+    return StepStats(*world.mean(torch.cat([means, unsharded(grad_norm)[None]])))
 
 
 def accumulate(
     module: nn.Module,
-    parts: Sequence[tuple[Tensor, Tensor]],
+    batches: Sequence[tuple[Tensor, Tensor]],
     settings: TrainConfig,
     teacher: Llama | None = None,
-    shares: Sequence[float] | None = None,
-) -> Tensor:
-    """Leaves clipped gradients on the weights. Returns [loss, auxiliary loss, gradient norm].
+) -> tuple[list[Losses], Tensor]:
+    """Forward, backward and clipping outside train.py's loop: for trial steps and benchmarks.
 
-    `shares` come from `loss_shares`, if the parts score unequal numbers of tokens.
+    Each batch is its ids and targets. Returns their losses and the gradient's norm.
     """
     module.zero_grad()
     losses = []
-    for number, (ids, targets) in enumerate(parts, 1):
-        with accumulating(module, number < len(parts)):
-            with autocast(settings, ids.device):
-                residuals = settings.residual_weight
-                wanted = _taught(teacher, ids, targets, residuals) if teacher else targets
-                loss, aux_loss = module(ids, targets=wanted)
-            loss = loss * shares[number - 1] if shares else loss
-            ((loss + aux_loss) / len(parts)).backward()
-        losses.append(torch.stack([loss, aux_loss]).detach())
-    norm = nn.utils.clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
-    return torch.cat([torch.stack(losses).mean(0), whole(norm)[None]])
+    for ids, targets in batches:
+        loss, aux_loss = forward(module, ids, targets, settings, teacher)
+        ((loss + aux_loss) / len(batches)).backward()
+        losses.append((loss.detach(), aux_loss.detach()))
+    return losses, nn.utils.clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
 
 
 def trial_step(
     module: nn.Module,
-    part: tuple[Tensor, Tensor],
+    ids: Tensor,
+    targets: Tensor,
     settings: TrainConfig,
-    teacher: Llama | None = None,
-) -> Tensor:
-    """`accumulate` on one part, leaving no trace on random draws or on running statistics."""
-    device = part[0].device
+    teacher: Llama | None,
+    world: World,
+) -> StepStats:
+    """A step with no update, which leaves the random generators and the buffers as they were."""
     buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        measured = accumulate(module, [part], settings, teacher)
+    with torch.random.fork_rng([ids.device] if ids.device.type == "cuda" else []):
+        losses, grad_norm = accumulate(module, [(ids, targets)], settings, teacher)
     for buffer, before in buffers:
         buffer.detach().copy_(before)
-    return measured
-
-
-def has_diverged(measured: Sequence[float], first_loss: float, vocab_size: int) -> bool:
-    """From what `accumulate` returns. Weights so large that a norm overflows get no gradient."""
-    loss, aux_loss, grad_norm = measured
-    ceiling = _DIVERGED * max(first_loss, math.log(vocab_size))
-    learns = 0 < grad_norm < math.inf or loss == 0  # or it equals its teacher
-    return not (loss < ceiling and aux_loss < math.inf and learns)
+    return step_stats(losses, grad_norm, world)
 
 
 def exact_loss(losses: dict[str, float]) -> float:
-    """The one of `validate`'s losses that picks the best weights."""
+    """The validation loss that picks the best weights: the token-by-token one if there is one."""
     return losses.get("val_loss_sequential", losses.get("val_loss", math.inf))
 
 
 @torch.no_grad()
 def validate(
-    model: Llama, split: Split, settings: TrainConfig, batch: int, teacher: Llama | None = None
+    model: Llama, split: Split, settings: TrainConfig, batch_size: int, teacher: Llama | None = None
 ) -> dict[str, float]:
-    """The loss on evenly spaced rows, the same token by token if cyclic, and any teacher's KL."""
+    """Losses by name, on evenly spaced sequences. It is empty if there are none.
+
+    A cyclic layout is also scored token by token, and a teacher adds the KL from its predictions.
+    """
     count = min(settings.eval_rows, len(split))
-    rows = [i * len(split) // count for i in range(count)]
-    ways = {"val_loss": False} | (
-        {"val_loss_sequential": True} if model.config.layout.spans else {}
-    )
-    losses = dict.fromkeys(ways if rows else (), 0.0)
+    indices = [i * len(split) // count for i in range(count)]
+    sums: dict[str, float] = defaultdict(float)
     total = 0
     with (
         model.evaluating(),
         autocast(settings, model.device),
         torch.compiler.set_stance("force_eager"),
     ):
-        for start in range(0, count, batch):
-            ids, targets = split.batch(rows[start : start + batch], model.device)
+        for start in range(0, count, batch_size):
+            ids, targets = split.batch(indices[start : start + batch_size], model.device)
             scored = int((targets != IGNORE).sum())
             total += scored
-            for name, sequential in ways.items():
-                losses[name] += float(model(ids, sequential, targets)[0]) * scored
+            sums["val_loss"] += float(model(ids, False, targets)[0]) * scored
+            if model.config.layout.spans:
+                sums["val_loss_sequential"] += float(model(ids, True, targets)[0]) * scored
             if teacher:
                 kl = float(model(ids, False, _taught(teacher, ids, targets))[0])
-                losses["val_kl"] = losses.get("val_kl", 0.0) + kl * scored
+                sums["val_kl"] += kl * scored
     reshard(model)
-    return {name: loss / total for name, loss in losses.items()}
+    return {name: value / total for name, value in sums.items()}

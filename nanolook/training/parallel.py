@@ -10,18 +10,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from nanolook.config import TrainConfig
+from nanolook.errors import notice
 from nanolook.hardware import pick_device
 from nanolook.model import Llama
 
-COMPILED_VARIANTS = 64  # a block has one for each role, with and without gradient
-PATIENCE = timedelta(hours=24)  # the leader may be tokenizing a large corpus
+COMPILED_VARIANTS = 64  # a block is compiled once for each role, with and without gradients
+TIMEOUT = timedelta(hours=24)  # the leader may be tokenizing a large corpus
 
 
 @dataclass(frozen=True)
 class World:
+    """The processes that train together. Rank 0 is the leader, which prints and writes files."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -30,13 +36,17 @@ class World:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def say(self, message: str) -> None:
+        if self.leads:
+            notice(message)
+
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier()
 
     @contextmanager
     def leader_first(self) -> Iterator[None]:
-        """The others enter once the leader has left, and find its files."""
+        """The other processes enter once the leader has left, and so find the files it made."""
         if not self.leads:
             self.barrier()
         yield
@@ -48,11 +58,11 @@ class World:
             dist.all_reduce(values)
         return (values / self.size).tolist()
 
-    def anyone(self, says: bool) -> bool:
-        """Whether any process says so: what they do together, they must decide together."""
+    def anyone(self, condition: bool) -> bool:
+        """Whether it holds in any process. All get the same answer, and so act together."""
         if self.size == 1:
-            return says
-        return self.mean(torch.tensor([float(says)], device=self.device))[0] > 0
+            return condition
+        return self.mean(torch.tensor([float(condition)], device=self.device))[0] > 0
 
 
 @contextmanager
@@ -63,14 +73,17 @@ def join_world(device_name: str) -> Iterator[World]:
         return
     if device.type == "cuda":
         device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
     yield World(device, dist.get_rank(), dist.get_world_size())
     dist.barrier()
     dist.destroy_process_group()
 
 
 def prepare(model: Llama, settings: TrainConfig, world: World) -> nn.Module:
-    """Freeze, checkpoint, compile and shard, block by block. Returns the module to call."""
+    """Applies freezing, activation checkpointing, compiling, and DDP or FSDP.
+
+    Returns the module to call in a training step: the model itself, or DDP's wrapper of it.
+    """
     model.train()
     if settings.trainable == "attention":
         for name, weight in model.named_parameters():
@@ -81,11 +94,9 @@ def prepare(model: Llama, settings: TrainConfig, world: World) -> nn.Module:
         for block in model.model.layers:
             block.compile()
     if world.size > 1 and settings.parallel == "fsdp":
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
         mesh = init_device_mesh(world.device.type, (world.size,))
-        # A span's blocks stay in the root's group: gathered once a step, whatever the passes.
+        # A cyclic span's blocks run several times a step. They stay in the root's group, so that
+        # they are gathered only once.
         for stage in model.config.layout.stages:
             if len(stage) == 1:
                 fully_shard(model.model.layers[stage[0]], mesh=mesh)
@@ -99,21 +110,25 @@ def prepare(model: Llama, settings: TrainConfig, world: World) -> nn.Module:
 
 
 def accumulating(module: nn.Module, more_to_come: bool) -> AbstractContextManager[Any]:
-    """DDP waits for the last part. FSDP reduces every part, to keep gradients sharded."""
-    waits = more_to_come and isinstance(module, DistributedDataParallel)
-    return module.no_sync() if waits else nullcontext()  # type: ignore[operator]
+    """DDP averages gradients only after the last micro-batch. FSDP does so after each one,
+    which keeps them sharded.
+    """
+    if more_to_come and isinstance(module, DistributedDataParallel):
+        return module.no_sync()
+    return nullcontext()
 
 
-def reshard(model: Llama) -> None:
-    """After a forward pass with no backward one, FSDP's root is still gathered."""
-    getattr(model, "reshard", lambda: None)()
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, FSDP leaves the root's weights gathered."""
+    if isinstance(model, FSDPModule):
+        model.reshard()
 
 
-def whole(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+def unsharded(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def gather_weights(model: Llama, world: World) -> dict[str, Tensor]:
-    """Every rank calls this; the leader gets the weights."""
-    gathered = ((name, whole(weight)) for name, weight in model.state_dict().items())
+    """Every process must call this, but only the leader gets the weights."""
+    gathered = ((name, unsharded(weight)) for name, weight in model.state_dict().items())
     return {name: weight.cpu() for name, weight in gathered if world.leads}

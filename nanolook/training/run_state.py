@@ -1,11 +1,9 @@
-"""Weights and optimizer moments on disk, for resuming: OUT_DIR/state-STEP.
+"""The weights and the optimizer's state on disk, for resuming: OUT_DIR/state-STEP.
 
-A state is written under another name and renamed when whole; only then do older ones go.
-torch.distributed.checkpoint writes it as safetensors, because its usual format is a pickle.
+torch.distributed.checkpoint writes them as safetensors, because its usual format is a pickle.
 """
 
 import math
-import shutil
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -31,9 +29,9 @@ _START_ANEW = "restore it, or give this run as train.init_from, with another tra
 class _Progress(TypedDict):
     format_version: int
     step: Count
-    rows: Count  # taken so far, of the endless shuffled order
+    rows: Count  # the number of sequences trained on so far
     data: str  # the training tokens' digest
-    validation: NotRequired[str]
+    validation: NotRequired[str]  # the fingerprint of the validation sequences
     teacher: NotRequired[str]  # the fingerprint of its weights
 
 
@@ -57,16 +55,18 @@ def state_tensors(model: Llama, optimizer: torch.optim.AdamW) -> dict[str, Tenso
         state = optimizer.state[weight]
         if not state:
             state["step"] = torch.zeros((), device=weight.device)
-            state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in range(2))
+            state["exp_avg"] = torch.zeros_like(weight)
+            state["exp_avg_sq"] = torch.zeros_like(weight)
         tensors |= {f"{name}.{key}": moment for key, moment in state.items()}
     stored = model.state_dict()
     tensors |= {name: buffer for name, buffer in model.named_buffers() if name in stored}
     return {name: t if t.dim() else t.view(1) for name, t in tensors.items()}
 
 
-def transfer(action: Callable[[], object], failure: str) -> None:
+def _transfer(action: Callable[[], object], failure: str) -> None:
+    """Runs a save or a load. If it fails, the cause takes the place of {} in `failure`."""
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # it remarks on being used by a single process
+        warnings.simplefilter("ignore")  # it warns whenever a single process uses it
         try:
             action()
         except dcp.CheckpointException as error:
@@ -75,38 +75,28 @@ def transfer(action: Callable[[], object], failure: str) -> None:
 
 
 def save_state(
-    out_dir: Path,
+    scratch: Path,
     model: Llama,
     optimizer: torch.optim.AdamW,
     progress: dict[str, Any],
     world: World,
 ) -> None:
-    partial = out_dir / "state.partial"
+    """Writes state-STEP in a save's scratch folder. Each process writes its own part."""
+    folder = scratch / f"state-{progress['step']}"
     tensors = state_tensors(model, optimizer)
-    with world.leader_first():
-        if world.leads:
-            shutil.rmtree(partial, ignore_errors=True)
-    total = sum(t.numel() for t in tensors.values())
+    total = sum(tensor.numel() for tensor in tensors.values())
     so_far = 0
     file_of = {}
     for name, tensor in tensors.items():
         file_of[name] = 1 + FILES * so_far // total
         so_far += tensor.numel()
-    writer = dcp.HuggingFaceStorageWriter(str(partial), file_of, save_distributed=True)
-    try:
-        failure = "cannot save the run ({}); its last save is whole, so free some space and resume"
-        transfer(lambda: dcp.save(tensors, storage_writer=writer), failure)
-        if world.leads:
-            write_json(partial / "progress.json", {"format_version": FORMAT_VERSION} | progress)
-            for path in [*partial.iterdir(), partial]:
-                sync(path)
-            partial.rename(out_dir / f"state-{progress['step']}")
-            sync(out_dir)
-            for older in saved_states(out_dir)[:-1]:
-                shutil.rmtree(older)
-    finally:
-        if world.leads:
-            shutil.rmtree(partial, ignore_errors=True)
+    writer = dcp.HuggingFaceStorageWriter(str(folder), file_of, save_distributed=True)
+    failure = "cannot save the run ({}); its last save is whole, so free some space and resume"
+    _transfer(lambda: dcp.save(tensors, storage_writer=writer), failure)
+    if world.leads:
+        write_json(folder / "progress.json", {"format_version": FORMAT_VERSION} | progress)
+        for path in [*folder.iterdir(), folder]:
+            sync(path)
 
 
 def read_progress(folder: Path) -> dict[str, Any]:
@@ -114,11 +104,11 @@ def read_progress(folder: Path) -> dict[str, Any]:
     progress = read_typed(path, _Progress)
     step = progress["step"]
     require(step == int(_step_of(folder)), f"{path} has step {step}, not its folder's; restore it")
-    return {key: value for key, value in progress.items() if key != "format_version"}
+    return dict(progress)
 
 
 def _require_whole(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """The loader itself would leave the part in a lost shard as it was, and say nothing."""
+    """If a shard is missing, torch's loader silently leaves its part of a tensor unchanged."""
     stored = Counter[str]()
     for path in sorted(folder.glob("*.safetensors")):
         with parsing(path, _START_ANEW), safe_open(path, "pt") as shard:
@@ -128,13 +118,10 @@ def _require_whole(folder: Path, tensors: dict[str, Tensor]) -> None:
         require(stored[name] >= tensor.numel(), f"{folder} lacks some of {name}; {_START_ANEW}")
 
 
-def load_state(folder: Path, model: Llama, optimizer: torch.optim.AdamW) -> dict[str, Any]:
-    """Fills the model and the optimizer, and returns the progress."""
-    progress = read_progress(folder)
+def load_state(folder: Path, model: Llama, optimizer: torch.optim.AdamW) -> None:
     tensors = state_tensors(model, optimizer)
     _require_whole(folder, tensors)
     reader = dcp.HuggingFaceStorageReader(str(folder))
     with naming(folder):
         failure = "it is damaged ({}); " + _START_ANEW
-        transfer(lambda: dcp.load(tensors, storage_reader=reader), failure)
-    return progress
+        _transfer(lambda: dcp.load(tensors, storage_reader=reader), failure)

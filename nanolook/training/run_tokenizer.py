@@ -12,44 +12,47 @@ from nanolook.errors import UserError, first_line, notice, require
 from nanolook.storage.files import replacing
 from nanolook.text.declared import CONFIG, MAIN_FILES
 from nanolook.text.tokenizer import PieceTokenizer, Tokenizer, load_tokenizer
-from nanolook.training.changes import HINT
+from nanolook.training import resume
 from nanolook.training.corpus import tokenizer_sample
 from nanolook.training.data import training_files
 from nanolook.training.out_dir import OutDir, Record
 
 
-def choose_tokenizer(config: Config, files: OutDir, start: Path | None, leads: bool) -> Tokenizer:
+def choose_tokenizer(
+    config: Config, out_dir: OutDir, checkpoint: Path | None, leads: bool
+) -> Tokenizer:
+    """`checkpoint` is the one that supplies the tokenizer if data.tokenizer names none."""
     data = config.data
-    name = data.tokenizer or start
+    name = data.tokenizer or checkpoint
     given = _load(name) if name else None
-    if files.resumed:
-        return _saved(files, files.resumed, given)
+    if out_dir.resumed:
+        return _saved(out_dir, out_dir.resumed, given)
     if given:
-        files.require_outside(given.folder)
+        resume.check_source(out_dir, given.folder)
         return given
     if not leads:  # the leader has just trained it
-        return _load(files.scratch)
+        return _load(out_dir.scratch)
     size = config.model.get("vocab_size", ModelConfig.vocab_size)
     sample = tokenizer_sample(training_files(data), data.text_key)
-    shutil.rmtree(files.scratch, ignore_errors=True)
-    return train_tokenizer(iter(sample), size, files.scratch)
+    shutil.rmtree(out_dir.scratch, ignore_errors=True)
+    return train_tokenizer(iter(sample), size, out_dir.scratch)
 
 
-def _saved(files: OutDir, record: Record, given: Tokenizer | None) -> Tokenizer:
-    """The run's own copy, with any edits. Another stands in only to bring files that it lacks."""
-    copies = list(filter(None, [load_tokenizer(files.folder), given]))
-    best = load_tokenizer(files.folder / "best")
+def _saved(out_dir: OutDir, record: Record, given: Tokenizer | None) -> Tokenizer:
+    """The run's own copy, with any edits. Another copy is used only if it has more files."""
+    copies = [each for each in (load_tokenizer(out_dir.folder), given) if each]
+    best = load_tokenizer(out_dir.best)
     if best and best.fingerprint == record["tokenizer"]:
         copies.append(best)
-    require(copies, f"{files.folder} has lost its tokenizer; set data.tokenizer")
+    require(copies, f"{out_dir.folder} has lost its tokenizer; set data.tokenizer")
     for each in copies:
-        same = each.fingerprint == record["tokenizer"]
-        require(same, f"{files.path} has another tokenizer than {each.path}; {HINT}")
-    fuller = [each for each in copies if each.files.items() >= copies[0].files.items()]
-    tokenizer = max(fuller, key=lambda each: len(each.files))
-    forms = [given.files, given.completed_files(files.folder)] if given else []
-    if given and not any(each.items() <= tokenizer.files.items() for each in forms):
-        notice(f"note: the run keeps its tokenizer's settings, not those in {given.folder}")
+        resume.check_tokenizer(out_dir, each)
+    supersets = [each for each in copies if each.files.items() >= copies[0].files.items()]
+    tokenizer = max(supersets, key=lambda each: len(each.files))
+    if given:
+        forms = [given.files, given.completed_files(out_dir.folder)]  # as given, and as saved
+        if not any(files.items() <= tokenizer.files.items() for files in forms):
+            notice(f"note: the run keeps its tokenizer's settings, not those in {given.folder}")
     return tokenizer
 
 
@@ -80,12 +83,13 @@ def train_tokenizer(passages: Iterator[str], vocab_size: int, folder: Path) -> T
             minloglevel=2,
         )
     except (RuntimeError, ValueError) as error:
+        cause = first_line(error).split("] ")[-1]
         raise UserError(
-            f"cannot train a tokenizer of {vocab_size} pieces ({first_line(error).split('] ')[-1]})"
-            "; it needs 259 and one for each common character, so raise model.vocab_size"
+            f"cannot train a tokenizer of {vocab_size} pieces ({cause}); "
+            "it needs 259 and one for each common character, so raise model.vocab_size"
         ) from None
     with replacing(folder / "tokenizer.model") as partial:
         partial.write_bytes(model.getvalue())
     (folder / CONFIG).unlink(missing_ok=True)
-    PieceTokenizer(folder / "tokenizer.model").save(folder)  # with its settings written out
+    PieceTokenizer(folder / "tokenizer.model").save(folder)  # this writes its settings too
     return PieceTokenizer(folder / "tokenizer.model")

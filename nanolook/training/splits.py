@@ -1,4 +1,4 @@
-"""From the `data` section to training and validation rows, of text or of conversations."""
+"""From the `data` section to training and validation sequences, of text or of conversations."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from nanolook.config import DataConfig
 from nanolook.errors import require
 from nanolook.text.tokenizer import Tokenizer
-from nanolook.training.chat_rows import ChatSplit
+from nanolook.training.chat_sequences import ChatSplit
 from nanolook.training.corpus import find_files
 from nanolook.training.data import Split, tokenize, training_files
 
@@ -20,36 +20,39 @@ def load_splits(
     validates: bool = True,
     in_use: Collection[str] = (),
 ) -> tuple[Split, Split]:
-    """Training and validation rows. There may be none of the latter."""
+    """The training split and the validation split, which may be empty."""
     block = config.block_size
     bos = tokenizer.bos_id if config.bos_each_row else None
     require(bos is not None or not config.bos_each_row, "bos_each_row: the tokenizer has no BOS")
 
-    def rows_of(files: Sequence[Path]) -> Split:
+    def split_of(files: Sequence[Path]) -> Split:
         tokens = tokenize(files, tokenizer, config.text_key, cache, in_use)
         if tokenizer.size > vocab_size:
             largest = max(int(shard.max()) for shard in tokens.shards)
             tokenizer.require_embedded(largest, int(vocab_size))
         if tokens.answers is None:
             return Split(tokens, 0, len(tokens), block, bos, tokenizer.size)
-        require(bos is None, "bos_each_row: a conversation opens as its template says; drop it")
+        require(bos is None, "bos_each_row: the chat template starts each conversation; drop it")
         return ChatSplit.of(tokens, block, config.loss_on == "assistant", tokenizer.size)
 
-    whole = rows_of(training_files(config))
+    whole = split_of(training_files(config))
     if config.validation:
-        training, validation = whole, rows_of(find_files(config.validation))
+        training = whole
+        validation = split_of(find_files(config.validation))
         require(len(validation), f"data.validation has under {block + 1} tokens; give it more")
     else:
         training, validation = whole.divide(config.holdout)
+        # Without validation, plain text still keeps its held-out end if it can. A saved run then
+        # resumes on the same sequences, whatever train.eval_rows is.
         if not validates and (isinstance(whole, ChatSplit) or not len(training)):
-            training, validation = whole.divide(0)  # text keeps its split, for runs that resume
+            training, validation = whole.divide(0)
     require(
         len(training) or not isinstance(whole, ChatSplit),
-        "the one conversation would be held out; set data.holdout=0",
+        "the only conversation would be held out for validation; set data.holdout=0",
     )
     require(
         len(training),
-        f"the corpus has {whole.stop} tokens, too few for rows of {block} and validation; "
+        f"the corpus has {whole.stop} tokens, too few for sequences of {block} and validation; "
         "add text or lower data.block_size",
     )
     return training, validation

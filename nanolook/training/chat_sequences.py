@@ -1,0 +1,108 @@
+"""A corpus with conversations. Each is a sequence of its own, so that none attends to another."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nanolook.errors import require
+from nanolook.kernels.cross_entropy import IGNORE
+from nanolook.kernels.runtime.jit import cdiv
+from nanolook.text.tokenizer import Tokenizer, spell
+from nanolook.training.data import Split, Tokens
+
+_PAD_TO = 16  # a batch's width is a multiple of this, so that few shapes occur
+_SHOWN = 200  # characters printed at each end of a long part of the example
+
+
+@dataclass(kw_only=True)
+class ChatSplit(Split):
+    answers: np.ndarray  # [answers, 3]: the conversation's start, and the answer's start and stop
+    bounds: np.ndarray  # [sequences, 2]: each one's start and stop
+    answers_only: bool  # whether a conversation's other tokens are left out of the loss
+    report: str  # tells the user how many conversations were cut or left out
+
+    @classmethod
+    def of(cls, tokens: Tokens, block: int, answers_only: bool, vocab_size: int) -> "ChatSplit":
+        answers = tokens.answers
+        assert answers is not None
+        starts, first_answers = np.unique(answers[:, 0], return_index=True)  # [conversations]
+        stops = np.maximum.reduceat(answers[:, 2], first_answers)
+        cuts = np.minimum(stops, starts + block + 1)
+        kept = (answers[first_answers, 1] < cuts) | (not answers_only)
+        longest = max(stops - starts)
+        report = f"{len(starts):,} sequences of conversation, the longest of {longest:,} tokens"
+        require(kept.any(), f"{report}, and every answer is cut off; raise data.block_size")
+        if too_long := (cuts < stops).sum():
+            report += (
+                f"; data.block_size ({block}) cuts off the end of {too_long:,}, "
+                f"and {(~kept).sum():,} of those are left out, since no answer remains"
+            )
+        parts = [np.stack([starts, cuts], 1)[kept]]
+        for start, stop in zip([0, *stops], [*starts, len(tokens)], strict=True):
+            if stop > start + 1:  # there is plain text between two conversations
+                firsts = np.arange(start, stop - 1, block)
+                parts.append(np.stack([firsts, np.minimum(firsts + block + 1, stop)], 1))
+        bounds = np.concatenate(parts)
+        return cls(
+            tokens, 0, len(tokens), block, None, vocab_size,
+            answers=answers, bounds=bounds[bounds[:, 0].argsort()], answers_only=answers_only,
+            report=report,
+        )  # fmt: skip
+
+    def __len__(self) -> int:
+        return len(self.bounds)
+
+    def divide(self, fraction: float) -> tuple[Split, Split]:
+        held_out = max(int(len(self) * fraction), 1) if fraction else 0
+        kept = len(self) - held_out
+        end = int(self.bounds[kept - 1, 1])
+        first = replace(self, stop=end, bounds=self.bounds[:kept])
+        return first, replace(self, start=end, bounds=self.bounds[kept:])
+
+    def fingerprint(self, count: int) -> str:
+        return f"{super().fingerprint(count)} {len(self)} {self.answers_only}"
+
+    def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """A sequence's ids, and which of them are scored."""
+        start, stop = self.bounds[index]
+        first, last = np.searchsorted(self.answers[:, 0], [start, start + 1])
+        answers = self.answers[first:last]  # plain text has none, and is scored whole
+        scored = np.full(stop - start, not (self.answers_only and len(answers)))
+        for _, answer_start, answer_stop in answers:
+            scored[answer_start - start : answer_stop - start] = True
+        ids = self.tokens.read(start, stop)
+        self._check(ids)
+        return ids, scored
+
+    def batch(self, indices: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
+        """The padding is on the right, where no real token attends to it."""
+        sequences = [self._read(index) for index in indices]
+        longest = max(len(ids) for ids, _ in sequences) - 1
+        width = min(cdiv(longest, _PAD_TO) * _PAD_TO, self.block)
+        both = np.zeros((2, len(indices), width), np.int64)  # the inputs and the targets
+        both[1] = IGNORE
+        for b, (ids, scored) in enumerate(sequences):
+            both[0, b, : len(ids) - 1] = ids[:-1]
+            both[1, b, : len(ids) - 1] = np.where(scored, ids, IGNORE)[1:]
+        inputs, targets = torch.from_numpy(both).to(device, non_blocking=True)
+        return inputs, targets
+
+    def marked_example(self, tokenizer: Tokenizer) -> str:
+        """The first conversation, with «these marks» around what the loss covers."""
+        index = int(np.isin(self.bounds[:, 0], self.answers[:, 0]).argmax())
+        ids, scored = self._read(index)
+        scored[0] = False  # nothing predicts the first token
+        parts = []
+        done = 0
+        for is_scored, group in groupby(scored):
+            before = spell(tokenizer, ids[:done].tolist())
+            done += len(list(group))
+            text = spell(tokenizer, ids[:done].tolist())[len(before) :]
+            if len(text) > 2 * _SHOWN:
+                text = f"{text[:_SHOWN]} … {text[-_SHOWN:]}"
+            parts.append(f"«{text}»" if is_scored else text)
+        return "".join(parts)

@@ -1,0 +1,58 @@
+"""Keeps weights that have diverged from replacing a run's last good save."""
+
+import math
+
+from torch import nn
+
+from nanolook.errors import require
+from nanolook.model import Llama
+from nanolook.training.batches import MicroBatch
+from nanolook.training.optimize import StepStats, trial_step
+from nanolook.training.run import Run
+
+_MAX_GROWTH = 2  # of the loss, over the first step's or that of a uniform guess if that is higher
+_HINT = "nothing was overwritten, so lower train.lr and resume"
+
+
+class Guard:
+    def __init__(self, run: Run, module: nn.Module, teacher: Llama | None) -> None:
+        self.run = run
+        self.module = module
+        self.teacher = teacher
+        self.max_loss = math.inf  # set by the first step
+        self.micro_batch: MicroBatch  # one of the latest step's
+
+    def check_step(self, step: int, stats: StepStats, micro_batch: MicroBatch) -> None:
+        """Called before each update. It keeps the micro-batch for `allows_saving`."""
+        run = self.run
+        self.micro_batch = micro_batch
+        is_finite = math.isfinite(sum(stats))
+        if step == run.saved_step + 1:  # there has been no update, so train.lr is not the cause
+            origin = run.out_dir.state or run.start or "the new model"
+            require(
+                is_finite, f"the loss of {origin} is not finite; start a run from other weights"
+            )
+            self.max_loss = _MAX_GROWTH * max(stats.loss, math.log(run.model_config.vocab_size))
+        require(is_finite, f"the loss or its gradient is not finite at step {step}; {_HINT}")
+
+    def check_validation(self, step: int, losses: dict[str, float]) -> None:
+        is_finite = all(math.isfinite(loss) for loss in losses.values())
+        require(is_finite, f"the validation loss is not finite at step {step}; {_HINT}")
+
+    def allows_saving(self, step: int, is_last: bool) -> bool:
+        """The step's loss was measured before its update, so this tries the updated weights.
+
+        A run that has diverged may still recover, unless this is its last step.
+        """
+        run = self.run
+        ids, targets, _ = self.micro_batch
+        trial = trial_step(self.module, ids, targets, run.config.train, self.teacher, run.world)
+        # Weights so large that a norm overflows get a zero gradient. So does a model that equals
+        # its teacher, but its loss is zero too.
+        can_learn = 0 < trial.grad_norm < math.inf or trial.loss == 0
+        if trial.loss < self.max_loss and trial.aux_loss < math.inf and can_learn:
+            return True
+        cause = f"step {step} has diverged (loss {trial.loss:.3g}, gradient {trial.grad_norm:.3g})"
+        require(not is_last, f"{cause}; {_HINT}")
+        run.world.say(f"note: {cause}, and is not saved")
+        return False

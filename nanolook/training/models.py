@@ -1,0 +1,75 @@
+"""The model that a run trains, and the frozen teacher whose predictions it may learn."""
+
+import torch
+
+from nanolook.checkpoint import (
+    build_model,
+    load_model,
+    naming_checkpoint,
+    read_config,
+    rewire,
+    with_more_tokens,
+)
+from nanolook.errors import require
+from nanolook.hardware import require_memory
+from nanolook.model import Llama
+from nanolook.storage.weights import read_weights
+from nanolook.text.tokenizer import load_tokenizer
+from nanolook.training.optimize import is_half
+from nanolook.training.run import Run
+
+
+def initial_model(run: Run) -> Llama:
+    """On the CPU, and the same in every process. A saved state is loaded over it later."""
+    config = run.model_config
+    settings = run.config.train
+    cpu = torch.device("cpu")
+    with torch.device("meta"):
+        nbytes = sum(weight.nbytes for weight in Llama(config).parameters())
+    require_memory(nbytes, cpu, "the model", "give the model section a smaller shape")
+    torch.manual_seed(settings.seed)
+    source = run.out_dir.best if run.must_score_best() else run.start
+    if source is None:
+        model = Llama(config)
+    else:
+        weights = read_weights(source)
+        with naming_checkpoint(source):
+            if run.start and run.base:
+                weights = rewire(weights, run.base, config, settings.init_kv)
+                weights = with_more_tokens(weights, config.vocab_size - run.base.vocab_size)
+            model = build_model(config, weights, torch.float32, cpu)
+    model.ops.use(run.fast_paths)
+    return model
+
+
+def load_teacher(run: Run) -> Llama | None:
+    """None if the run needs no teacher. Otherwise each process holds a whole copy."""
+    folder = run.teacher
+    if folder is None or run.is_finished:
+        return None
+    config = read_config(folder)
+    tokenizer = load_tokenizer(folder)
+    require(
+        not tokenizer or tokenizer.vocabulary_fingerprint == run.tokenizer.vocabulary_fingerprint,
+        f"the teacher in {folder} has another tokenizer than the run; they must use the same one",
+    )
+    ours = run.model_config.vocab_size
+    require(
+        config.vocab_size == ours,
+        f"the teacher's vocab_size is {config.vocab_size} and the model's {ours}; make them equal",
+    )
+    shapes = {(each.num_hidden_layers, each.hidden_size) for each in (config, run.model_config)}
+    require(
+        len(shapes) == 1 or not run.config.train.residual_weight,
+        "the teacher has another depth or width than the model; set train.residual_weight=0",
+    )
+    block = run.config.data.block_size
+    context = config.context
+    require(
+        block <= context, f"data.block_size ({block}) is over the teacher's context ({context})"
+    )
+    device = run.world.device
+    dtype = torch.bfloat16 if is_half(run.config.train, device) else torch.float32
+    teacher = load_model(folder, dtype, device)
+    teacher.ops.use(run.fast_paths)
+    return teacher.requires_grad_(False)

@@ -1,0 +1,181 @@
+"""May this command start, resume or continue a run in this folder? Every such rule is here.
+
+- If the folder holds no saved state, the run starts from the beginning. It may replace the files
+  of an earlier attempt, but nobody else's.
+- A saved run with steps left resumes. Its starting weights, tokenizer and model must be the same.
+  Any other new setting is used, with a warning.
+- A finished run continues only if the command asks for more steps. Otherwise a change that would
+  have given other weights is refused, since the folder does not hold what was asked for.
+
+`Run` makes these checks from top to bottom, each as soon as its inputs are known, so that a
+command with the wrong model is refused before the corpus is tokenized.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nanolook.config import Config, ModelConfig
+from nanolook.errors import UserError, require
+from nanolook.storage.files import read_json
+from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
+from nanolook.storage.hub import find_folder
+from nanolook.storage.paths import user_path
+from nanolook.storage.weights import fingerprint
+from nanolook.text.tokenizer import Tokenizer
+from nanolook.training.changes import changed_settings, stored_settings
+from nanolook.training.out_dir import MOVE_IT, OutDir
+
+_CHANGE_IT_BACK = "change it back, or choose another train.out_dir"
+# These settings are only names. What they name is compared by its contents.
+_NAMES = ("data.train", "data.tokenizer", "data.cache_dir", "train.out_dir", "train.init_from")
+# Changing these would not have changed a finished run's weights, except by rounding.
+_IGNORED_ONCE_FINISHED = (
+    "train.steps train.epochs train.accumulation train.device train.kernels train.compile "
+    "train.activation_checkpointing train.parallel train.log_every train.save_every "
+    "train.tensorboard"
+).split()
+
+
+def check_folder(folder: Path) -> OutDir:
+    """Reads the folder. It must hold a whole run or none, and no file that is in a run's way."""
+    require(not folder.is_file(), f"{folder} is a file; give train.out_dir a folder")
+    out_dir = OutDir(folder)
+    record = out_dir.record
+    require(
+        record or not out_dir.state,
+        f"{out_dir.path} is missing; restore it or use another train.out_dir",
+    )
+    require(
+        out_dir.state or not (record and record["has_state"]),
+        f"{folder} has lost its state-* folder and cannot resume; "
+        "give it as train.init_from, with another train.out_dir",
+    )
+    if foreign := out_dir.foreign_files():
+        unlisted = f" (it is not listed in {out_dir.path.name})" if record else ""
+        raise UserError(
+            f"{foreign[0]} is not this run's{unlisted}, and would be replaced or mixed with "
+            "its files; move it away, or choose another train.out_dir"
+        )
+    return out_dir
+
+
+def check_init_from(config: Config, out_dir: OutDir) -> list[str]:
+    """Refuses other starting weights, and returns any harmless change in words.
+
+    The original weights may have been moved, deleted or trained further: a resume never reads them.
+    """
+    saved = out_dir.resumed
+    if not saved:
+        return []
+    stored = stored_settings(saved, out_dir.path)
+    old = stored["train.init_from"]
+    new = config.train.init_from
+    change = f"{out_dir.path} has train.init_from={old}, not {new}"
+    if not new:
+        return [change] if old else []
+    require(saved["base"], f"{change}; {_CHANGE_IT_BACK}")
+    _require_unchanged("train.init_kv", stored["train.init_kv"], config.train.init_kv, out_dir)
+    found = None
+    if saved.get("start"):
+        with suppress(UserError):
+            found = fingerprint(find_folder(Path(new)))  # a Path is never looked up on the hub
+    if found and found == saved.get("start"):
+        return []
+    same_name = old and os.path.realpath(user_path(old)) == os.path.realpath(user_path(new))
+    require(same_name or not (old or found), f"{change}; {_CHANGE_IT_BACK}")
+    return [f"{new} has changed since {out_dir.path} started from it"] if found else []
+
+
+def check_source(out_dir: OutDir, source: Path) -> None:
+    """A run that starts again replaces its earlier attempt, so it cannot start from that."""
+    require(
+        not (out_dir.stale and out_dir.saves_to(source)),
+        f"the run would replace {source}, which it starts from; choose another train.out_dir",
+    )
+
+
+def check_teacher(out_dir: OutDir, teacher: Path) -> None:
+    require(
+        not out_dir.saves_to(teacher),
+        f"the run would replace its teacher, {teacher}; copy it, or use another train.out_dir",
+    )
+
+
+def check_tokenizer(out_dir: OutDir, tokenizer: Tokenizer) -> None:
+    require(
+        not out_dir.resumed or out_dir.resumed["tokenizer"] == tokenizer.fingerprint,
+        f"{out_dir.path} has another tokenizer than {tokenizer.path}; {_CHANGE_IT_BACK}",
+    )
+
+
+def check_model(config: Config, model_config: ModelConfig, out_dir: OutDir) -> None:
+    """The saved state must fit the model, and the saved weights must be the run's own."""
+    saved = out_dir.resumed
+    if not saved:
+        return
+    old = _normalized(saved["model"], out_dir.path)
+    new = to_hugging_face(model_config)
+    for key in ["layer_types", *old, *new]:
+        _require_unchanged(f"model.{key}", old.get(key), new.get(key), out_dir)
+    trainable = stored_settings(saved, out_dir.path)["train.trainable"]
+    _require_unchanged("train.trainable", trainable, config.train.trainable, out_dir)
+    for folder in (out_dir.folder, out_dir.best):
+        header = out_dir.weights_header(folder)
+        require(
+            header is None or ("step" in header and header.get("run") == saved.get("id")),
+            f"{folder / 'model.safetensors'} is not from the run in {out_dir.path}; {MOVE_IT}",
+        )
+
+
+def check_changes(
+    config: Config,
+    out_dir: OutDir,
+    progress: dict[str, Any],
+    fingerprints: dict[str, str],
+    steps: int,
+    found_earlier: list[str],
+) -> list[str]:
+    """Returns each difference from the saved run in words. A finished run refuses them instead."""
+    saved = out_dir.resumed
+    state = out_dir.state
+    if not (saved and state):
+        return []
+    done = progress["step"]
+    is_finished = done >= steps
+    # The first release stored fewer fingerprints. Without one, the name is all there is to compare.
+    compared = fingerprints.keys() & progress.keys()
+    ignored = [*_NAMES, *(_IGNORED_ONCE_FINISHED if is_finished else ())]
+    if "validation" in compared:
+        ignored.append("data.validation")
+    if "teacher" in compared:
+        ignored.append("train.teacher")
+    changes = found_earlier + changed_settings(config, saved, out_dir.path, ignored)
+    subjects = {"teacher": "teacher", "data": "training data", "validation": "validation data"}
+    for key, subject in subjects.items():
+        if key in compared and fingerprints[key] != progress[key]:
+            changes.append(f"the {subject} has changed since {state / 'progress.json'} was saved")
+    if done > steps:
+        changes.append(f"{state} is at step {done}, past the {steps} asked for")
+
+    if is_finished and changes:
+        raise UserError(
+            f"{changes[0]}, and the run is over; "
+            f"set train.steps above {done} to go on, or choose another train.out_dir"
+        )
+    if not is_finished:  # its next save would overwrite the user's edits
+        model = _normalized(saved["model"], out_dir.path)
+        for path in (out_dir.folder / "config.json", out_dir.best / "config.json"):
+            is_edited = path.exists() and _normalized(read_json(path), path) != model
+            require(not is_edited, f"{path} was edited, and would be replaced; {MOVE_IT}")
+    return changes
+
+
+def _require_unchanged(key: str, old: object, new: object, out_dir: OutDir) -> None:
+    require(old == new, f"{out_dir.path} has {key}={old}, not {new}; {_CHANGE_IT_BACK}")
+
+
+def _normalized(stored_config: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A stored model config as this release would write it, so that two can be compared."""
+    return to_hugging_face(from_hugging_face(stored_config, path))

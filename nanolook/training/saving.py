@@ -1,0 +1,125 @@
+"""Saving a run and loading it again: the latest checkpoint, the best one, and the state.
+
+Every process makes the same calls, since the weights may be sharded among them.
+"""
+
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypedDict
+
+import torch
+
+from nanolook.checkpoint import save_checkpoint
+from nanolook.errors import naming
+from nanolook.model import Llama
+from nanolook.storage.files import read_json
+from nanolook.storage.hf_config import MODELING_FILE
+from nanolook.storage.typed import typed
+from nanolook.storage.weights import require_finite
+from nanolook.training.divergence import Guard
+from nanolook.training.optimize import exact_loss, validate
+from nanolook.training.parallel import gather_weights
+from nanolook.training.run import Run
+from nanolook.training.run_state import load_state, save_state
+
+
+class _BestHeader(TypedDict):
+    val_loss: float
+
+
+class Saver:
+    def __init__(self, run: Run, model: Llama, optimizer: torch.optim.AdamW, guard: Guard) -> None:
+        self.run = run
+        self.out_dir = run.out_dir
+        self.world = run.world
+        self.model = model
+        self.optimizer = optimizer
+        self.guard = guard
+        self.best_loss = math.inf
+
+    def resume(self) -> None:
+        """Loads the saved state, if there is one, into the model and the optimizer."""
+        run = self.run
+        if not self.out_dir.state:
+            return
+        # The best loss is stored in the best weights' own header, so the two cannot disagree.
+        if header := self.out_dir.weights_header(self.out_dir.best):
+            with naming(self.out_dir.best / "model.safetensors"):
+                self.best_loss = typed(header, _BestHeader, "")["val_loss"]
+        if run.must_score_best():  # then `initial_model` has loaded the best weights
+            losses = validate(self.model, run.validation, run.config.train, run.micro_batch_size)
+            self.best_loss = exact_loss(losses)
+        load_state(self.out_dir.state, self.model, self.optimizer)
+        if run.is_finished:
+            self._write_missing_files()
+
+    def save(self, step: int, val_losses: dict[str, float], is_last: bool) -> None:
+        """Saves the checkpoint and the state, and best/ too if these losses are the lowest yet."""
+        if not self.guard.allows_saving(step, is_last):
+            return
+        with self._scratch_folder() as scratch:
+            if self._is_best(val_losses):
+                self._write_best(scratch, step, val_losses)
+            self._write_checkpoint(scratch, step)
+            progress = self.run.progress_after(step)
+            save_state(scratch, self.model, self.optimizer, progress, self.world)
+
+    def save_if_best(self, step: int, val_losses: dict[str, float]) -> None:
+        if self._is_best(val_losses) and self.guard.allows_saving(step, is_last=False):
+            with self._scratch_folder() as scratch:
+                self._write_best(scratch, step, val_losses)
+
+    def _is_best(self, val_losses: dict[str, float]) -> bool:
+        return bool(val_losses) and self.world.anyone(exact_loss(val_losses) < self.best_loss)
+
+    @contextmanager
+    def _scratch_folder(self) -> Iterator[Path]:
+        """What is written there moves into out_dir at the end, unless anything fails."""
+        scratch = self.out_dir.scratch
+        if self.world.leads:
+            shutil.rmtree(scratch, ignore_errors=True)
+        self.world.barrier()  # nobody writes there until it is empty
+        try:
+            yield scratch
+            if self.world.leads:
+                self.out_dir.commit(self.run.record)
+        finally:
+            if self.world.leads:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def _write_best(self, scratch: Path, step: int, val_losses: dict[str, float]) -> None:
+        self.best_loss = exact_loss(val_losses)
+        validation = self.run.fingerprints["validation"]
+        loss = repr(self.best_loss)
+        self._write_checkpoint(scratch / "best", step, val_loss=loss, validation=validation)
+
+    def _write_checkpoint(self, folder: Path, step: int, **header: str) -> None:
+        run = self.run
+        weights = gather_weights(self.model, self.world)
+        if self.world.leads:
+            require_finite(weights, "nothing was saved, so lower train.lr and resume")
+            header["step"] = str(step)
+            if run_id := run.record["id"]:  # a run of the first release has none
+                header["run"] = run_id
+            save_checkpoint(folder, run.model_config, weights, run.tokenizer, header)
+
+    def _write_missing_files(self) -> None:
+        """A finished run writes any deleted file of its checkpoint again, and changes no other."""
+        folder = self.out_dir.folder
+        names = ["config.json", "model.safetensors", *self.run.tokenizer.files]
+        config = folder / "config.json"
+        if config.exists() and "auto_map" in read_json(config) and not self.model.config.standard:
+            names.append(MODELING_FILE)
+        missing = [name for name in names if not (folder / name).exists()]
+        if not self.world.anyone(bool(missing)):
+            return
+        with self._scratch_folder() as scratch:
+            self._write_checkpoint(scratch, self.run.saved_step)
+            if self.world.leads:
+                for name in set(names) - set(missing):
+                    (scratch / name).unlink()
+        for name in missing:
+            self.world.say(f"note: {name} was gone, and is written again from {self.out_dir.state}")
