@@ -1,5 +1,5 @@
-# Yours to change: `python train.py config.yaml` trains it into out/config, in a few minutes on
-# two cores. configs/ has more, and docs/training.md describes every key.
+# Edit this freely. `python train.py config.yaml` trains it into out/config, in a few minutes on
+# two cores. configs/ has more configs, and docs/training.md describes every key.
 model:
   vocab_size: 2048  # the size of the tokenizer, which is trained on first use
   hidden_size: 128
@@ -10,12 +10,12 @@ model:
   max_position_embeddings: 512
   tie_word_embeddings: true
   sharing: lckv
-  layer_types: 0_1_1_1_2_0  # 0: own K/V. 2: the target. 1: reads the target
+  layer_types: 0_1_1_1_2_0  # 0 has its own K/V, and 1 reads those of the layer marked 2
   forward_passes: 3  # the paper's 7 is closer to exact, and slower
   backward_passes: 2
 
 data:
-  train: []  # files, folders or globs; none means the source of Python's standard library
+  train: []  # files, folders or globs; if empty, the source of Python's standard library
   block_size: 128
 
 train:

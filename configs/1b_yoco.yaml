@@ -19,6 +19,6 @@ data:
 train:
   epochs: 1
   batch_size: 1024
-  accumulation: 32  # four rows at a time on each of eight GPUs
+  accumulation: 32  # with eight GPUs, a micro-batch has four sequences
   lr: 4e-4
   parallel: fsdp

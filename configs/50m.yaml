@@ -1,5 +1,5 @@
 # The standard layout at 50M parameters, on whyNLP/LCKV's WikiText-103 recipe.
-# docs/training.md has the commands that fetch the data.
+# docs/training.md says how to get the data.
 model:
   hidden_size: 512
   intermediate_size: 1024

@@ -1,7 +1,7 @@
-# Teaches a chat model eight made-up facts: docs/chat.md.
+# Teaches a chat model eight made-up facts. See docs/chat.md.
 data:
   train: examples/facts.jsonl
-  holdout: 0  # so small a file has no conversation to spare
+  holdout: 0  # the file is too small to hold out a conversation for validation
 
 train:
   init_from: HuggingFaceTB/SmolLM2-135M-Instruct

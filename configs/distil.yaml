@@ -1,4 +1,4 @@
-# Distils a converted model from its original. docs/converting.md has the commands before this one.
+# Distils a converted model from its original. The commands in docs/converting.md make its inputs.
 data:
   train: samples.jsonl
   block_size: 512

@@ -1,4 +1,4 @@
-# The base of `bench.py study`, which trains it in several layouts at equal tokens.
+# `bench.py study` trains this model in several layouts, each on the same number of tokens.
 model:
   vocab_size: 2048
   hidden_size: 128

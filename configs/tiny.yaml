@@ -1,5 +1,5 @@
 # A tiny standard Llama: every layer has its own keys and values.
-# A few minutes on two cores. Every key is described in docs/training.md.
+# It trains in a few minutes on two cores. Every key is described in docs/training.md.
 model:
   vocab_size: 2048  # the size of the tokenizer, which is trained on first use
   hidden_size: 128
@@ -11,7 +11,7 @@ model:
   tie_word_embeddings: true
 
 data:
-  train: []  # files, folders or globs; none means the source of Python's standard library
+  train: []  # files, folders or globs; if empty, the source of Python's standard library
   block_size: 128
 
 train:

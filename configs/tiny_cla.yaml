@@ -1,5 +1,5 @@
 # A tiny CLA Llama: each pair of layers shares keys and values.
-# A few minutes on two cores. Every key is described in docs/training.md.
+# It trains in a few minutes on two cores. Every key is described in docs/training.md.
 model:
   vocab_size: 2048  # the size of the tokenizer, which is trained on first use
   hidden_size: 128
@@ -10,10 +10,10 @@ model:
   max_position_embeddings: 512
   tie_word_embeddings: true
   sharing: cla
-  layer_types: 2_1_2_1_2_1  # 2: own K/V. 1: reads the nearest producer below
+  layer_types: 2_1_2_1_2_1  # 2 has its own K/V, and 1 reads those of the nearest 2 below it
 
 data:
-  train: []  # files, folders or globs; none means the source of Python's standard library
+  train: []  # files, folders or globs; if empty, the source of Python's standard library
   block_size: 128
 
 train:

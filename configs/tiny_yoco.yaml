@@ -1,5 +1,5 @@
-# A tiny YOCO Llama: sliding layers below, and one global cache for the upper half.
-# A few minutes on two cores. Every key is described in docs/training.md.
+# A tiny YOCO Llama: two sliding-window layers, and then four that share one global cache.
+# It trains in a few minutes on two cores. Every key is described in docs/training.md.
 model:
   vocab_size: 2048  # the size of the tokenizer, which is trained on first use
   hidden_size: 128
@@ -10,11 +10,11 @@ model:
   max_position_embeddings: 512
   tie_word_embeddings: true
   sharing: index
-  layer_types: 0s_1s_2_2_2_2  # the layer that each one reads; s slides
+  layer_types: 0s_1s_2_2_2_2  # whose K/V each layer reads; s means a sliding window
   sliding_window: 64
 
 data:
-  train: []  # files, folders or globs; none means the source of Python's standard library
+  train: []  # files, folders or globs; if empty, the source of Python's standard library
   block_size: 128
 
 train:
