@@ -1,8 +1,9 @@
-"""Speed and memory, side by side in one run. Run nothing else beside it."""
+"""Measure speed and memory, side by side in one run. Run nothing else at the same time."""
 
-import importlib
 import json
+from argparse import Namespace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from nanolook.cli import drafting, options
@@ -13,128 +14,198 @@ from nanolook.storage.files import write_json
 from nanolook.storage.paths import output_file, user_path
 
 PROMPTS = Path(__file__).parent / "benchmarks" / "prompts.jsonl"
-LAYOUTS = "names, or entries in the index notation; default: standard, CLA-2, YOCO and LCKV"
+MINIMUMS = {
+    "repeats": 1,
+    "batch_size": 1,
+    "prompt_length": 1,
+    "prompt_count": 1,
+    "max_new_tokens": 2,  # the first token comes from the prefill, so one would time no step
+    "block": 2,
+    "corpus_mib": 0.001,
+    "memory": 0.001,
+}
 
 
 def make_parser() -> Parser:
     parser = Parser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
+    _add_decoding_commands(commands)
+    _add_serving_commands(commands)
+    _add_layout_commands(commands)
+    _add_other_commands(commands)
+    return parser
 
-    def subcommand(name: str, module: str, help: str, repeats: int = 3) -> Any:
-        sub = commands.add_parser(name, help=help, description=help)
-        sub.set_defaults(module=module)
-        sub.add_argument("--json", action="store_true", help="print JSON in place of tables")
-        sub.add_argument("--out", type=output_file, metavar="FILE.json", help="save the JSON too")
-        sub.add_argument("--plot", type=output_file, metavar="FILE.png")
-        sub.add_argument("--repeats", type=int, default=repeats)
-        options.add_device_flags(sub)
-        return sub.add_argument
 
-    def decoding(name: str, help: str, repeats: int) -> Any:
-        add = subcommand(name, "decoding", help, repeats)
+def _add_command(commands: Any, module: str, name: str, help: str, repeats: int) -> Parser:
+    """The subcommand runs the function `name` of benchmarks/`module`.py."""
+    parser = commands.add_parser(name, help=help, description=help)
+    parser.set_defaults(module=module, parser=parser)
+    add = parser.add_argument
+    add("--json", action="store_true", help="print JSON in place of tables")
+    add("--out", type=output_file, metavar="FILE.json", help="save the JSON too")
+    add("--plot", type=output_file, metavar="FILE.png", help="plot the first table")
+    add("--repeats", type=int, default=repeats, help=f"timed rounds; default {repeats}")
+    options.add_device_flags(parser)
+    return parser
+
+
+def _add_decoding_commands(commands: Any) -> None:
+    about = "the decode modes beside transformers and llama.cpp"
+    decode = _add_command(commands, "decoding", "decode", about, repeats=3)
+    about = "lookahead at several W, N and G, and auto at fixed tree sizes"
+    sweep = _add_command(commands, "decoding", "sweep", about, repeats=1)
+    about = "lookahead with each of its research switches"
+    switches = _add_command(commands, "decoding", "switches", about, repeats=1)
+
+    for parser in (decode, sweep, switches):
+        parser.set_defaults(revision=None)  # --ckpt takes owner/name@revision
+        add = parser.add_argument
         add("--ckpt", help="a folder or a hub id; default: the newest run under out/")
         add("--prompts", type=user_path, default=PROMPTS, metavar="FILE.jsonl")
         add("--chat", action="store_true", help="wrap each prompt as a user's turn")
         add("--max-new-tokens", type=int, default=128)
         add("--temperature", type=float, default=0.0)
         add("--batch-size", type=int, default=1)
-        return add
 
-    add = decoding("decode", "our three modes beside transformers and llama.cpp", 3)
-    add("--only", nargs="+", metavar="SYSTEM", help="time only these rows beside plain decoding")
-    add("--tables", type=user_path, metavar="FILE", help="time auto from these too; only read")
+    add = decode.add_argument
+    add("--only", nargs="+", metavar="SYSTEM", help="time only these systems and plain decoding")
+    add("--tables", type=user_path, metavar="FILE", help="also time auto starting from this file")
     drafting.add_flags(add)
     add("--gguf", type=user_path, help="the same model for llama.cpp, at the same precision")
-    add("--quantized-gguf", type=user_path, help="and a smaller one, such as Q8_0")
-    add("--no-llama-prefill", action="store_true", help="save the time that timing it takes")
-    add("--llama-bench", default="llama-bench", metavar="PATH", help="a native build")
-    add = decoding("sweep", "lookahead over W, N and G, and auto over fixed tree sizes", 1)
-    add("--tables", type=user_path, metavar="FILE", help="time each --rows from these too")
-    for name, default in {"W": [1, 5, 15], "N": [3, 5], "G": [1, 5], "rows": []}.items():
-        add(f"--{name}", type=int, nargs="*", default=default)
-    decoding("switches", "what each of lookahead's research switches does", 1)
+    add("--quantized-gguf", type=user_path, help="a quantized one for llama.cpp, such as Q8_0")
+    add("--no-llama-prefill", action="store_true", help="do not time llama.cpp's prefill")
+    add("--llama-bench", default="llama-bench", metavar="PATH", help="llama.cpp's program")
 
-    def shapes(name: str, module: str, help: str, repeats: int, prompt: int) -> Any:
-        add = subcommand(name, module, help, repeats)
-        add("--config", default="50m", help="a shape, filled with random weights")
-        add("--layouts", nargs="+", help=LAYOUTS)
-        add("--prompt-length", type=int, default=prompt)
-        options.add_prefill_flags(commands.choices[name])
-        return add
+    add = sweep.add_argument
+    add("--W", type=int, nargs="*", default=[1, 5, 15], help="give none to leave lookahead out")
+    add("--N", type=int, nargs="*", default=[3, 5])
+    add("--G", type=int, nargs="*", default=[1, 5])
+    add("--rows", type=int, nargs="*", default=[], help="time auto with trees of so many nodes")
+    add("--tables", type=user_path, metavar="FILE", help="also time each --rows from this file")
 
-    def serving(name: str, help: str, repeats: int, length: int, memory: float | None) -> Any:
-        add = shapes(name, "serving", help, repeats, length)
+
+def _add_shape_flags(parser: Parser, prompt_length: int) -> None:
+    add = parser.add_argument
+    add("--config", default="50m", help="the model's shape; its weights are random")
+    add("--layouts", nargs="+", help="layer_types strings; default: CLA-2, YOCO and LCKV")
+    add("--prompt-length", type=int, default=prompt_length)
+    options.add_prefill_flags(parser)
+
+
+def _add_serving_commands(commands: Any) -> None:
+    about = "each layout's latency and tokens/s at one batch size"
+    throughput = _add_command(commands, "serving", "throughput", about, repeats=3)
+    about = "the same as throughput, at batch sizes that double up to --memory"
+    batches = _add_command(commands, "serving", "batches", about, repeats=1)
+
+    for parser, length, memory in ((throughput, 128, None), (batches, 512, 50)):
+        _add_shape_flags(parser, prompt_length=length)
+        add = parser.add_argument
         add("--ckpt", nargs="+", default=[], help="checkpoints, in place of --config and --layouts")
-        add("--max-new-tokens", type=int, default=length)
-        add("--memory", type=float, default=memory, metavar="MiB",
-            help="the largest batch whose cache fits in this")  # fmt: skip
-        return add
+        add("--max-new-tokens", type=int, default=length, help="EOS does not end a text")
+        add("--memory", type=float, default=memory, metavar="MiB", help="the cache's budget")
 
-    def trained(name: str, help: str, repeats: int) -> Any:
-        add = subcommand(name, "layouts", help, repeats)
-        add("--ckpt", required=True, type=user_path, help="a cyclic run's out_dir")
-        add("--prompt-length", type=int, default=1024)
-        return add
-
-    add = serving("throughput", "latency and tokens/s of each layout, EOS ignored", 3, 128, None)
+    add = throughput.add_argument
     add("--batch-size", type=int, default=1)
     add("--gguf", type=user_path, help="the first --ckpt for llama.cpp, at the same precision")
     add("--llama-batched-bench", default="llama-batched-bench", metavar="PATH", help="its program")
-    serving("batches", "tokens/s and latency against the batch size, up to --memory", 1, 512, 50)
-    add = shapes("layouts", "layouts", "prefill and training time against the standard", 7, 1024)
-    add(
-        "overrides",
-        nargs="*",
-        metavar="model.key=value",
-        help="as model.pass_groups=4; put it first",
-    )
-    add = trained("passes", "a prompt's time and error, by its groups and passes", 3)
+
+
+def _add_layout_commands(commands: Any) -> None:
+    about = "each layout's prefill and training time, against the standard layout's"
+    layouts = _add_command(commands, "layouts", "layouts", about, repeats=7)
+    about = "a cyclic layout's prefill time and error, by its groups and passes"
+    passes = _add_command(commands, "layouts", "passes", about, repeats=3)
+    about = "the same as passes, by its --tolerance"
+    tolerance = _add_command(commands, "layouts", "tolerance", about, repeats=7)
+
+    _add_shape_flags(layouts, prompt_length=1024)
+    add = layouts.add_argument
+    add("overrides", nargs="*", metavar="model.key=value", help="pass settings; give these first")
+
+    for parser in (passes, tolerance):
+        add = parser.add_argument
+        add("--ckpt", required=True, type=user_path, help="the out_dir of a cyclic layout's run")
+        add("--prompt-length", type=int, default=1024)
+
+    add = passes.add_argument
     add("--groups", dest="group_counts", type=int, nargs="+", default=[1, 4, 8, 16], metavar="G")
     add("--passes", dest="pass_counts", type=int, nargs="+", default=[2, 3, 4], metavar="P")
-    add = trained("tolerance", "what --tolerance saves and costs on a trained run", 7)
-    add("--tolerances", type=float, nargs="+", default=[0.01, 0.03, 0.1])
+    tolerance.add_argument("--tolerances", type=float, nargs="+", default=[0.01, 0.03, 0.1])
 
-    add = subcommand("train", "training", "a training step beside transformers; tokenizing", 7)
+
+def _add_other_commands(commands: Any) -> None:
+    about = "a training step beside transformers, and tokenizing a corpus"
+    add = _add_command(commands, "training", "train", about, repeats=7).add_argument
     add("--config", default="50m")
     add("--batch-size", type=int, default=2)
-    add("--block", type=int, default=1024)
+    add("--block", type=int, default=1024, help="the tokens of each sequence")
     add("--corpus-mib", type=float, default=4, help="tokenize this much text, then ten times it")
-    add = subcommand("study", "study", "train five layouts at equal tokens and compare; resumes")
+
+    about = "train five layouts on equal tokens and compare them; the same command resumes"
+    add = _add_command(commands, "study", "study", about, repeats=3).add_argument
     add("overrides", nargs="*", metavar="section.key=value")
     add("--config", default="study")
     add("--dir", type=user_path, default=Path("out/study"))
     add("--memory", type=float, default=32, metavar="MiB", help="the cache's budget")
     add("--prompt-count", type=int, default=24)
-    add = subcommand("gpu", "gpu", "the whole GPU check, with no network and no weights", 10)
-    add("--small", action="store_true", help="tiny sizes; on a CPU, in Triton's interpreter")
-    return parser
+
+    about = "test and time the GPU path; it needs no network and no weights"
+    gpu = _add_command(commands, "gpu", "gpu", about, repeats=10)
+    gpu.add_argument("--small", action="store_true", help="use tiny sizes, which a CPU can run")
+    gpu.set_defaults(kernels="triton")
+
+
+def _check_unused_flags(parser: Parser, args: Namespace) -> None:
+    if args.command == "decode" and not args.gguf:
+        parser.note_unused(args, "--no-llama-prefill", "without --gguf")
+        if not args.quantized_gguf:
+            parser.refuse_unused(args, "--llama-bench", "llama.cpp needs a model; give --gguf too")
+    if args.command == "sweep" and not args.rows:
+        parser.refuse_unused(args, "--tables", "only for auto at a fixed size; give --rows too")
+    if args.command in ("throughput", "batches") and args.ckpt:
+        parser.refuse_unused(args, "--config --layouts", "--ckpt gives the models; drop one")
+    if args.command == "throughput" and args.memory:
+        parser.refuse_unused(args, "--batch-size", "--memory picks the batch size; drop one")
+    if args.command == "throughput" and not args.gguf:
+        why = "llama.cpp needs a model; give --gguf too"
+        parser.refuse_unused(args, "--llama-batched-bench", why)
+    if args.command == "gpu":
+        parser.refuse_unused(args, "--kernels", "the check is of the Triton kernels; drop it")
+
+
+def parse(argv: list[str] | None) -> Namespace:
+    args = make_parser().parse_args(argv)
+    subcommand_parser = vars(args).pop("parser")  # only it knows the defaults of these flags
+    for name, minimum in MINIMUMS.items():
+        if name in args:
+            at_least(minimum, args, name)
+            at_most(MAX_SIZE, args, name)
+    _check_unused_flags(subcommand_parser, args)
+    require_plotting(args.plot)
+    return args
 
 
 @command
 def main(argv: list[str] | None = None) -> None:
-    args = make_parser().parse_args(argv)
-    least = {"max_new_tokens": 2, "block": 2, "corpus_mib": 0.001, "memory": 0.001}
-    least |= dict.fromkeys(["repeats", "batch_size", "prompt_length", "prompt_count"], 1)
-    for name in least.keys() & vars(args).keys():
-        at_least(least[name], args, name)
-        at_most(MAX_SIZE, args, name)
-    require_plotting(args.plot)
+    args = parse(argv)
 
-    from nanolook.benchmarks.report import machine, markdown, plot, plot_curves
+    # These import torch, so they come after parsing and --help answers at once.
+    from nanolook.benchmarks.report import describe_machine, markdown, plot
     from nanolook.hardware import pick_device
 
+    benchmark = resolve_name(f"nanolook.benchmarks.{args.module}:{args.command}")
     device = pick_device(args.device)
-    module = importlib.import_module(f"nanolook.benchmarks.{args.module}")
-    tables, columns = getattr(module, args.command)(args, device)
-    settings = json.loads(json.dumps(vars(args), default=str))
-    report = {"machine": machine(device), "settings": settings, "tables": tables}
-    print(json.dumps(report) if args.json else markdown(report["machine"], tables))
+    result = benchmark(args, device)
+
+    machine = describe_machine(device)
+    settings = json.loads(json.dumps(vars(args), default=str))  # paths become strings
+    report = {"machine": machine, "settings": settings, "tables": result.tables}
+    print(json.dumps(report) if args.json else markdown(machine, result.tables))
     if args.out:
         write_json(args.out, report)
-    if args.plot and args.command == "batches":
-        plot_curves(args.plot, tables["batches"], columns, against="batch")
-    elif args.plot:
-        plot(args.plot, next(iter(tables.values())), columns)
+    if args.plot:
+        plot(args.plot, result)
 
 
 if __name__ == "__main__":

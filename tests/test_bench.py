@@ -1,14 +1,20 @@
 """Every benchmark at a small size. No test asserts a speed."""
 
 import json
+from dataclasses import replace
 
 import pytest
+import torch
 from forks import SERVER, exit_code, start
 from helpers import TINY_RUN
 
 from nanolook import bench, generate
+from nanolook.benchmarks import gpu
 from nanolook.benchmarks.decoding import DRAFTED, WARM
 from nanolook.benchmarks.race import loops
+from nanolook.benchmarks.workload import Workload
+from nanolook.checkpoint import load_model
+from nanolook.decoding.decode import Decoder
 
 
 @pytest.fixture
@@ -23,7 +29,8 @@ def tables(capsys, tmp_path):
 
 
 def test_decode_with_tables_a_draft_model_and_a_users_drafter(tables, trained, tmp_path, refusal):
-    file, own = tmp_path / "warm.tables", "examples.copy_drafter:CopyDrafter"
+    file = tmp_path / "warm.tables"
+    own = "examples.copy_drafter:CopyDrafter"
     flags = "--ckpt", trained, "--max-new-tokens", 12, "--temperature", 1, "--tables", file
     assert "make it with generate.py" in refusal(bench, "decode", *flags, "--only", WARM)
     generate.main([*map(str, flags), "--prompts", str(bench.PROMPTS), "--rows", "4"])
@@ -44,14 +51,14 @@ def test_decode_beside_its_peers(tables, trained, tmp_path):
     program.chmod(0o755)
     flags = "--max-new-tokens", 6, "--gguf", program, "--llama-bench", program
     found = tables("decode", "--ckpt", trained, *flags, "--quantized-gguf", program)
-    *writers, llama, quantized = found["all prompts"]
-    assert writers[0]["x llama.cpp"] == pytest.approx(writers[0]["tokens/s"] / 5)
+    *with_text, llama, quantized = found["all prompts"]
+    assert with_text[0]["x llama.cpp"] == pytest.approx(with_text[0]["tokens/s"] / 5)
     ours, *_, theirs = found["prefill"]
     assert ours["x llama.cpp"] == pytest.approx(ours["tokens/s"] / theirs["tokens/s"])
     assert (theirs["system"], quantized["tokens/s"]) == ("llama.cpp", 5)
-    assert [row["same text"] for row in writers] == ["12/12"] * 6
-    assert all(row["peak MiB"] > 50 for row in writers)
-    assert (llama["tokens/s"], writers[0]["tokens/step"]) == (5, 1)
+    assert [row["same text"] for row in with_text] == ["12/12"] * 6
+    assert all(row["peak MiB"] > 50 for row in with_text)
+    assert (llama["tokens/s"], with_text[0]["tokens/step"]) == (5, 1)
     assert len(found["tokens/s by group"]) == 6
 
 
@@ -64,8 +71,9 @@ def test_decode_of_chosen_systems(tables, trained):
 
 def test_sweep_and_switches(tables, trained):
     flags = "--ckpt", trained, "--max-new-tokens", 5, "--batch-size", 6
-    rows = tables("sweep", *flags, *"--W 1 2 --N 3 --G 2 --rows 8".split())["sweep"]
-    rows += tables("switches", *flags)["switches"]
+    swept = tables("sweep", *flags, *"--W 1 2 --N 3 --G 2 --rows 8".split())
+    assert "without looping outputs" not in swept  # in a batch, a prompt has no time of its own
+    rows = swept["sweep"] + tables("switches", *flags)["switches"]
     assert len(rows) > 10 and {row["same text"] for row in rows} == {"12/12"}
 
 
@@ -111,14 +119,14 @@ def test_the_study_and_the_tolerance(tables, corpus, tmp_path, monkeypatch):
 
 
 def test_settings_of_passes_reach_the_cyclic_layout_or_are_refused(tables, refusal, monkeypatch):
-    heard = []
+    trained = []
     monkeypatch.setattr(
         "nanolook.benchmarks.layouts.training_call",
-        lambda model, *_: lambda: heard.append((model.config.pass_groups, *model.config.passes)),
+        lambda config, *_: lambda: trained.append((config.pass_groups, *config.passes)),
     )
     flags = "--config tiny_lckv --prompt-length 8 --layouts".split()
     tables("layouts", "model.pass_groups=4", *flags, "sandwich-top-3")
-    assert heard[-1] == (4, 7, 2)
+    assert trained[-1] == (4, 7, 2)
     assert "only these" in refusal(bench, "layouts", "model.train_kv=true", *flags, "standard")
     assert "cyclic" in refusal(bench, "layouts", "model.pass_groups=4", *flags, "standard")
     assert "cyclic" in refusal(bench, "throughput", "--groups", 4, *flags, "standard")
@@ -143,11 +151,44 @@ def test_the_gpu_check_at_a_small_size(capfd, monkeypatch):
 
 
 def test_a_failing_part_does_not_stop_the_rest(tables, monkeypatch):
-    from nanolook.benchmarks import gpu
-
     monkeypatch.setattr(gpu, "PARTS", dict.fromkeys(["no such part", "layouts"], (None, 60)))
     found = tables("gpu", "--small")
     assert "KeyError" in found["no such part"][0]["error"] and len(found["layouts"]) == 4
+
+
+@pytest.mark.parametrize(
+    "line, named",
+    [
+        ("decode --llama-bench x", "--llama-bench: "),
+        ("throughput --llama-batched-bench x", "--llama-batched-bench: "),
+        ("batches --ckpt x --config tiny", "--config: "),
+        ("gpu --small --kernels torch", "--kernels: "),
+    ],
+)
+def test_a_flag_that_would_be_ignored_is_refused(refusal, line, named):
+    assert named in refusal(bench, *line.split())
+
+
+def test_a_flag_that_changes_nothing_gets_a_note(capsys):
+    bench.parse(["decode", "--no-llama-prefill"])
+    assert "--no-llama-prefill: no effect" in capsys.readouterr().err
+
+
+def test_near_ties_give_the_logit_gap_where_texts_first_differ(trained, tmp_path):
+    prompt = [1, 5, 9]
+    (tmp_path / "one.jsonl").write_text(json.dumps({"ids": prompt}))
+    flags = "--ckpt", trained, "--prompts", tmp_path / "one.jsonl", "--max-new-tokens", 4
+    workload = Workload(bench.parse(["decode", *map(str, flags)]))
+
+    def peer(_, plain):
+        return replace(plain, ids=[*plain.ids[:2], plain.ids[2] + 1])
+
+    ours, theirs = workload.compare("", {}, {"peer": peer}).tables["near ties"]
+    (plain,) = Decoder(workload.model).generate([prompt], workload.settings)
+    logits = load_model(trained)(torch.tensor([prompt + plain.ids[:2]]))[0, -1].tolist()
+    gap = logits[plain.ids[2]] - logits[plain.ids[2] + 1]
+    assert (ours["flips"], theirs["flips"], theirs["in tokens"]) == (0, 1, 3)
+    assert theirs["largest logit gap"] == pytest.approx(gap, abs=1e-3)
 
 
 def test_what_counts_as_a_loop():

@@ -1,4 +1,4 @@
-"""bench.py gpu: the whole check. Each part has a process and a time limit of its own."""
+"""bench.py gpu: tests and times the GPU path. Each part has its own process and time limit."""
 
 import json
 import multiprocessing
@@ -16,15 +16,16 @@ from statistics import median
 
 import torch
 
-from nanolook.benchmarks import layouts, operations, peers, serving, training
+from nanolook.benchmarks import operations, peers, serving, training
+from nanolook.benchmarks.model_calls import step_calls
+from nanolook.benchmarks.random_models import in_layouts, random_ids, random_model, shape_of
 from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.timing import MIB, Call, bandwidth, on_this_gpu, take_turns
+from nanolook.benchmarks.timing import MIB, Call, bandwidth, current_gpu_env, take_turns
 from nanolook.cli.summary import count_parameters
 from nanolook.config import ModelConfig
-from nanolook.decoding.decode import Decoder, Runner
+from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
-from nanolook.drafters.draft import Tree
 from nanolook.errors import first_line, notice, require
 from nanolook.hardware import pick_device, pick_dtype
 from nanolook.kvcache import bytes_per_slot
@@ -35,39 +36,33 @@ SMALL = ModelConfig(
     vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=4,
     num_attention_heads=2, num_key_value_heads=1,
 )  # fmt: skip
-CACHE_SHARE = 0.8  # of a GPU's free memory
-_PEER_ROUNDS = 3  # of whole texts, which take transformers a second each
+CACHE_FRACTION = 0.8  # of a GPU's free memory
+SMALL_CACHE_MIB = 0.04
+MAX_TEXT_ROUNDS = 3  # a whole text takes transformers a second, so few are timed
 
 
 def tests(args: Namespace, device: torch.device) -> Iterator[Row]:
     line = [sys.executable, "-m", "pytest", "-q", "--tb=line", "tests/test_kernels.py"]
     line += ["-k", "swiglu" if args.small else "bfloat16 or graph"]
     line += [] if args.small else ["-n", "8"]
-    env = on_this_gpu() if device.type == "cuda" else None
+    env = current_gpu_env() if device.type == "cuda" else None
     root = Path(__file__).parents[2]
     done = subprocess.run(line, cwd=root, env=env, capture_output=True, text=True)
     yield {"passed": done.returncode == 0, "output": (done.stdout + done.stderr)[-2000:]}
 
 
-def shape_of(name: str, args: Namespace) -> ModelConfig:
-    return SMALL if args.small else ModelConfig() if name == "7b" else layouts.shape_of(name)
+def _shape(name: str, args: Namespace) -> ModelConfig:
+    if args.small:
+        return SMALL
+    return ModelConfig() if name == "7b" else shape_of(name)
 
 
-def tuned(config: ModelConfig, args: Namespace, device: torch.device) -> Llama:
-    return tune(layouts.random_model(config, pick_dtype(args.dtype, device), device), "triton")
-
-
-def step_call(runner: Runner, batch: int, prefix: int, rows: int) -> Call:
-    """A step and its one synchronisation, over a cache of zeros."""
-    tree = Tree(0)
-    tree.guess(range(1, rows))
-    runner.reserve(batch, prefix, 1)
-    runner.cache.lengths[:batch] = [prefix] * batch
-    return lambda: runner.step([tree] * batch)[0].argmax(-1).tolist()
+def _tuned(config: ModelConfig, args: Namespace, device: torch.device) -> Llama:
+    return tune(random_model(config, pick_dtype(args.dtype, device), device), args.kernels)
 
 
 def _bytes_read(config: ModelConfig, dtype: torch.dtype, prefix: int) -> int:
-    """By a step: the cache, and every weight but an embedding table that is not the head too."""
+    """A step reads the cache and all weights, except an embedding table that is not tied."""
     table = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
     cache = prefix * config.num_hidden_layers * bytes_per_slot(config, dtype)
     return (count_parameters(config) - table) * dtype.itemsize + cache
@@ -75,70 +70,67 @@ def _bytes_read(config: ModelConfig, dtype: torch.dtype, prefix: int) -> int:
 
 @torch.inference_mode()
 def steps(name: str, args: Namespace, device: torch.device) -> Iterator[Row]:
-    config = replace(shape_of(name, args), max_position_embeddings=8192, eos_token_id=())
+    config = replace(_shape(name, args), max_position_embeddings=8192, eos_token_id=())
     dtype = pick_dtype(args.dtype, device)
-    prefix, sizes = (8, (1, 3)) if args.small else (512, (1, 2, 4, 8, 16, 30, 64, 128))
-    limit = _bytes_read(config, dtype, prefix) / bandwidth(device)
-    model = tuned(config, args, device)
-    runner = Runner(model, max_rows=128)
+    prefix = 8 if args.small else 512
+    sizes = (1, 3) if args.small else (1, 2, 4, 8, 16, 30, 64, 128)
+    min_ms = 1000 * _bytes_read(config, dtype, prefix) / bandwidth(device)
+    model = _tuned(config, args, device)
     peer = peers.random_llama(config, dtype, device)
     ids = torch.zeros(1, prefix, dtype=torch.long, device=device)
     cache = peer(ids).past_key_values
 
-    def peer_step(rows: int) -> None:
-        peer(ids[:, :rows], past_key_values=cache).logits.argmax(-1).tolist()
-        cache.crop(-rows)
+    def peer_step(nodes: int) -> None:
+        peer(ids[:, :nodes], past_key_values=cache).logits.argmax(-1).tolist()
+        cache.crop(-nodes)
 
-    for rows in sizes:
-        calls: dict[str, Call] = {
-            "nanolook": step_call(runner, 1, prefix, rows),
-            "transformers": partial(peer_step, rows),
-        }
-        seconds = {who: median(s) for who, s in take_turns(calls, args.repeats, device).items()}
-        row = {"rows": rows} | {f"{who} ms": 1000 * each for who, each in seconds.items()}
-        yield row | {"% of bandwidth": 100 * limit / seconds["nanolook"]}
+    for nodes, step in step_calls(model, 1, prefix, sizes).items():
+        calls: dict[str, Call] = {"nanolook ms": step, "transformers ms": partial(peer_step, nodes)}
+        samples = take_turns(calls, args.repeats, device)
+        ms = {who: 1000 * median(seconds) for who, seconds in samples.items()}
+        yield {"nodes": nodes} | ms | {"% of bandwidth": 100 * min_ms / ms["nanolook ms"]}
 
     decoder = Decoder(model)
-    for length, new in ((prefix, prefix // 8 + 1), (8 * prefix, 1)):
-        prompt = layouts.random_ids(config, length).tolist()
-        settings = Sampling(new, eos=())
+    for prompt_length, new_tokens in ((prefix, prefix // 8 + 1), (8 * prefix, 1)):
+        prompt = random_ids(config, prompt_length).tolist()
+        settings = Sampling(new_tokens, eos=())
         ours = []
         theirs = []
-        for _ in range(1 + min(args.repeats, _PEER_ROUNDS)):  # the first round warms up
+        for _ in range(1 + min(args.repeats, MAX_TEXT_ROUNDS)):  # the first round warms up
             ours += decoder.generate([prompt], settings)
             theirs.append(peers.generate(peer, prompt, settings, None))
         texts = {"nanolook ms": ours[1:], "transformers ms": theirs[1:]}
-        ms = {who: 1000 * median(c.prefill_s for c in own) for who, own in texts.items()}
-        yield {"rows": f"a prompt of {length}"} | ms
-        if new > 1:
+        ms = {who: 1000 * median(c.prefill_s for c in texts[who]) for who in texts}
+        yield {"nodes": f"a prompt of {prompt_length}"} | ms
+        if new_tokens > 1:
             ms = {who: 1000 * median(c.decode_s / c.steps for c in texts[who]) for who in texts}
-            share = limit / (ms["nanolook ms"] / 1000)
-            yield {"rows": "plain decoding"} | ms | {"% of bandwidth": 100 * share}
+            percent = 100 * min_ms / ms["nanolook ms"]
+            yield {"nodes": "plain decoding"} | ms | {"% of bandwidth": percent}
 
 
 def train(args: Namespace, device: torch.device) -> Iterator[Row]:
-    args.batch_size = 1 if args.small else 2
-    args.block = 4 if args.small else 2048
-    args.kernels = "triton"
-    yield from training.steps(shape_of("1b", args), args, device)
+    batch = (1, 4) if args.small else (2, 2048)
+    yield from training.step_table(_shape("1b", args), batch, args, device)
 
 
 @torch.inference_mode()
 def batches(args: Namespace, device: torch.device) -> Iterator[Row]:
     length = 64 if args.small else 2048
-    shape = replace(shape_of("1b", args), max_position_embeddings=length)
-    for name, config in layouts.variants(shape, None).items():
-        model = tuned(config, args, device)
+    shape = replace(_shape("1b", args), max_position_embeddings=length)
+    for name, config in in_layouts(shape, None).items():
+        model = _tuned(config, args, device)
         torch.cuda.empty_cache()
-        budget = MIB / 25 if args.small else CACHE_SHARE * torch.cuda.mem_get_info(device)[0]
-        batch = serving.largest_batch(model, length, budget)
-        seconds = take_turns(
-            {"": step_call(Runner(model), batch, length - 1, 1)}, args.repeats, device
-        )
-        yield {"layout": name, "largest batch": batch, "tokens/s": batch / median(seconds[""])}
+        mib = SMALL_CACHE_MIB
+        if not args.small:
+            mib = CACHE_FRACTION * torch.cuda.mem_get_info(device)[0] / MIB
+        batch = serving.largest_batch(model, length, mib)
+        calls = {name: step_calls(model, batch, length - 1, sizes=[1])[1]}
+        seconds = median(take_turns(calls, args.repeats, device)[name])
+        del calls  # its cache must be freed before the next layout measures the free memory
+        yield {"layout": name, "largest batch": batch, "tokens/s": batch / seconds}
 
 
-# With each part's seconds at most: under eight minutes in all.
+# Each part has a time limit in seconds. Together they are under eight minutes.
 PARTS: dict[str, tuple[Part, int]] = {
     "kernels": (operations.kernels, 80),
     "attention": (operations.attention, 60),
@@ -170,16 +162,16 @@ def gpu(args: Namespace, device: torch.device) -> Result:
     for name, (_, limit) in PARTS.items():
         notice(f"{name}...")
         with tempfile.NamedTemporaryFile() as file:
-            job = name, args, device, Path(file.name)
+            job = (name, args, device, Path(file.name))
             process = multiprocessing.get_context("spawn").Process(target=run_part, args=job)
             process.start()
             try:
                 process.join(None if args.small else limit)
             finally:
-                ending = process.exitcode
-                if ending is None and process.pid:
+                code = process.exitcode
+                if code is None and process.pid:
                     os.killpg(process.pid, signal.SIGKILL)
             tables[name] = [json.loads(line) for line in file if line.endswith(b"\n")]
-        if ending != 0:
-            tables[name].append({"error": f"exit code {ending}" if ending else f"over {limit} s"})
-    return tables, ["triton us", "eager us", "compiled us"]
+        if code != 0:
+            tables[name].append({"error": f"exit code {code}" if code else f"over {limit} s"})
+    return Result(tables, ["triton us", "eager us", "compiled us"])

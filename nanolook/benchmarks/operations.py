@@ -20,12 +20,12 @@ from nanolook.kernels import cross_entropy, rmsnorm, rope, swiglu
 from nanolook.kernels.attention import tree_attention, tree_attention_triton
 from nanolook.kernels.mask import Ring, Rule, TreeMask
 
-REPLAYS = 10
+CALLS_PER_GRAPH = 10
 
 
 def microseconds(calls: Mapping[str, Call], repeats: int, device: torch.device) -> Row:
-    """On a GPU, of calls replayed from a graph, so that Python's time is left out for all."""
-    row: Row = {}
+    """Each call's time. A GPU replays the calls from a graph, which leaves Python's time out."""
+    errors: Row = {}
     ready = {}
     for name, call in calls.items():
         try:
@@ -33,28 +33,31 @@ def microseconds(calls: Mapping[str, Call], repeats: int, device: torch.device) 
             if device.type == "cuda":
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph):
-                    for _ in range(REPLAYS):
+                    for _ in range(CALLS_PER_GRAPH):
                         call()
                 call = graph.replay
             ready[name] = call
-        except Exception as error:  # one rival's failure leaves the others' figures
-            row[f"{name} error"] = first_line(error)
-    scale = 1e6 / (REPLAYS if device.type == "cuda" else 1)
-    return {
-        f"{n} us": scale * median(s) for n, s in take_turns(ready, repeats, device).items()
-    } | row
+        except Exception as error:  # if one call fails, the others are still timed
+            errors[f"{name} error"] = first_line(error)
+    scale = 1e6 / (CALLS_PER_GRAPH if device.type == "cuda" else 1)
+    samples = take_turns(ready, repeats, device)
+    return {f"{name} us": scale * median(seconds) for name, seconds in samples.items()} | errors
 
 
 def compiled(function: Callable[..., Any], args: Namespace) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False, backend="aot_eager" if args.small else "inductor")
 
 
-def both_ways(function: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
-    fresh = [x.detach().requires_grad_() if getattr(x, "requires_grad", 0) else x for x in inputs]
+def forward_and_backward(function: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
+    fresh = [x.detach().requires_grad_() if _needs_gradient(x) else x for x in inputs]
     out = function(*fresh)
     outs = out if isinstance(out, tuple) else (out,)
-    leaves = [x for x in fresh if getattr(x, "requires_grad", False)]
+    leaves = [x for x in fresh if _needs_gradient(x)]
     torch.autograd.grad(outs, leaves, [each.detach() for each in outs])
+
+
+def _needs_gradient(x: object) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
 
 
 def _loss(loss: Callable[..., Tensor], hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -62,35 +65,36 @@ def _loss(loss: Callable[..., Tensor], hidden: Tensor, weight: Tensor, targets: 
 
 
 def kernels(args: Namespace, device: torch.device) -> Iterator[Row]:
-    rows, width, inner, vocabulary = (4, 64, 96, 50) if args.small else (8192, 2048, 5632, 32000)
-    new = partial(
-        torch.randn, dtype=pick_dtype(args.dtype, device), device=device, requires_grad=True
-    )
-    x = new(1, rows, width)
-    positions = torch.arange(rows, device=device)[None]
-    gate = new(rows, inner)
+    tokens, width, inner, vocabulary = (4, 64, 96, 50) if args.small else (8192, 2048, 5632, 32000)
+    dtype = pick_dtype(args.dtype, device)
+    new = partial(torch.randn, dtype=dtype, device=device, requires_grad=True)
+    x = new(1, tokens, width)
+    positions = torch.arange(tokens, device=device)[None]
+    gate = new(tokens, inner)
     cos_sin = rope.rotation(positions, ModelConfig(head_dim=64))
-    cases: dict[str, tuple[Any, Any, tuple[Any, ...], int]] = {  # and the bytes that it must move
+    # A case is a kernel, its reference implementation, their inputs, and the bytes they must move.
+    cases: dict[str, tuple[Any, Any, tuple[Any, ...], int]] = {
         "rmsnorm": (rmsnorm.rms_norm_triton, rmsnorm.rms_norm,
-                    (x, new(width), 1e-5, new(1, rows, width)), 4 * x.nbytes),
-        "swiglu": (swiglu.swiglu_triton, swiglu.swiglu, (gate, new(rows, inner)), 3 * gate.nbytes),
-        "rope": (rope.rope_triton, rope.rope, (new(1, rows, width // 64, 64), cos_sin),
-                 2 * x.nbytes),
+                    (x, new(width), 1e-5, new(1, tokens, width)), 4 * x.nbytes),
+        "swiglu": (swiglu.swiglu_triton, swiglu.swiglu,
+                   (gate, new(tokens, inner)), 3 * gate.nbytes),
+        "rope": (rope.rope_triton, rope.rope,
+                 (new(1, tokens, width // 64, 64), cos_sin), 2 * x.nbytes),
         "cross_entropy": (partial(_loss, partial(cross_entropy.head_loss_chunked, triton=True)),
                           partial(_loss, cross_entropy.head_loss),
                           (x, new(vocabulary, width), positions % vocabulary), 0),
     }  # fmt: skip
-    copying = bandwidth(device, copy=True)
-    for name, (kernel, twin, inputs, moved) in cases.items():
-        ways = {"triton": kernel, "eager": twin, "compiled": compiled(twin, args)}
+    copy_bandwidth = bandwidth(device, copy=True)
+    for name, (kernel, reference, inputs, moved) in cases.items():
+        functions = {"triton": kernel, "eager": reference, "compiled": compiled(reference, args)}
         if moved:
+            calls = {n: partial(f, *inputs) for n, f in functions.items()}
             with torch.no_grad():
-                row = microseconds(
-                    {n: partial(f, *inputs) for n, f in ways.items()}, args.repeats, device
-                )
-            share = 100 * moved / copying / (row.get("triton us", float("inf")) / 1e6)
-            yield {"kernel": name} | row | {"% of copy bandwidth": share}
-        calls = {n: partial(both_ways, f, inputs) for n, f in ways.items()}
+                row = microseconds(calls, args.repeats, device)
+            seconds = row.get("triton us", float("inf")) / 1e6
+            percent = 100 * moved / seconds / copy_bandwidth
+            yield {"kernel": name} | row | {"% of copy bandwidth": percent}
+        calls = {n: partial(forward_and_backward, f, inputs) for n, f in functions.items()}
         yield {"kernel": f"{name}, with backward"} | microseconds(calls, args.repeats, device)
 
 
@@ -98,22 +102,22 @@ def kernels(args: Namespace, device: torch.device) -> Iterator[Row]:
 def attention(args: Namespace, device: torch.device) -> Iterator[Row]:
     new = partial(torch.randn, dtype=pick_dtype(args.dtype, device), device=device)
     sizes = [(30, 2048, 32, 32, 128), (30, 2048, 32, 4, 64), (1, 2048, 32, 32, 128)]
-    for rows, prefix, heads, kv_heads, size in [(3, 20, 2, 1, 16)] if args.small else sizes:
-        q = new(1, rows, heads, size)
-        slots = prefix + rows
-        keys, values = new(2, 1, kv_heads, slots, size)
-        depth = torch.arange(rows, device=device)[None]
+    for nodes, prefix, heads, kv_heads, head_dim in [(3, 20, 2, 1, 16)] if args.small else sizes:
+        slots = prefix + nodes
+        q = new(1, nodes, heads, head_dim)
+        keys, values = new(2, 1, kv_heads, slots, head_dim)
+        depth = torch.arange(nodes, device=device)[None]  # [1, nodes]; the tree is a chain
         lengths = depth[:, :1] + prefix
-        leave = torch.full_like(depth, rows)
-        at = depth + prefix
-        mask = TreeMask(Rule(), Ring(0, slots), lengths, at, depth, leave, at, depth)
+        leave = torch.full_like(depth, nodes)
+        positions = depth + prefix
+        mask = TreeMask(Rule(), Ring(0, slots), lengths, positions, depth, leave, positions, depth)
         visible = mask.dense[0][0]
         qkv = (q.transpose(1, 2), keys, values)
 
         def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor, prefix: int = prefix) -> Tensor:
             return j <= i + prefix
 
-        blocks = create_block_mask(sees, None, None, rows, slots, device)
+        blocks = create_block_mask(sees, None, None, nodes, slots, device)
         flex: Any = flex_attention if args.small else compiled(flex_attention, args)
         calls: dict[str, Call] = {
             "triton": partial(tree_attention_triton, q, keys, values, mask),
@@ -122,5 +126,5 @@ def attention(args: Namespace, device: torch.device) -> Iterator[Row]:
             "masked SDPA": partial(F.scaled_dot_product_attention, *qkv, visible, enable_gqa=True),
             "FlexAttention": partial(flex, *qkv, block_mask=blocks, enable_gqa=True),
         }
-        name = f"{rows} rows over {prefix}, {heads}/{kv_heads} heads of {size}"
+        name = f"{nodes} nodes over {prefix}, {heads}/{kv_heads} heads of {head_dim}"
         yield {"shape": name} | microseconds(calls, args.repeats, device)

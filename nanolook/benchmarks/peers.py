@@ -1,4 +1,4 @@
-"""What users would pick instead: transformers and llama.cpp. Only benchmarks import them."""
+"""Runs the peers that we compare with: transformers and llama.cpp."""
 
 import importlib.util
 import json
@@ -10,11 +10,15 @@ from typing import Any
 
 import torch
 
-from nanolook.benchmarks.timing import on_this_gpu
+from nanolook.benchmarks.timing import current_gpu_env
 from nanolook.config import ModelConfig
 from nanolook.decoding.generation import Completion, Sampling
 from nanolook.errors import require
 from nanolook.storage.hf_config import to_hugging_face
+from nanolook.storage.hub import find_folder
+
+LLAMA_CPP = "llama.cpp"
+ALL_LAYERS = 999  # as llama.cpp's count of layers to put on the GPU
 
 
 def transformers() -> Any:
@@ -26,6 +30,11 @@ def transformers() -> Any:
     return transformers
 
 
+def pretrained(ckpt: str | None, dtype: torch.dtype, device: torch.device) -> Any:
+    load = transformers().AutoModelForCausalLM.from_pretrained
+    return load(find_folder(ckpt), dtype=dtype).to(device)
+
+
 def random_llama(config: ModelConfig, dtype: torch.dtype, device: torch.device) -> Any:
     library = transformers()
     with device:
@@ -34,7 +43,7 @@ def random_llama(config: ModelConfig, dtype: torch.dtype, device: torch.device) 
 
 
 class Stopwatch:
-    """A streamer: `generate` hands it the prompt, and then each step's tokens."""
+    """A transformers streamer. `put` is called with the prompt, and then after every step."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -47,6 +56,7 @@ class Stopwatch:
 
 
 def generate(model: Any, prompt: list[int], settings: Sampling, lookup: int | None) -> Completion:
+    """Decodes with transformers. With `lookup`, it guesses so many tokens by prompt lookup."""
     watch = Stopwatch()
     ids = torch.tensor([prompt], device=model.device)
     sampling = {"temperature": settings.temperature, "top_k": 0} if settings.temperature else {}
@@ -69,14 +79,14 @@ def llama_bench(program: str, gguf: Path, prompt: int, new: int, gpu: bool) -> C
 
 
 def llama_prefill(program: str, gguf: Path, prompt: int, gpu: bool) -> float:
-    """Seconds, after a warm-up of the same length."""
+    """The seconds that a prefill takes, after a warm-up of the same length."""
     return _llama_seconds(program, gguf, gpu, p=prompt, n=0)
 
 
 def llama_batch(
     program: str, gguf: Path, prompt: int, new: int, batch: int, gpu: bool
 ) -> tuple[float, float]:
-    """By `llama-batched-bench`'s own clock: the seconds in all, and for one decoding step."""
+    """The seconds of a batch and of one of its steps, by `llama-batched-bench`'s own clock."""
     flags = {"npp": prompt, "ntg": new - 1, "npl": batch, "c": batch * (prompt + new)}
     result = _llama_json(program, gguf, gpu, flags | {"-output-format": "jsonl"})
     return result["t"], result["t_tg"] / (new - 1)
@@ -88,8 +98,10 @@ def _llama_seconds(program: str, gguf: Path, gpu: bool, **lengths: int) -> float
 
 
 def _llama_json(program: str, gguf: Path, gpu: bool, flags: Mapping[str, object]) -> Any:
-    flags = {"m": gguf, "t": torch.get_num_threads(), "ngl": 999 * gpu, **flags}
-    line = [program, *(part for flag, value in flags.items() for part in (f"-{flag}", str(value)))]
-    done = subprocess.run(line, capture_output=True, text=True, env=on_this_gpu() if gpu else None)
+    line = [program, "-m", str(gguf), "-t", str(torch.get_num_threads())]
+    for flag, value in {"ngl": ALL_LAYERS if gpu else 0, **flags}.items():
+        line += [f"-{flag}", str(value)]
+    env = current_gpu_env() if gpu else None
+    done = subprocess.run(line, capture_output=True, text=True, env=env)
     require(done.returncode == 0, f"{program} could not run {gguf}; try it alone to see why")
     return json.loads(done.stdout)

@@ -1,35 +1,33 @@
-"""Decoders side by side on the same prompts."""
+"""Runs decoders side by side on the same prompts, and tabulates their speeds."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
-from operator import eq
 from statistics import median
 
 from tqdm import tqdm
 
 from nanolook.benchmarks.report import Row
-from nanolook.benchmarks.timing import ratio
+from nanolook.benchmarks.timing import MIN_SECONDS, ratio
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Sampling
 
-Peer = Callable[[list[int], Completion], Completion]  # from a prompt, and plain decoding's result
-Rounds = list[list[Completion]]  # for each repeat, one a prompt
-LOOP_GRAM = 8
-LOOP_SHARE = 0.25  # a text loops if more of its N-grams of that length are repeats
+Peer = Callable[[list[int], Completion], Completion]  # takes a prompt and plain decoding's result
+Rounds = list[list[Completion]]  # indexed by round, and then by prompt
+LOOP_NGRAM = 8
+LOOP_FRACTION = 0.25  # a text loops if more than this fraction of its N-grams are repeats
 WARM_UP_TOKENS = 8
 
 
 def _decode_s(decoder: Decoder) -> float:
-    """Each round's decoders are new, and capture their graphs again. A user's would not."""
+    """Graph captures are left out: a user pays for them once, but every round here would."""
     return decoder.decode_s - decoder.capture_s
 
 
 def in_lockstep(
     decoders: Mapping[str, Decoder], prompts: Sequence[list[int]], settings: Sampling
 ) -> dict[str, list[Completion]]:
-    """Whoever has emitted least goes next, so all meet the same noise within milliseconds."""
+    """The decoder that has emitted the fewest tokens goes next, so noise slows them all alike."""
     running = {name: decoder.run(prompts, settings) for name, decoder in decoders.items()}
     before = {name: _decode_s(decoder) for name, decoder in decoders.items()}
     emitted = Counter[str]()
@@ -42,85 +40,91 @@ def in_lockstep(
             del running[name]
         elif isinstance(event, Completion):
             done[name].append(event)
-    for name, completions in done.items():  # a batch shares its time
+    for name, completions in done.items():
         completions.sort(key=lambda each: each.index)
-        for each in completions:
+        for each in completions:  # the batch's time is divided equally among its prompts
             each.decode_s = (_decode_s(decoders[name]) - before[name]) / len(prompts)
     return done
 
 
 def race(
-    ours: Mapping[str, Callable[[], Decoder]],
+    makers: Mapping[str, Callable[[], Decoder]],
     prompts: Sequence[list[int]],
     settings: Sampling,
     repeats: int,
-    peers: Mapping[str, Peer] | None = None,
+    peers: Mapping[str, Peer],
 ) -> dict[str, Rounds]:
-    """`ours` starts with "plain". Each round has new decoders, so no table has seen a prompt."""
-    peers = peers or {}
+    """Each round makes new decoders, so that no drafter has already seen a prompt.
+
+    One of `makers` must be called "plain". Peers need a batch size of 1.
+    """
     warm_up = replace(settings, max_new_tokens=min(WARM_UP_TOKENS, settings.max_new_tokens))
-    done = in_lockstep({name: make() for name, make in ours.items()}, prompts[:1], warm_up)
+    done = in_lockstep({name: make() for name, make in makers.items()}, prompts[:1], warm_up)
     for peer in peers.values():
         peer(prompts[0], done["plain"][0])
-    results: dict[str, Rounds] = {name: [[] for _ in range(repeats)] for name in [*ours, *peers]}
+
+    results: dict[str, Rounds] = {name: [[] for _ in range(repeats)] for name in [*makers, *peers]}
     for repeat in range(repeats):
-        decoders = {name: make() for name, make in ours.items()}
+        decoders = {name: make() for name, make in makers.items()}
         size = decoders["plain"].batch_size
         for start in tqdm(range(0, len(prompts), size), f"round {repeat + 1}", disable=None):
             done = in_lockstep(decoders, prompts[start : start + size], settings)
-            done |= {name: [peer(prompts[start], done["plain"][0])] for name, peer in peers.items()}
+            for name, peer in peers.items():
+                done[name] = [peer(prompts[start], done["plain"][0])]
             for name, completions in done.items():
                 results[name][repeat] += completions
     return results
 
 
-def rates(rounds: Rounds, chosen: Sequence[int]) -> list[float]:
-    """Tokens a second in each round, over some of the prompts, prefill left out."""
-    picked = [[done[i] for i in chosen] for done in rounds]
-    return [
-        max(sum(len(c.ids) - 1 for c in done), 1) / max(sum(c.decode_s for c in done), 1e-9)
-        for done in picked
-    ]
+def only_prompts(results: dict[str, Rounds], indices: Sequence[int]) -> dict[str, Rounds]:
+    return {
+        name: [[done[i] for i in indices] for done in rounds] for name, rounds in results.items()
+    }
+
+
+def speeds(rounds: Rounds) -> list[float]:
+    """Each round's tokens a second. The prefill, and the one token that it gives, are left out."""
+    tokens = [sum(len(each.ids) - 1 for each in done) for done in rounds]
+    seconds = [sum(each.decode_s for each in done) for done in rounds]
+    return [max(n, 1) / max(s, MIN_SECONDS) for n, s in zip(tokens, seconds, strict=True)]
 
 
 def loops(ids: list[int]) -> bool:
-    grams = [tuple(ids[i : i + LOOP_GRAM]) for i in range(len(ids) - LOOP_GRAM + 1)]
-    return len(set(grams)) < (1 - LOOP_SHARE) * len(grams)
+    ngrams = [tuple(ids[i : i + LOOP_NGRAM]) for i in range(len(ids) - LOOP_NGRAM + 1)]
+    return len(set(ngrams)) < (1 - LOOP_FRACTION) * len(ngrams)
 
 
-def shared(a: Completion, b: Completion) -> int:
-    """How many tokens two texts have in common before they part."""
-    return len(list(takewhile(bool, map(eq, a.ids, b.ids))))
+def common_prefix(a: Completion, b: Completion) -> int:
+    """The number of tokens before two texts first differ."""
+    length = min(len(a.ids), len(b.ids))
+    return next((i for i in range(length) if a.ids[i] != b.ids[i]), length)
 
 
-def standings(results: dict[str, Rounds], chosen: Sequence[int] | None = None) -> list[Row]:
+def has_text(rounds: Rounds) -> bool:
+    """llama.cpp's benchmark gives only a time, so its completions hold negative ids."""
+    return rounds[0][0].ids[0] >= 0
+
+
+def speed_table(results: dict[str, Rounds]) -> list[Row]:
     plain = results["plain"]
+    baselines = ["plain", *(name for name in results if not has_text(results[name]))]
     rows = []
-    chosen = range(len(plain[0])) if chosen is None else chosen
-    textless = [name for name, rounds in results.items() if rounds[0][0].ids[0] < 0]  # llama-bench
     for name, rounds in results.items():
-        done = [each[i] for each in rounds for i in chosen]
-        speeds = rates(rounds, chosen)
-        steps = max(sum(c.steps for c in done), 1)
+        done = [each for completions in rounds for each in completions]
+        own = speeds(rounds)
+        steps = max(sum(each.steps for each in done), 1)
         row = {
             "system": name,
-            "tokens/step": sum(len(c.ids) - 1 for c in done) / steps,
-            "tokens/s": median(speeds),
-            "slowest": min(speeds),
-            "fastest": max(speeds),
-            "x plain": ratio(speeds, rates(plain, chosen)),
+            "tokens/step": sum(len(each.ids) - 1 for each in done) / steps,
+            "tokens/s": median(own),
+            "slowest": min(own),
+            "fastest": max(own),
         }
-        for peer in textless:
-            row[f"x {peer}"] = ratio(speeds, rates(results[peer], chosen))
-        if name not in textless:
-            same = sum(rounds[0][i].ids == plain[0][i].ids for i in chosen)
-            row["first token ms"] = 1000 * median(c.prefill_s for c in done)
-            row["same text"] = f"{same}/{len(chosen)}"
+        for baseline in baselines:
+            row[f"x {baseline}"] = ratio(own, speeds(results[baseline]))
+        if has_text(rounds):
+            same = sum(a.ids == b.ids for a, b in zip(rounds[0], plain[0], strict=True))
+            row["first token ms"] = 1000 * median(each.prefill_s for each in done)
+            row["same text"] = f"{same}/{len(plain[0])}"
         rows.append(row)
     return rows
-
-
-def without_loops(results: dict[str, Rounds]) -> list[Row]:
-    """Small models repeat themselves, which flatters drafting."""
-    varied = [i for i, done in enumerate(results["plain"][0]) if not loops(done.ids)]
-    return standings(results, varied) if varied else []

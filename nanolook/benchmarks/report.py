@@ -1,9 +1,10 @@
-"""A benchmark's result is a few named tables. Here they become Markdown and a plot."""
+"""A benchmark's result is a few named tables. This file turns them into Markdown and a plot."""
 
 import itertools
 import platform
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,27 @@ import torch
 
 from nanolook.measuring.plots import figure
 
-Row = dict[str, Any]  # its first value names it
+Row = dict[str, Any]  # a line of a table, whose first value is its name
 Tables = dict[str, list[Row]]
-Result = tuple[Tables, list[str]]  # and the first table's columns to plot
 
 
-def machine(device: torch.device) -> str:
+@dataclass
+class Result:
+    tables: Tables
+    plotted: list[str]  # the columns of the first table that --plot shows
+    x_axis: str | None = None  # plot curves against this column, in place of bars
+
+
+def describe_machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     info = Path("/proc/cpuinfo")
     chips = re.findall("model name\t: (.*)", info.read_text()) if info.exists() else []
-    chip = f"{(chips or [platform.machine()])[0]}, {torch.get_num_threads()} threads"
-    chip = torch.cuda.get_device_name(device) if device.type == "cuda" else chip
-    return f"{chip}, torch {torch.__version__}"
+    chip = chips[0] if chips else platform.machine()
+    return f"{chip}, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
-def cell(value: object) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
     return "" if value is None else str(value).replace("|", r"\|")
@@ -34,34 +42,43 @@ def markdown(heading: str, tables: Tables) -> str:
     lines = [heading]
     for name, rows in tables.items():
         columns = list(dict.fromkeys(key for row in rows for key in row))
-        body = [[cell(row.get(column)) for column in columns] for row in rows]
+        body = [[_cell(row.get(column)) for column in columns] for row in rows]
         lines += ["", name, ""]
         lines += [f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *body)]
     return "\n".join(lines)
 
 
-def plot(path: Path, rows: Sequence[Row], columns: Sequence[str]) -> None:
-    names = [str(next(iter(row.values()))) for row in rows]
-    with figure(path, len(columns)) as panels:
-        for axes, column in zip(panels, columns, strict=True):
-            values = [row.get(column) or 0 for row in rows]
-            bars = axes.barh(range(len(rows)), values, color="#3b7ea1")
-            labels = [f"{v:,.0f}" if v >= 100 else f"{v:.3g}" if v else "" for v in values]
-            axes.bar_label(bars, labels, padding=3)
-            axes.set_yticks(range(len(rows)), names if axes is panels[0] else [""] * len(rows))
-            axes.set(xlabel=column, ylim=(len(rows) - 0.5, -0.5))
-            axes.margins(x=0.15)
+def _name(row: Row) -> str:
+    return str(next(iter(row.values())))
 
 
-def plot_curves(path: Path, rows: Sequence[Row], columns: Sequence[str], against: str) -> None:
-    """A line for each name, through its rows."""
-    with figure(path, len(columns)) as panels:
-        for name, group in itertools.groupby(rows, lambda row: next(iter(row.values()))):
-            own = list(group)
-            for axes, column in zip(panels, columns, strict=True):
-                points = ([row[key] for row in own] for key in (against, column))
-                axes.plot(*points, marker="o", label=name)
-        for axes, column in zip(panels, columns, strict=True):
-            axes.set(xlabel=against, ylabel=column, xlim=0, ylim=0)
-            axes.locator_params("x", integer=True)
-        panels[0].legend(frameon=False)
+def plot(path: Path, result: Result) -> None:
+    """Draws the first table, with one panel for each plotted column."""
+    rows = next(iter(result.tables.values()))
+    with figure(path, len(result.plotted)) as panels:
+        for axes, column in zip(panels, result.plotted, strict=True):
+            if result.x_axis:
+                _plot_curves(axes, rows, result.x_axis, column, named=axes is panels[0])
+            else:
+                _plot_bars(axes, rows, column, named=axes is panels[0])
+
+
+def _plot_bars(axes: Any, rows: Sequence[Row], column: str, named: bool) -> None:
+    values = [row.get(column) or 0 for row in rows]
+    bars = axes.barh(range(len(rows)), values, color="#3b7ea1")
+    labels = [f"{v:,.0f}" if v >= 100 else f"{v:.3g}" if v else "" for v in values]
+    axes.bar_label(bars, labels, padding=3)
+    axes.set_yticks(range(len(rows)), [_name(row) if named else "" for row in rows])
+    axes.set(xlabel=column, ylim=(len(rows) - 0.5, -0.5))
+    axes.margins(x=0.15)
+
+
+def _plot_curves(axes: Any, rows: Sequence[Row], x: str, y: str, named: bool) -> None:
+    """Consecutive rows with the same name make one curve."""
+    for name, group in itertools.groupby(rows, _name):
+        points = list(group)
+        axes.plot([row[x] for row in points], [row[y] for row in points], marker="o", label=name)
+    axes.set(xlabel=x, ylabel=y, xlim=0, ylim=0)
+    axes.locator_params("x", integer=True)
+    if named:
+        axes.legend(frameon=False)

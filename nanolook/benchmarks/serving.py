@@ -1,7 +1,7 @@
 """bench.py throughput and batches: the tokens a second that a smaller cache buys."""
 
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -9,9 +9,9 @@ from statistics import median
 import torch
 
 from nanolook.benchmarks import peers
-from nanolook.benchmarks.layouts import random_ids, random_model, shape_of, variants
+from nanolook.benchmarks.random_models import in_layouts, random_ids, random_model, shape_of
 from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.timing import MIB, now, ratio
+from nanolook.benchmarks.timing import MIB, MIN_SECONDS, now, ratio
 from nanolook.checkpoint import load_model
 from nanolook.cli.options import prefill_of, require_effect
 from nanolook.decoding.decode import CACHE_GRAIN, Decoder
@@ -24,112 +24,123 @@ from nanolook.kernels.runtime.jit import cdiv
 from nanolook.kvcache import KVCache
 from nanolook.model import Llama
 
-Serve = Callable[[], tuple[float, float]]  # a batch's seconds: in all, and for one decoding step
-
-
-def largest_batch(model: Llama, length: int, budget: float) -> int:
-    length = cdiv(length, CACHE_GRAIN) * CACHE_GRAIN
-    one = KVCache(model.config, batch=1, length=length, room=1, dtype=cache_dtype(model)).nbytes
-    require(budget >= one, f"one sequence's cache needs {one / MIB:.1f} MiB; raise --memory")
-    require_memory(int(budget), model.device, "the cache's budget", "lower --memory")
-    return int(budget // one)
-
-
-def _serve(decoder: Decoder, prompt: int, new: int) -> tuple[float, float]:
-    model = decoder.model
-    prompts = random_ids(model.config, decoder.batch_size, prompt).tolist()
-    decoder.decode_s = 0.0
-    started = now(model.device)
-    decoder.generate(prompts, Sampling(new, eos=()))
-    return now(model.device) - started, decoder.decode_s / max(new - 1, 1)
-
-
-def throughputs(
-    models: Mapping[str, Llama], prompt: int, new: int, batches: Mapping[str, int], repeats: int,
-    prefill: Prefill | None = None, llama: Serve | None = None,
-) -> list[Row]:  # fmt: skip
-    """Plain decoding: random weights would say nothing true about drafting.
-    `llama` is llama.cpp, at the first model's batch.
-    """
-    decoders = {n: Decoder(m, batch_size=batches[n], prefill=prefill) for n, m in models.items()}
-    for name, decoder in decoders.items():
-        require(prompt + new <= decoder.runner.context, f"{name}: the lengths exceed its context")
-    calls: dict[str, Serve] = {n: partial(_serve, d, prompt, new) for n, d in decoders.items()}
-    first = next(iter(calls))
-    if llama:
-        calls["llama.cpp"] = llama
-    _, *rounds = ({name: call() for name, call in calls.items()} for _ in range(1 + repeats))
-    rows = []
-    rates = {}
-    for name in calls:
-        batch = batches.get(name, batches[first])
-        seconds, step_seconds = zip(*(each[name] for each in rounds), strict=True)
-        rates[name] = [batch * new / each for each in seconds]
-        rows.append(
-            {
-                "layout": name,
-                "batch": batch,
-                "cache MiB": decoders[name].runner.cache.nbytes / MIB if name in models else None,
-                "latency s": median(seconds),
-                "tokens/s": median(rates[name]),
-                "x first": ratio(rates[name], rates[first]),
-                "decode tokens/s": batch / max(median(step_seconds), 1e-9),
-            }
-        )
-    return rows
-
-
-def _models(args: Namespace, device: torch.device) -> dict[str, Llama]:
-    dtype = pick_dtype(args.dtype, device)
-    require(not (args.ckpt and args.layouts), "--ckpt takes the place of --layouts; drop one")
-    models = {name: load_model(name, dtype, device) for name in args.ckpt}
-    if not models:
-        length = args.prompt_length + args.max_new_tokens
-        shape = replace(shape_of(args.config), max_position_embeddings=length)
-        configs = variants(shape, args.layouts)
-        models = {name: random_model(config, dtype, device) for name, config in configs.items()}
-    cyclic = max(models.values(), key=lambda model: len(model.config.layout.spans))
-    require_effect(prefill_of(args), cyclic.config)
-    return {name: tune(model, args.kernels) for name, model in models.items()}
-
-
-def _largest_batches(models: Mapping[str, Llama], args: Namespace) -> dict[str, int]:
-    length = args.prompt_length + args.max_new_tokens
-    return {name: largest_batch(model, length, args.memory * MIB) for name, model in models.items()}
+Serve = Callable[[], tuple[float, float]]  # runs a batch; returns its seconds, and those of a step
 
 
 def throughput(args: Namespace, device: torch.device) -> Result:
-    require(args.batch_size == 1 or not args.memory, "--memory picks the batch size; drop one")
-    gguf = getattr(args, "gguf", None)
-    require(args.ckpt or not gguf, "--gguf needs the same model as --ckpt too")
-    prefill = prefill_of(args)
-    lengths = args.prompt_length, args.max_new_tokens
+    require(args.ckpt or not args.gguf, "--gguf needs the same model as --ckpt too")
+    lengths = (args.prompt_length, args.max_new_tokens)
     models = _models(args, device)
     sizes = dict.fromkeys(models, args.batch_size)
     if args.memory:
-        sizes = _largest_batches(models, args)
-    llama = None
-    if gguf:
-        shape = *lengths, sizes[args.ckpt[0]], device.type == "cuda"
-        llama = partial(peers.llama_batch, args.llama_batched_bench, gguf, *shape)
-    rows = throughputs(models, *lengths, sizes, args.repeats, prefill, llama)
-    return {"throughput": rows}, ["tokens/s", "batch"]
+        sizes = largest_batches(models, sum(lengths), args.memory)
+    llama_cpp = None
+    if args.gguf:
+        job = (args.gguf, *lengths, sizes[args.ckpt[0]], device.type == "cuda")
+        llama_cpp = partial(peers.llama_batch, args.llama_batched_bench, *job)
+    rows = throughput_table(models, sizes, *lengths, args.repeats, prefill_of(args), llama_cpp)
+    return Result({"throughput": rows}, ["tokens/s", "batch"])
 
 
 def batches(args: Namespace, device: torch.device) -> Result:
-    """The batch doubles until it is the largest that fits. Layouts take turns at each size."""
-    prefill = prefill_of(args)
-    lengths = args.prompt_length, args.max_new_tokens
+    lengths = (args.prompt_length, args.max_new_tokens)
     models = _models(args, device)
-    largest = _largest_batches(models, args)
     rows = []
-    size = 1
-    while models:
-        sizes = {name: min(size, largest[name]) for name in models}
-        rows += throughputs(models, *lengths, sizes, args.repeats, prefill)
-        models = {name: model for name, model in models.items() if size < largest[name]}
-        size *= 2
+    for sizes in _doubling(largest_batches(models, sum(lengths), args.memory)):
+        rows += throughput_table(models, sizes, *lengths, args.repeats, prefill_of(args))
     for row in rows:
-        del row["x first"]  # which layout that is changes as they drop out
-    rows.sort(key=lambda row: list(largest).index(row["layout"]))
-    return {"batches": rows}, ["tokens/s", "latency s"]
+        del row["x first"]  # the first layout changes as layouts reach their largest batch
+    rows.sort(key=lambda row: list(models).index(row["layout"]))
+    return Result({"batches": rows}, ["tokens/s", "latency s"], x_axis="batch")
+
+
+def _doubling(largest: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Batch sizes 1, 2, 4 and so on. A layout's last size is its largest; then it drops out."""
+    size = 1
+    while largest:
+        yield {name: min(size, limit) for name, limit in largest.items()}
+        largest = {name: limit for name, limit in largest.items() if limit > size}
+        size *= 2
+
+
+def _models(args: Namespace, device: torch.device) -> dict[str, Llama]:
+    prefill = prefill_of(args)
+    dtype = pick_dtype(args.dtype, device)
+    if args.ckpt:
+        models = {name: load_model(name, dtype, device) for name in args.ckpt}
+    else:
+        length = args.prompt_length + args.max_new_tokens
+        shape = replace(shape_of(args.config), max_position_embeddings=length)
+        configs = in_layouts(shape, args.layouts)
+        models = {name: random_model(config, dtype, device) for name, config in configs.items()}
+    most_cyclic = max(models.values(), key=lambda model: len(model.config.layout.spans))
+    require_effect(prefill, most_cyclic.config)
+    return {name: tune(model, args.kernels) for name, model in models.items()}
+
+
+def largest_batch(model: Llama, length: int, mib: float) -> int:
+    """How many sequences of `length` tokens fit in a cache of `mib` MiB."""
+    budget = int(mib * MIB)
+    length = cdiv(length, CACHE_GRAIN) * CACHE_GRAIN
+    one = KVCache(model.config, batch=1, length=length, room=1, dtype=cache_dtype(model)).nbytes
+    require(budget >= one, f"one sequence's cache needs {one / MIB:.1f} MiB; raise --memory")
+    require_memory(budget, model.device, "the cache's budget", "lower --memory")
+    return budget // one
+
+
+def largest_batches(models: Mapping[str, Llama], length: int, mib: float) -> dict[str, int]:
+    return {name: largest_batch(model, length, mib) for name, model in models.items()}
+
+
+def throughput_table(
+    models: Mapping[str, Llama],
+    sizes: Mapping[str, int],
+    prompt_length: int,
+    new_tokens: int,
+    repeats: int,
+    prefill: Prefill | None = None,
+    llama_cpp: Serve | None = None,
+) -> list[Row]:
+    """Times each model in `sizes` at its batch size, and llama.cpp at the first model's.
+
+    Decoding is plain, because random weights would say nothing about drafting.
+    """
+    decoders = {}
+    calls: dict[str, Serve] = {}
+    for name, size in sizes.items():
+        fits = prompt_length + new_tokens <= models[name].config.context
+        require(fits, f"{name}: the lengths exceed its context")
+        decoders[name] = Decoder(models[name], batch_size=size, prefill=prefill)
+        calls[name] = partial(_serve, decoders[name], prompt_length, new_tokens)
+    if llama_cpp:
+        calls[peers.LLAMA_CPP] = llama_cpp
+    rounds = [{name: call() for name, call in calls.items()} for _ in range(1 + repeats)]
+    del rounds[0]  # it was the warm-up
+
+    first = next(iter(sizes))
+    speeds = {}
+    rows = []
+    for name in calls:
+        batch = sizes.get(name, sizes[first])
+        seconds, step_seconds = zip(*(each[name] for each in rounds), strict=True)
+        speeds[name] = [batch * new_tokens / each for each in seconds]
+        row = {
+            "layout": name,
+            "batch": batch,
+            "cache MiB": decoders[name].runner.cache.nbytes / MIB if name in decoders else None,
+            "latency s": median(seconds),
+            "tokens/s": median(speeds[name]),
+            "x first": ratio(speeds[name], speeds[first]),
+            "decode tokens/s": batch / max(median(step_seconds), MIN_SECONDS),
+        }
+        rows.append(row)
+    return rows
+
+
+def _serve(decoder: Decoder, prompt_length: int, new_tokens: int) -> tuple[float, float]:
+    model = decoder.model
+    prompts = random_ids(model.config, decoder.batch_size, prompt_length).tolist()
+    decoder.decode_s = 0.0
+    started = now(model.device)
+    decoder.generate(prompts, Sampling(new_tokens, eos=()))
+    return now(model.device) - started, decoder.decode_s / max(new_tokens - 1, 1)

@@ -1,4 +1,4 @@
-"""bench.py study: five layouts trained at equal tokens, and what each costs and gives."""
+"""bench.py study: trains five layouts on equal tokens, and compares their quality and speed."""
 
 import math
 import subprocess
@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from nanolook.benchmarks.layouts import costs, held_out
-from nanolook.benchmarks.race import race, shared, standings
+from nanolook.benchmarks.layouts import cost_table, held_out
+from nanolook.benchmarks.race import common_prefix, race, speed_table
 from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.serving import largest_batch, throughputs
-from nanolook.benchmarks.timing import MIB
+from nanolook.benchmarks.serving import largest_batches, throughput_table
 from nanolook.checkpoint import load_model
 from nanolook.cli.summary import cache_bytes_per_token
 from nanolook.config import ModelConfig, TrainConfig
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
+from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import cache_dtype, tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
@@ -34,12 +34,14 @@ from nanolook.storage.config_file import load_config
 from nanolook.training.data import Split
 from nanolook.training.optimize import validate
 
-EVAL_ROWS = 1024
-TEMPERATURES = (0.0, 0.8)  # greedy text from a tiny model loops, which flatters drafting
+EVAL_SEQUENCES = 1024
+EVAL_BATCH = 64
+CONVERGENCE_SEQUENCES = 32
+TEMPERATURES = (0.0, 0.8)  # a tiny model's greedy text loops, which is too easy to guess
 
 
 def train_all(args: Namespace) -> dict[str, Path]:
-    """A finished run returns at once, and an unfinished one resumes."""
+    """Returns each run's folder. train.py skips a finished run, and resumes an unfinished one."""
     config = load_config(args.config, args.overrides)
     half = ModelConfig(**config.model).num_hidden_layers // 2
     runs = {
@@ -52,8 +54,8 @@ def train_all(args: Namespace) -> dict[str, Path]:
     }
     script = [sys.executable, str(Path(__file__).parents[1] / "train.py"), args.config]
     for name, own in runs.items():
-        places = [f"train.out_dir={args.dir / name}", f"data.cache_dir={args.dir / 'tokens'}"]
-        line = [*script, f"train.device={args.device}", *args.overrides, *own, *places]
+        folders = [f"train.out_dir={args.dir / name}", f"data.cache_dir={args.dir / 'tokens'}"]
+        line = [*script, f"train.device={args.device}", *args.overrides, *own, *folders]
         require(subprocess.call(line) == 0, f"training {name} stopped; the same command resumes")
     return {name: args.dir / name for name in runs}
 
@@ -61,7 +63,7 @@ def train_all(args: Namespace) -> dict[str, Path]:
 @torch.no_grad()
 def convergence(model: Llama, split: Split) -> list[Row]:
     """How far the top producer's K/V are from the exact ones after each number of passes."""
-    ids, targets = split.batch(range(min(32, len(split))), model.device)
+    ids, targets = split.batch(range(min(CONVERGENCE_SEQUENCES, len(split))), model.device)
     stack = model.model
     span = model.config.layout.spans[0]
     rows = []
@@ -75,8 +77,8 @@ def convergence(model: Llama, split: Split) -> list[Row]:
     for passes in range(1, sum(model.config.passes) + 1):
         kv = stack.early_passes(span, x, replace(text, passes=passes + 1), dict(below))[span[-1]]
         row: Row = {"passes": passes}
-        for name, near, true in zip("KV", kv, exact[span[-1]], strict=True):
-            row[f"{name} error"] = float((near - true).norm() / true.norm())
+        for name, found, true in zip("KV", kv, exact[span[-1]], strict=True):
+            row[f"{name} error"] = float((found - true).norm() / true.norm())
         hidden = stack(ids, replace(text, passes=passes))[0]
         loss = F.cross_entropy(model(ids, hidden=hidden).mT, targets)
         rows.append(row | {"perplexity": float(loss.exp())})
@@ -84,59 +86,67 @@ def convergence(model: Llama, split: Split) -> list[Row]:
 
 
 def drafting(name: str, model: Llama, split: Split, args: Namespace) -> list[Row]:
-    """Each prompt is the first half of a held-out row. The model writes the second half."""
+    """Each prompt is the first half of a held-out sequence. The model writes the second half."""
     count = min(args.prompt_count, len(split))
     half = split.block // 2
-    rows = []
     ids = split.batch([i * len(split) // count for i in range(count)], model.device)[0]
-    modes = {"plain": (Drafter, 0), "lookahead": (Lookahead, 0), "auto": (Adaptive, 0)}
-    if model.config.layout.spans:
-        modes |= {f"auto --approximate {passes}": (Adaptive, passes) for passes in (1, 2)}
-        modes["lookahead --approximate 1"] = Lookahead, 1
+    prompts = ids[:, :half].tolist()
 
-    def decoder(drafter: type[Drafter], approximate: int) -> Decoder:
+    def decoder(drafter: type[Drafter], approximate: int = 0) -> Decoder:
         return Decoder(model, None, drafter(), approximate=approximate)
 
-    makers = {mode: partial(decoder, *how) for mode, how in modes.items()}
+    makers = {
+        "plain": partial(decoder, Drafter),
+        "lookahead": partial(decoder, Lookahead),
+        "auto": partial(decoder, Adaptive),
+    }
+    if model.config.layout.spans:
+        makers["auto --approximate 1"] = partial(decoder, Adaptive, 1)
+        makers["auto --approximate 2"] = partial(decoder, Adaptive, 2)
+        makers["lookahead --approximate 1"] = partial(decoder, Lookahead, 1)
+
+    rows = []
     for temperature in TEMPERATURES:
-        settings = Sampling(half, temperature, eos=())
-        results = race(makers, ids[:, :half].tolist(), settings, args.repeats)
-        for row in standings(results)[1:]:
-            alike = list(map(shared, results["plain"][0], results[row["system"]][0]))
-            parted = sum(tokens < half for tokens in alike)
-            rows.append(
-                {"layout": name, "temperature": temperature}
-                | {key: row[key] for key in ("system", "tokens/step", "x plain", "same text")}
-                | {"% same tokens": 100 * sum(alike) / (sum(alike) + parted)}  # until they part
-            )
+        results = race(makers, prompts, Sampling(half, temperature, eos=()), args.repeats, peers={})
+        for speed in speed_table(results)[1:]:
+            # A text is compared with plain decoding's up to and including its first other token.
+            same = list(map(common_prefix, results["plain"][0], results[speed["system"]][0]))
+            different = sum(tokens < half for tokens in same)
+            row: Row = {"layout": name, "temperature": temperature}
+            row |= {key: speed[key] for key in ("system", "tokens/step", "x plain", "same text")}
+            row["% same tokens"] = 100 * sum(same) / (sum(same) + different)
+            rows.append(row)
     return rows
 
 
 def study(args: Namespace, device: torch.device) -> Result:
     runs = train_all(args)
-    rows = list[Row]()
-    tables = dict[str, list[Row]]()
     split = held_out(runs["standard"])
-    dtype = pick_dtype(args.dtype, device)
     require(len(split), "the study needs held-out text; set data.holdout above 0")
     models = {name: load_model(folder, device=device) for name, folder in runs.items()}
-    tables["K/V convergence of lckv"] = convergence(models["lckv"], split)
-    for name, model in models.items():
-        losses = validate(model, split, TrainConfig(eval_rows=EVAL_ROWS, dtype="float32"), 64)
-        exact = math.exp(losses.get("val_loss_sequential", losses["val_loss"]))
-        tune(model.to(dtype), args.kernels)
-        cache = cache_bytes_per_token(model.config, cache_dtype(model))
-        rows.append({"layout": name, "perplexity": exact, "cache B/token": cache})
 
-    step = load_config(args.config, args.overrides).train.batch_size, split.block
-    timed = costs({name: m.config for name, m in models.items()}, split.block, step, args, device)
+    # Quality is measured in float32, before each model is converted and tuned for speed.
+    converging = convergence(models["lckv"], split)
+    scoring = TrainConfig(eval_rows=EVAL_SEQUENCES, dtype="float32")
+    rows: list[Row] = []
+    for name, model in models.items():
+        losses = validate(model, split, scoring, EVAL_BATCH)
+        perplexity = math.exp(losses.get("val_loss_sequential", losses["val_loss"]))
+        tune(model.to(pick_dtype(args.dtype, device)), args.kernels)
+        cache = cache_bytes_per_token(model.config, cache_dtype(model))
+        rows.append({"layout": name, "perplexity": perplexity, "cache B/token": cache})
+
+    configs = {name: model.config for name, model in models.items()}
+    batch = (load_config(args.config, args.overrides).train.batch_size, split.block)
+    costs = cost_table(configs, split.block, Prefill(), batch, args, device)
+    sizes = largest_batches(models, split.block, args.memory)
     prompt = max(split.block // 8, 1)
-    budget = args.memory * MIB
-    batches = {name: largest_batch(model, split.block, budget) for name, model in models.items()}
-    served = throughputs(models, prompt, split.block - prompt, batches, args.repeats)
-    for row, times, serving in zip(rows, timed, served, strict=True):
-        row |= {key: times[key] for key in ("training x", "prefill x")}
-        row |= {key: serving[key] for key in ("batch", "tokens/s")}
-    del models["standard-seed-1"]
-    tables["drafting"] = [row for n, m in models.items() for row in drafting(n, m, split, args)]
-    return {"study": rows} | tables, ["perplexity", "cache B/token", "tokens/s"]
+    throughputs = throughput_table(models, sizes, prompt, split.block - prompt, args.repeats)
+    for row, cost, throughput in zip(rows, costs, throughputs, strict=True):
+        row |= {key: cost[key] for key in ("training x", "prefill x")}
+        row |= {key: throughput[key] for key in ("batch", "tokens/s")}
+
+    del models["standard-seed-1"]  # it only shows the noise in the table above
+    drafted = [row for name in models for row in drafting(name, models[name], split, args)]
+    tables = {"study": rows, "K/V convergence of lckv": converging, "drafting": drafted}
+    return Result(tables, ["perplexity", "cache B/token", "tokens/s"])

@@ -10,50 +10,69 @@ from statistics import median
 import torch
 
 from nanolook.benchmarks import peers
-from nanolook.benchmarks.layouts import random_ids, random_model, shape_of, training_call
+from nanolook.benchmarks.random_models import random_ids, random_model, shape_of
 from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.timing import MIB, Call, alone, ratio, take_turns
+from nanolook.benchmarks.timing import MIB, Call, in_new_process, ratio, take_turns
 from nanolook.config import ModelConfig, TrainConfig
+from nanolook.kernels.ops import C_KERNELS, fast_paths
 from nanolook.storage.files import read_lines
 from nanolook.text.tokenizer import PieceTokenizer
 from nanolook.training.corpus import standard_library, tokenizer_sample
 from nanolook.training.data import tokenize
-from nanolook.training.optimize import autocast, make_optimizer
+from nanolook.training.optimize import accumulate, autocast, make_optimizer
 from nanolook.training.run_tokenizer import train_tokenizer
 
-SYSTEMS = ("nanolook", "transformers")
+TOKENIZER_FILES = 20  # of the standard library, to train the tokenizer on
+TOKENIZER_VOCABULARY = 2048
 
 
-def step_of(system: str, shape: ModelConfig, args: Namespace, device: torch.device) -> Call:
-    """Both have float32 weights, the same autocast, clipping and fused AdamW, and no compiling."""
-    if system == "nanolook":
-        model = random_model(shape, torch.float32, device)
-        return training_call(model, args.batch_size, args.block, args.dtype, args.kernels)
-    peer = peers.random_llama(shape, torch.float32, device)
+def training_call(
+    shape: ModelConfig, batch: tuple[int, int], args: Namespace, device: torch.device
+) -> Call:
+    """One whole optimizer step, as train.py takes it. `batch` is (sequences, tokens of each)."""
+    sequences, block = batch
+    model = random_model(shape, torch.float32, device)
+    model.ops.use(fast_paths(args.kernels, device) - C_KERNELS)
     settings = TrainConfig(dtype=args.dtype)
-    optimizer = make_optimizer(peer.train(), settings)
-    ids = random_ids(shape, args.batch_size, args.block).to(device)
+    optimizer = make_optimizer(model, settings)
+    ids = random_ids(shape, sequences, block + 1).to(device)
 
     def call() -> None:
-        peer.zero_grad()
-        with autocast(settings, device):
-            loss = peer(ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(peer.parameters(), settings.grad_clip)
+        accumulate(model, [(ids[:, :-1], ids[:, 1:])], settings)
         optimizer.step()
 
     return call
 
 
-def two_steps(system: str, shape: ModelConfig, args: Namespace, device: torch.device) -> None:
-    take_turns({system: step_of(system, shape, args, device)}, 1, device)
+def _transformers_call(
+    shape: ModelConfig, batch: tuple[int, int], args: Namespace, device: torch.device
+) -> Call:
+    """Like ours, it has float32 weights, autocast, clipping and fused AdamW, and no compiling."""
+    model = peers.random_llama(shape, torch.float32, device)
+    settings = TrainConfig(dtype=args.dtype)
+    optimizer = make_optimizer(model.train(), settings)
+    ids = random_ids(shape, *batch).to(device)
+
+    def call() -> None:
+        model.zero_grad()
+        with autocast(settings, device):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), settings.grad_clip)
+        optimizer.step()
+
+    return call
 
 
-def steps(shape: ModelConfig, args: Namespace, device: torch.device) -> list[Row]:
-    samples = take_turns(
-        {s: step_of(s, shape, args, device) for s in SYSTEMS}, args.repeats, device
-    )
-    tokens = args.batch_size * args.block
+SYSTEMS = {"nanolook": training_call, "transformers": _transformers_call}
+
+
+def step_table(
+    shape: ModelConfig, batch: tuple[int, int], args: Namespace, device: torch.device
+) -> list[Row]:
+    calls = {system: make(shape, batch, args, device) for system, make in SYSTEMS.items()}
+    samples = take_turns(calls, args.repeats, device)
+    tokens = batch[0] * batch[1]
     return [
         {
             "system": system,
@@ -66,8 +85,17 @@ def steps(shape: ModelConfig, args: Namespace, device: torch.device) -> list[Row
     ]
 
 
-def prepare(folder: Path, mib: float) -> float:
-    """Seconds to tokenize one file of this size: the standard library, over and over."""
+def _two_steps(
+    system: str, shape: ModelConfig, batch: tuple[int, int], args: Namespace, device: torch.device
+) -> None:
+    """Memory peaks in the second step, when the optimizer's state exists too."""
+    step = SYSTEMS[system](shape, batch, args, device)
+    step()
+    step()
+
+
+def _tokenizing_seconds(folder: Path, mib: float) -> float:
+    """The corpus is one file of this size, which repeats the standard library."""
     lines = (line for path in itertools.cycle(standard_library()) for line in read_lines(path))
     with open(folder / "corpus.txt", "wb") as file:
         while file.tell() < mib * MIB:
@@ -80,13 +108,16 @@ def prepare(folder: Path, mib: float) -> float:
 
 def train(args: Namespace, device: torch.device) -> Result:
     shape = shape_of(args.config)
-    preparing = []
-    rows = steps(shape, args, device)
-    for row in rows:
-        row["peak MiB"] = alone(two_steps, row["system"], shape, args, device)[1]
-    with tempfile.TemporaryDirectory() as name:
-        train_tokenizer(iter(tokenizer_sample(standard_library()[:20], "text")), 2048, Path(name))
+    batch = (args.batch_size, args.block)
+    steps = step_table(shape, batch, args, device)
+    for row in steps:
+        _, row["peak MiB"] = in_new_process(_two_steps, row["system"], shape, batch, args, device)
+
+    tokenizing = []
+    with tempfile.TemporaryDirectory() as folder:
+        sample = tokenizer_sample(standard_library()[:TOKENIZER_FILES], "text")
+        train_tokenizer(iter(sample), TOKENIZER_VOCABULARY, Path(folder))
         for mib in (args.corpus_mib, 10 * args.corpus_mib):
-            seconds, peak = alone(prepare, Path(name), mib)
-            preparing.append({"corpus MiB": mib, "seconds": seconds, "peak MiB": peak})
-    return {"training step": rows, "tokenizing": preparing}, ["tokens/s", "peak MiB"]
+            seconds, peak = in_new_process(_tokenizing_seconds, Path(folder), mib)
+            tokenizing.append({"corpus MiB": mib, "seconds": seconds, "peak MiB": peak})
+    return Result({"training step": steps, "tokenizing": tokenizing}, ["tokens/s", "peak MiB"])
