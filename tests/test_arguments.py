@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, command, contents, edit
 
+from nanolook import eval as evaluate
 from nanolook import generate, train
 from nanolook.errors import command as as_command
 
@@ -37,14 +38,14 @@ def here(trained, tmp_path, monkeypatch):
         ("generate --ckpt ~nobody-at-all/x", "no home folder"),
         (f"generate --device cpu:{HUGE}", "not supported"),
         ("generate --prompts ~nobody-at-all/x", "no home folder"),
-        ("generate --ckpt standard --tolerance 0.1", "--tolerance is for cyclic"),
-        ("generate --ckpt standard --sequential", "--sequential is for cyclic"),
+        ("generate --ckpt standard --tolerance 0.1", "--tolerance: only for cyclic"),
+        ("generate --ckpt standard --sequential", "--sequential: only for cyclic"),
         ("generate --ckpt run --sequential --tolerance 0.1", "drop one"),
-        ("generate --ckpt run --sequential --passes 2", "no passes for --passes"),
-        ("generate --ckpt standard --groups 4", "--groups is for cyclic"),
+        ("generate --ckpt run --sequential --passes 2", "--passes: not with --sequential"),
+        ("generate --ckpt standard --groups 4", "--groups: only for cyclic"),
         ("generate --ckpt run --groups 0", "groups is 0"),
-        ("eval --ckpt standard --text corpus.txt --tolerance 0.1", "--tolerance is for cyclic"),
-        ("eval --ckpt standard --text corpus.txt --sequential", "--sequential is for cyclic"),
+        ("eval --ckpt standard --text corpus.txt --tolerance 0.1", "--tolerance: only for cyclic"),
+        ("eval --ckpt standard --text corpus.txt --sequential", "--sequential: only for cyclic"),
         ("eval --ckpt run --text corpus.txt --limit 3", "--limit: only for --tasks"),
         ("eval --ckpt run --text corpus.txt --text-key body", "--documents"),
         ("eval --ckpt run --text corpus.txt --plot corpus.txt/a.png", "cannot write"),
@@ -68,6 +69,11 @@ def test_one_line_and_no_file_changed(refusal, line, named):
     before = contents(".")
     assert named in refusal(importlib.import_module(f"nanolook.{script}"), *args)
     assert contents(".") == before
+
+
+def test_a_flag_that_cannot_change_a_tasks_score_gets_a_note(capsys):
+    evaluate.parse("--tasks piqa --max-blocks 2".split())
+    assert "note: --max-blocks: no effect with --tasks" in capsys.readouterr().err
 
 
 def test_passes_flags_work_only_where_there_are_passes(refusal, capsys):

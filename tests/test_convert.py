@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from nanolook import convert, model, train
 from nanolook.checkpoint import load_model, read_config, save_checkpoint
-from nanolook.conversion import fit, samples
+from nanolook.conversion import pipeline, samples
 from nanolook.conversion.choose import sensitivities
 from nanolook.conversion.layers import Layers
 from nanolook.conversion.text import own_text
@@ -52,8 +52,8 @@ def kl(original, new, ids):
 @pytest.fixture
 def texts(monkeypatch):
     """What each fit was given."""
-    seen, real = [], fit.fit
-    monkeypatch.setattr(fit, "fit", lambda *args: seen.append(args[2]) or real(*args))
+    seen, real = [], pipeline.fit
+    monkeypatch.setattr(pipeline, "fit", lambda *args: seen.append(args[2]) or real(*args))
     return seen
 
 
@@ -64,13 +64,13 @@ def test_the_layers_that_matter_least_become_readers(original, texts, capsys):
     assert "cache saved 33%" in printed.out and "fitting" in printed.err
     (text,) = texts
     held = torch.cat(text.held_out)
-    assert not any(torch.equal(row, each) for row in text.rows for each in text.held_out)
+    assert not any(torch.equal(one, other) for one in text.sequences for other in text.held_out)
     said = float(re.search(r"KL ([\d.]+)", printed.out)[1])
     assert said == pytest.approx(kl(original, new, held), abs=1e-3)
 
 
 @pytest.mark.parametrize(
-    "layout, share",
+    "layout, fraction",
     [
         ("lasagna-bottom-3", 0.85),
         ("0_0_1_2_4_2 --sharing index", 0.85),
@@ -79,12 +79,12 @@ def test_the_layers_that_matter_least_become_readers(original, texts, capsys):
         ("0_0_0_0_0_0 --sharing lckv", 1),
     ],
 )
-def test_a_fit_beats_copying_and_averaging(original, layout, share):
+def test_a_fit_beats_copying_and_averaging(original, layout, fraction):
     ids = torch.randint(400, (8, 64))
     ways = {"fit": "--fit", "copy": "--kv copy", "average": ""}
     models = {n: converted(n, f"--layer-types {layout} {way}", 4096) for n, way in ways.items()}
     kls = {name: kl(original, each, ids) for name, each in models.items()}
-    assert kls["fit"] < share * min(kls["copy"], kls["average"]), kls
+    assert kls["fit"] < fraction * min(kls["copy"], kls["average"]), kls
     fitted, copied = (models[name].state_dict() for name in ("fit", "copy"))
     changed = {
         name.split(".")[-2] for name in fitted if not torch.equal(fitted[name], copied[name])
@@ -92,7 +92,7 @@ def test_a_fit_beats_copying_and_averaging(original, layout, share):
     assert changed == {"q_proj", "o_proj"}
 
 
-def test_a_twin_of_the_layer_below_shares_for_nothing(original, trained):
+def test_a_copy_of_the_layer_below_shares_at_no_cost(original, trained):
     """Layer 0 adds nothing, so layer 1 meets the same stream. It has the same K/V up to order."""
     below, above = (layer.self_attn for layer in original.model.layers[:2])
     with torch.no_grad():
@@ -154,8 +154,8 @@ def test_layer_by_layer_gradients_are_the_whole_models(original):
     for layer in original.model.layers:
         layer.post_attention_layernorm.register_forward_pre_hook(lambda _, x: halfway.append(x))
     logits = original(ids)[0]
-    drawn = torch.multinomial(logits.softmax(1), 1, generator=torch.Generator().manual_seed(5))
-    loss = F.cross_entropy(logits, drawn[:, 0], reduction="sum")
+    sampled = torch.multinomial(logits.softmax(1), 1, generator=torch.Generator().manual_seed(5))
+    loss = F.cross_entropy(logits, sampled[:, 0], reduction="sum")
     gradients = torch.autograd.grad(loss, [attended for _, attended in halfway])
     sizes = [(x + attended).square().mean(-1, True).sqrt() for x, attended in halfway]
     wanted = [g * size for g, size in zip(gradients, sizes, strict=True)]
@@ -166,8 +166,8 @@ def test_a_fit_on_a_file(corpus, texts, refusal):
     Path("text.jsonl").write_text(json.dumps({"body": corpus.read_text()}))
     converted("new", "--producers 3 --fit text.jsonl --text-key body")
     decode = load_tokenizer(Path("original")).decode
-    rows = [decode(row[0].tolist()) for row in texts[0].rows + texts[0].held_out]
-    assert len(rows) == 20 and all(row in corpus.read_text() for row in rows)
+    decoded = [decode(ids[0].tolist()) for ids in texts[0].sequences + texts[0].held_out]
+    assert len(decoded) == 20 and all(text in corpus.read_text() for text in decoded)
     Path("short.txt").write_text("Too short.")
     line = "--ckpt", "original", "--out", "other", "--producers", 3, "--fit"
     assert "a fit needs 512" in refusal(convert, *line, "short.txt")
@@ -190,8 +190,8 @@ def test_samples_are_a_corpus_with_the_chats_own_tokens(original, tmp_path):
     assert all(ids in read for ids in chats)
     shape = ["model.num_hidden_layers=2", "train.teacher=original"]
     train.main(train_args("a.jsonl", tmp_path / "run", *shape))
-    rows = own_text(original, tokenizer, 1024, 0).rows
-    assert 2 < sum(row[0, :2].tolist() == opening for row in rows) < 14
+    sequences = own_text(original, tokenizer, 1024, 0).sequences
+    assert 2 < sum(ids[0, :2].tolist() == opening for ids in sequences) < 14
 
 
 def test_a_sample_is_what_the_model_would_say(original, monkeypatch):
@@ -234,6 +234,8 @@ def test_without_a_fit_it_says_what_that_costs(capsys, refusal):
         ("--layer-types sandwich-top-3 --fit", "cyclic layout; train it with train.init_from"),
         ("--layer-types pizza-bottom-3 --fit --kv average", "drop --kv"),
         ("--layer-types pizza-bottom-3 --seed 1", "needs --fit or --samples"),
+        ("--format lckv --sliding-window 4096", "needs --layer-types"),
+        ("--layer-types pizza-bottom-3 --sliding-window 4096", "does nothing here"),
         ("--samples 100", ".jsonl"),
         ("--samples 100 --fit", "nothing with --samples"),
     ],
@@ -243,7 +245,7 @@ def test_flags_that_cannot_be_followed(refusal, flags, named):
     assert not Path("new").exists()
 
 
-def test_a_window_is_counted_and_one_past_the_rows_is_not_called_free(capsys):
+def test_a_sliding_window_is_counted_and_one_longer_than_the_sequences_gets_a_note(capsys):
     edit(Path("original/config.json"), max_position_embeddings=2048)
     layout = "--sharing index --layer-types 0s_1s_2s_3s_4_5 --sliding-window 512"
     converted("new", f"{layout} --fit")

@@ -87,7 +87,8 @@ def test_task_scores_equal_the_harnesss_own_back_end(smol, tmp_path, capsys, mon
     from lm_eval.tasks import TaskManager
 
     # Its own thousands of tasks are slow to list, and none is used.
-    monkeypatch.setattr("lm_eval.tasks.TaskManager", partial(TaskManager, include_defaults=False))
+    only_ours = partial(TaskManager, include_defaults=False)
+    monkeypatch.setattr("nanolook.measuring.harness.TaskManager", only_ours)
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     data = {
         "data_files": {"test": str(tmp_path / "rows.jsonl")},

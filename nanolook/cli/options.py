@@ -1,4 +1,7 @@
-"""Flags that several scripts share, and what they build. Importing this does not import torch."""
+"""Flags that several scripts share, and the objects that are built from them.
+
+The imports inside functions keep `--help` from importing torch.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nanolook.config import DTYPES, ModelConfig
-from nanolook.errors import UserError, require
+from nanolook.errors import Parser
 
 if TYPE_CHECKING:
     from nanolook.decoding.prefill import Prefill
@@ -16,25 +19,20 @@ if TYPE_CHECKING:
     from nanolook.text.tokenizer import Tokenizer
 
 SINK = 4  # tokens, as StreamingLLM advises
-_PREFILL_FLAGS = "sequential", "tolerance", "groups", "passes"
+PASS_FLAGS = "--tolerance --groups --passes"
 
 
-def add_device_flags(parser: ArgumentParser, dtype: str = "auto") -> None:
+def add_device_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("hardware").add_argument
-    add("--dtype", choices=("auto", *DTYPES), default=dtype,
-        help="auto: 16 bits on a GPU; on a CPU, as stored to decode, else float32")  # fmt: skip
+    add("--dtype", choices=("auto", *DTYPES), default="auto",
+        help="auto is 16 bits on a GPU; on a CPU it is the stored dtype for decoding, "
+        "and float32 otherwise")  # fmt: skip
     add("--device", default="auto", help="cpu, cuda or cuda:N")
     add("--kernels", default="auto", help="auto, triton, torch, or a list such as rmsnorm,pack")
 
 
 def add_revision_flag(parser: ArgumentParser) -> None:
-    parser.add_argument("--revision", help="of a hub id: a branch, a tag or a commit")
-
-
-def checkpoint_of(args: Namespace) -> str | Path | None:
-    from nanolook.storage.hub import at_revision
-
-    return at_revision(args.ckpt, getattr(args, "revision", None))
+    parser.add_argument("--revision", help="a branch, tag or commit of a hub id")
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
@@ -43,25 +41,39 @@ def add_model_flags(parser: ArgumentParser) -> None:
     )
     add_revision_flag(parser)
     add_device_flags(parser)
-    add = parser.add_argument_group("cache").add_argument
-    add("--window", type=int, help="see only this many recent tokens: endless, in constant memory")
-    add("--sink", type=int, help=f"with --window, also see this many first tokens; default {SINK}")
+    add = parser.add_argument_group("streaming, for endless text in constant memory").add_argument
+    add("--window", type=int, help="the streaming window: attend to this many recent tokens only")
+    add("--sink", type=int, help=f"also attend to this many first tokens; default {SINK}")
     add_prefill_flags(parser)
 
 
 def add_prefill_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("prompts on cyclic layouts").add_argument
-    add("--sequential", action="store_true", help="token by token: exact, and cheap in a batch")
-    add("--groups", type=int, help="that take turns in a pass; default 8 on a CPU, 1 on a GPU")
+    add("--sequential", action="store_true", help="read token by token, which is exact")
+    add("--groups", type=int, help="interleaved groups in a pass; default 8 on a CPU, 1 on a GPU")
     add("--passes", type=int, help="default: the model's m + b, or fewer with more groups")
-    add("--tolerance", type=float, default=0.0, help="end the passes at this change")
+    add("--tolerance", type=float, default=0.0,
+        help="end the passes once the K/V change by less than this fraction")  # fmt: skip
+
+
+def _refuse_unused(args: Namespace, flags: str, why: str) -> None:
+    """These flags have the same defaults in every script, so a new parser can check them."""
+    parser = Parser()
+    add_model_flags(parser)
+    parser.refuse_unused(args, flags, why)
+
+
+def checkpoint_of(args: Namespace) -> str | Path | None:
+    from nanolook.storage.hub import at_revision
+
+    return at_revision(args.ckpt, args.revision)
 
 
 def streaming_of(args: Namespace) -> Streaming | None:
     from nanolook.kvcache import Streaming
 
-    require(args.sink is None or args.window is not None, "--sink needs --window too")
     if args.window is None:
+        _refuse_unused(args, "--sink", "needs --window too")
         return None
     return Streaming(SINK if args.sink is None else args.sink, args.window)
 
@@ -69,28 +81,22 @@ def streaming_of(args: Namespace) -> Streaming | None:
 def prefill_of(args: Namespace) -> Prefill:
     from nanolook.decoding.prefill import Prefill
 
-    prefill = Prefill(**{name: getattr(args, name) for name in _PREFILL_FLAGS if name in args})
-    first, *others = _flags_of(prefill) or [""]
-    if first == "--sequential" and others:
-        raise UserError(f"--sequential takes no passes for {others[0]} to change; drop one")
-    return prefill
-
-
-def _flags_of(prefill: Prefill) -> list[str]:
-    return [f"--{name}" for name in _PREFILL_FLAGS if getattr(prefill, name)]
+    if args.sequential:
+        _refuse_unused(args, PASS_FLAGS, "not with --sequential, which makes no passes; drop one")
+    return Prefill(
+        sequential=args.sequential, tolerance=args.tolerance, groups=args.groups, passes=args.passes
+    )
 
 
 def require_effect(prefill: Prefill, config: ModelConfig) -> None:
-    """Refuses the flags that this model would ignore."""
-    for flag in _flags_of(prefill):
-        require(
-            config.layout.spans,
-            f"{flag} is for cyclic layouts; this one is exact in one pass, so drop it",
-        )
-        require(
-            flag == "--sequential" or not config.use_sequential,
-            f"this model sets use_sequential, and takes no passes for {flag} to change; drop it",
-        )
+    """Refuses the prefill flags that this model would ignore."""
+    flags = Namespace(**vars(prefill))
+    if not config.layout.spans:
+        why = "only for cyclic layouts; this one is exact in one pass, so drop it"
+        _refuse_unused(flags, f"--sequential {PASS_FLAGS}", why)
+    if config.use_sequential:
+        why = "this model sets use_sequential, so it makes no passes; drop it"
+        _refuse_unused(flags, PASS_FLAGS, why)
 
 
 def load(

@@ -1,1 +1,1 @@
-"""Giving a pretrained model a shared layout that keeps its predictions."""
+"""Giving a pretrained model a shared layout, while keeping its predictions as far as possible."""

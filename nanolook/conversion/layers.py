@@ -1,6 +1,6 @@
-"""A model run a layer at a time: the device holds one block, and the host the rest.
+"""Runs a model one layer at a time, so that the device holds one block and the host the rest.
 
-Shapes: B rows, T tokens, C hidden size.
+Shapes: B sequences, T tokens, C hidden size, V vocabulary size.
 """
 
 from collections.abc import Iterator
@@ -23,26 +23,26 @@ TINY = 1e-12  # keeps a division by a mean square finite
 
 @dataclass(frozen=True)
 class Stream:
-    """One batch on its way up through the layers. Its tensors wait on the host."""
+    """One batch's residual stream between two layers. Its tensors are kept on the host."""
 
     x: Tensor  # [B, T, C]
     rows: Text
-    kv: dict[int, KV] = field(default_factory=dict)  # of the producers that are still to be read
+    kv: dict[int, KV] = field(default_factory=dict)  # of the producers that later layers read
 
     def source(self, block: Block, device: torch.device) -> KV | None:
         pair = self.kv.get(block.role.source)
         return pair and (pair[0].to(device), pair[1].to(device))
 
 
-class _Gap(nn.Module):
-    """Stands in for every block, so that what model.py does before and after them still runs."""
+class _BlockStub(nn.Module):
+    """Replaces every block, so that what model.py does before and after the blocks still runs."""
 
-    entered: tuple[Tensor, Text]
-    leaving: Tensor | None = None
+    inputs: tuple[Tensor, Text]  # of the last call
+    output: Tensor | None = None  # if set, it is returned in place of x
 
     def forward(self, x: Tensor, rows: Text, *_: object) -> tuple[Tensor, None]:
-        self.entered = x, rows
-        return x if self.leaving is None else self.leaving, None
+        self.inputs = x, rows
+        return x if self.output is None else self.output, None
 
 
 class Layers:
@@ -53,40 +53,40 @@ class Layers:
         self.config = config
         self.weights = weights
         self.device = device
-        self._gap = _Gap()
-        self._ends = meta_model(config)
-        self._ends.model.layers = nn.ModuleList([self._gap] * config.num_hidden_layers)
-        self._ends.ops.use(FAST)
-        self._fill(self._ends, "")
-        self._ends.tie_weights()
+        self._stub = _BlockStub()
+        self._shell = meta_model(config)  # the embedding, the final norm and the head
+        self._shell.model.layers = nn.ModuleList([self._stub] * config.num_hidden_layers)
+        self._shell.ops.use(FAST)
+        self._load_weights(self._shell, "")
+        self._shell.tie_weights()
 
-    def _fill(self, module: nn.Module, prefix: str) -> None:
+    def _load_weights(self, module: nn.Module, prefix: str) -> None:
         own = {name: self.weights[prefix + name] for name in module.state_dict()}
         module.load_state_dict(own, assign=True)
         module.to(self.device, torch.float32).requires_grad_(False).eval()
 
     def block(self, index: int, config: ModelConfig | None = None) -> Block:
-        """In the original's layout or that of `config`. It may share the original's tensors."""
+        """In `config`'s layout, or else the original's. It may share tensors with `weights`."""
         model = meta_model(config or self.config)
         model.ops.use(FAST)
-        self._fill(model.model.layers[index], f"model.layers.{index}.")
+        self._load_weights(model.model.layers[index], f"model.layers.{index}.")
         return model.model.layers[index]
 
     def embed(self, ids: Tensor) -> Stream:
-        self._gap.leaving = None
-        self._ends.teach(ids.to(self.device))
-        x, rows = self._gap.entered
+        self._stub.output = None
+        self._shell.teach(ids.to(self.device))
+        x, rows = self._stub.inputs
         return Stream(x.cpu(), rows)
 
     def logits(self, ids: Tensor, x: Tensor) -> Tensor:
-        """[B, T, V], from what left the last block."""
-        self._gap.leaving = x.to(self.device)
-        return self._ends(ids.to(self.device))
+        """[B, T, V], from the last block's output `x`."""
+        self._stub.output = x.to(self.device)
+        return self._shell(ids.to(self.device))
 
     @torch.no_grad()
     def advance(self, block: Block, stream: Stream, keep: set[int]) -> tuple[Stream, Tensor]:
-        """The stream after this block, with the K/V of the layers in `keep`; and its x halfway,
-        after attention.
+        """Runs a block. Returns the next stream, which holds the K/V of the layers in `keep`, and
+        the residual stream just after the block's attention.
         """
         x = stream.x.to(self.device, copy=True)  # a hook may change it in place
         with outputs_of(block.self_attn) as attended:
@@ -96,13 +96,13 @@ class Layers:
         return after, stream.x + attended[0][0].cpu()
 
     def attend(self, block: Block, stream: Stream) -> tuple[Tensor, Tensor]:
-        """The first half of a block: what enters its o_proj, and its attention's output."""
+        """Runs only a block's attention. Returns the input of o_proj, and the output."""
         normed, _ = block.input_layernorm(stream.x.to(self.device))
         source = stream.source(block, self.device)
-        entered: list[Tensor] = []
-        with block.self_attn.o_proj.register_forward_pre_hook(lambda _, x: entered.extend(x)):
+        heads: list[Tensor] = []
+        with block.self_attn.o_proj.register_forward_pre_hook(lambda _, x: heads.extend(x)):
             attended, _ = block.self_attn(normed, stream.rows, source, block.role.reads_itself)
-        return entered[0], attended
+        return heads[0], attended
 
 
 @contextmanager
@@ -113,5 +113,5 @@ def outputs_of(module: nn.Module) -> Iterator[list[Any]]:
 
 
 def rms(x: Tensor) -> Tensor:
-    """[..., C] to [..., 1]."""
+    """The root mean square: [..., C] to [..., 1]."""
     return (x.square().mean(-1, keepdim=True) + TINY).sqrt()

@@ -1,6 +1,6 @@
 """Fits one layer's q_proj and o_proj to K/V that are not the ones it was trained with.
 
-Shapes: B rows, T tokens, C hidden size, A the width of all heads.
+Shapes: B sequences, T tokens, C hidden size, A the width of all heads together.
 """
 
 from collections.abc import Sequence
@@ -13,11 +13,13 @@ from nanolook.conversion.layers import TINY, Layers, Stream, rms
 from nanolook.kernels.linear import linear_onednn
 from nanolook.model import Block
 
-RIDGE = 0.2  # of the features' mean square
-DAMPING = 0.05  # of the metric's mean eigenvalue: no direction is quite free
-FIRST_ROWS = 16  # enough for a first o_proj
+RIDGE = 0.2  # as a fraction of the features' mean square
+DAMPING = 0.05  # as a fraction of the metric's mean eigenvalue, so that every error has some cost
+NORM_FLOOR = 0.02  # as a fraction of a norm weight's RMS; it keeps a division by that weight finite
+FIRST_SEQUENCES = 16  # enough for a first estimate of o_proj
 EPOCHS = 2
-RATES = {"q_proj": 0.6, "o_proj": 0.2}  # Adam's, in a weight's RMS over the root of its inputs
+# Adam's learning rates, in units of the weight's RMS over the square root of its input size.
+RATES = {"q_proj": 0.6, "o_proj": 0.2}
 BETAS = (0.9, 0.95)
 
 
@@ -28,20 +30,20 @@ class Example:
     weight: Tensor  # [B, T, 1]: multiplies each token's error
 
 
-def example(stream: Stream, halfway: Tensor, gain: float = 1.0) -> Example:
-    """The aim is the original's stream after attention, so earlier errors are corrected too.
+def make_example(stream: Stream, wanted: Tensor, gain: float = 1.0) -> Example:
+    """`wanted` is the original's stream after attention, so lower layers' errors are corrected too.
 
-    Errors count relative to the stream, or a few tokens with huge activations would be all.
+    Errors are divided by the stream's size, or a few tokens with huge activations would dominate.
     """
-    size = torch.maximum(rms(halfway), rms(stream.x))
-    return Example(stream, halfway - stream.x, gain / size)
+    size = torch.maximum(rms(wanted), rms(stream.x))
+    return Example(stream, wanted - stream.x, gain / size)
 
 
-def borrow_queries(block: Block, producer: Block) -> None:
-    """A layer's own queries find nothing in another's keys. Those made for them are a start."""
+def copy_queries(block: Block, producer: Block) -> None:
+    """Starts a reader from its producer's queries, since its own do not match those keys."""
     theirs = producer.input_layernorm.weight
     ours = block.input_layernorm.weight
-    ratio = theirs * ours / (ours.square() + (0.02 * rms(ours)).square())
+    ratio = theirs * ours / (ours.square() + (NORM_FLOOR * rms(ours)).square())
     queries = producer.self_attn.q_proj.state_dict()
     queries["weight"] = queries["weight"] * ratio
     block.self_attn.q_proj.load_state_dict(queries, assign=True)
@@ -56,7 +58,7 @@ def _set_weight(module: nn.Module, weight: Tensor) -> None:
 
 @torch.no_grad()
 def solve_output(layers: Layers, block: Block, examples: Sequence[Example]) -> None:
-    """Ridge regression for o_proj, drawn towards the weights that it has."""
+    """Ridge regression for o_proj, regularised towards its current weights."""
     old = block.self_attn.o_proj.weight  # [C, A]
     gram = old.new_zeros(old.shape[1], old.shape[1])
     cross = torch.zeros_like(old)
@@ -74,44 +76,49 @@ def solve_output(layers: Layers, block: Block, examples: Sequence[Example]) -> N
 def fit_reader(
     layers: Layers,
     block: Block,
-    rows: Sequence[Example],
-    openings: Sequence[Example],
+    sequences: Sequence[Example],
+    first_tokens: Sequence[Example],
     gradients: Tensor,
 ) -> None:
-    """`gradients` [rows, T, C] say which directions of error the predictions feel."""
+    """Solves o_proj, trains q_proj and o_proj with Adam, and solves o_proj again.
+
+    `gradients` [B, T, C] give the metric, which weighs an error by its effect on the predictions.
+    """
     later = gradients[:, 1:].flatten(0, 1).to(layers.device)
-    metric = later.T @ later
+    metric = later.T @ later  # [C, C]
     metric /= metric.diagonal().mean() + TINY
     metric.diagonal().add_(DAMPING)
 
     def loss(each: Example) -> Tensor:
         _, attended = layers.attend(block, each.stream)
         error = (attended - each.target.to(layers.device)) * each.weight.to(layers.device)
-        return 2 * (linear_onednn(error.detach(), metric) * error).sum()  # its gradient is right
+        # This has the gradient of error @ metric @ error, with one matmul fewer.
+        return 2 * (linear_onednn(error.detach(), metric) * error).sum()
 
-    def with_openings(count: int) -> list[Example]:
-        """That many rows, and as many openings as keep the two in proportion."""
-        some = rows[:count]
-        gain = (len(some) / len(openings)) ** 0.5
-        return [*some, *(Example(e.stream, e.target, e.weight * gain) for e in openings)]
+    def with_first_tokens(count: int) -> list[Example]:
+        """That many sequences, and all the first tokens, weighted to stay in proportion."""
+        some = sequences[:count]
+        gain = (len(some) / len(first_tokens)) ** 0.5
+        return [*some, *(Example(e.stream, e.target, e.weight * gain) for e in first_tokens)]
 
-    solve_output(layers, block, with_openings(FIRST_ROWS))
+    solve_output(layers, block, with_first_tokens(FIRST_SEQUENCES))
     groups = []
     for name, rate in RATES.items():
         module = getattr(block.self_attn, name)
         original = layers.weights[f"model.layers.{block.role.index}.self_attn.{name}.weight"]
         peak = rate * float(rms(original.float().flatten())) / original.shape[1] ** 0.5
         for weight in module.parameters():
-            weight.data = weight.data.clone()  # it may still be the original's own
+            weight.data = weight.data.clone()  # it may still be the original's tensor
         groups.append({"params": list(module.requires_grad_().parameters()), "lr": peak})
     optimizer = torch.optim.Adam(groups, betas=BETAS, eps=TINY, fused=True)
-    steps = EPOCHS * len(rows)
+    steps = EPOCHS * len(sequences)
+    # The rate is constant for the first half of the steps, and then falls linearly to zero.
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: min(1, 2 - 2 * t / steps))
     for step in range(steps):
-        row = rows[(FIRST_ROWS + step) % len(rows)]
-        (loss(row) + loss(openings[step % len(openings)])).backward()
+        sequence = sequences[(FIRST_SEQUENCES + step) % len(sequences)]
+        (loss(sequence) + loss(first_tokens[step % len(first_tokens)])).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
     block.requires_grad_(False)
-    solve_output(layers, block, with_openings(len(rows)))
+    solve_output(layers, block, with_first_tokens(len(sequences)))

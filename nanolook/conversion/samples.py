@@ -23,8 +23,8 @@ from nanolook.training.corpus import IDS_KEY
 
 LENGTH = 256  # tokens; many short samples vary more than a few long ones
 QUESTION = 48  # tokens, at most
-TEMPERATURES = (0.7, 0.9, 0.8, 1.0)  # the cooler ones repeat their own words, as real text does
-DAY = date(2025, 1, 1)  # for templates that tell the date: a seed must repeat tomorrow
+TEMPERATURES = (0.7, 0.9, 0.8, 1.0)  # the lower ones repeat words, as real text does
+DAY = date(2025, 1, 1)  # for templates that print the date, so that a seed repeats on any day
 BATCH = 64
 CACHE_BYTES = 2 << 30  # a large model gets a smaller batch
 
@@ -52,6 +52,7 @@ class SampleMaker:
 
     def _use_template(self, template: ChatTemplate) -> None:
         template.sandbox.globals["strftime_now"] = DAY.strftime
+        # The tokens that two different questions have in common are the start of a user's turn.
         try:
             turns = [template.ask(word) for word in ("apple", "Zebra")]
         except UserError as error:
@@ -62,13 +63,13 @@ class SampleMaker:
         self.template = template
 
     def make(self, count: int) -> Iterator[Sample]:
-        """Each has `length` tokens. If the model has a chat template, every other one is a chat."""
+        """Samples of `length` tokens each. If the model has a chat template, half are chats."""
         rounds = min(count, max(2, math.ceil(count / BATCH)))
         with progress("sampling", count * (self.length - 1), "tokens") as bar:
             for number in range(rounds):
                 size = len(range(number, count, rounds))
                 chats = self._chat_prompts(size // 2)
-                prompts = chats + [self._opening() for _ in range(size - len(chats))]
+                prompts = chats + [self._plain_prompt() for _ in range(size - len(chats))]
                 temperature = TEMPERATURES[number % len(TEMPERATURES)]
                 settings = Sampling(self.length - 1, temperature, seed=self._seed(), eos=())
                 texts = [list(prompt) for prompt in prompts]
@@ -82,35 +83,35 @@ class SampleMaker:
     def _seed(self) -> int:
         return self.random.getrandbits(32)
 
-    def _word(self) -> list[int]:
-        """Left to choose its own first token, a model keeps to a few subjects."""
+    def _random_token(self) -> list[int]:
+        """A model that chooses its own first token keeps to a few subjects."""
         return [self.random.randrange(self.vocabulary)]
 
-    def _opening(self) -> list[int]:
-        return self.random.choice([self.bos, []]) + self._word()
+    def _plain_prompt(self) -> list[int]:
+        return self.random.choice([self.bos, []]) + self._random_token()
 
     def _chat_prompts(self, count: int) -> list[list[int]]:
         """The model writes the user's turn too, as in Magpie (arXiv 2406.08464)."""
         most = min(QUESTION, self.length // 4)
         if not (self.template and len(self.before_question) + most < self.length):
             return []
-        words = [self.random.choice([self._word(), []]) for _ in range(count)]
-        prompts = [self.before_question + word for word in words]
+        starts = [self.random.choice([self._random_token(), []]) for _ in range(count)]
+        prompts = [self.before_question + start for start in starts]
         written = self.decoder.generate(prompts, Sampling(most, 1.0, seed=self._seed()))
         decode = self.template.tokenizer.decode
-        questions = [decode(word + each.ids) for word, each in zip(words, written, strict=True)]
+        questions = [decode(start + new.ids) for start, new in zip(starts, written, strict=True)]
         return [self.template.ask(question.strip())[: self.length] for question in questions]
 
 
 def write_samples(
     path: Path, model: Llama, tokenizer: Tokenizer | None, tokens: int, seed: int
 ) -> None:
-    """As JSON Lines. A chat is written as ids, since a corpus's text holds no special tokens."""
+    """Writes JSON Lines. A chat is written as ids, since a corpus's text has no special tokens."""
     length = max(2, min(LENGTH, model.config.max_position_embeddings // 2))
     maker = SampleMaker(model, tokenizer, length, seed)
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         for sample in maker.make(math.ceil(tokens / length)):
-            # An embedding may have more rows than the tokenizer has tokens.
+            # The embedding may have more rows than the tokenizer has tokens.
             record: dict[str, object] = {IDS_KEY: [i for i in sample.ids if i < maker.vocabulary]}
             if tokenizer and not sample.is_chat:
                 record = {"text": tokenizer.decode(sample.ids)}

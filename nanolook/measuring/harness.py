@@ -1,15 +1,17 @@
 """nanolook as a model for lm-evaluation-harness (the `eval` extra)."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from lm_eval import utils
+from lm_eval import simple_evaluate, utils
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.tasks import TaskManager
 
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
-from nanolook.errors import UserError, require
+from nanolook.errors import UserError, first_line, require
 from nanolook.measuring.scoring import block_scores
 
 MAX_GEN_TOKS = 256  # the harness's own default
@@ -113,3 +115,22 @@ class HarnessModel(TemplateLM):
         for key, value in left.items():
             require(value == _NEUTRAL.get(key), f"a task's {key} is not implemented; drop it")
         return settings
+
+
+def run_tasks(args: Namespace, decoder: Decoder, eos: Sequence[int]) -> dict[str, Any]:
+    """Each task's scores, as `eval.py --tasks` measures them."""
+    manager = TaskManager(include_path=args.include_path and str(args.include_path))
+    tasks = args.tasks.split(",")
+    for task in tasks:
+        require(task in manager.all_tasks, f"no task is called {task}; see `lm-eval ls tasks`")
+    try:
+        report = simple_evaluate(
+            HarnessModel(decoder, eos, args.block),
+            tasks=tasks,
+            task_manager=manager,
+            limit=args.limit,
+            num_fewshot=args.num_fewshot,
+        )
+    except ConnectionError as error:
+        raise UserError(f"cannot fetch a task's data ({first_line(error)}); go online") from None
+    return report["results"]

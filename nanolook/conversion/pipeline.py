@@ -1,0 +1,162 @@
+"""The work of convert.py, from its checked arguments to the files that it writes."""
+
+import shutil
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from nanolook.checkpoint import build_model, naming_checkpoint, read_config, rewire, save_checkpoint
+from nanolook.cli.summary import describe
+from nanolook.config import ModelConfig, at_most
+from nanolook.conversion.choose import choose_layout, sensitivities, sharing_costs
+from nanolook.conversion.fit import Fitted, fit
+from nanolook.conversion.layers import Layers
+from nanolook.conversion.samples import write_samples
+from nanolook.conversion.text import FitText, file_text, own_text
+from nanolook.errors import UserError, notice, require
+from nanolook.hardware import pick_device
+from nanolook.kvcache import plan_rings
+from nanolook.loaded import load_tuned
+from nanolook.model import Llama
+from nanolook.storage.paths import making, output_file, require_new_folder
+from nanolook.storage.weights import read_weights
+from nanolook.text.tokenizer import Tokenizer, load_tokenizer
+from nanolook.training.corpus import find_files
+
+UNFITTED = (
+    "note: the weights were not trained for this layout; as CLA or YOCO with no fit, "
+    "SmolLM2-135M's perplexity goes from 19 to over 10,000"
+)
+TRAIN_IT = "train it with train.init_from, train.teacher and model.layer_types"
+
+Weights = dict[str, Tensor]
+
+
+def sample_corpus(args: Namespace, folder: Path) -> None:
+    model, tokenizer = _load_for_sampling(args, folder)
+    write_samples(args.out, model, tokenizer, args.samples, args.seed)
+    notice(f"samples in {args.out}")
+
+
+def convert_checkpoint(args: Namespace, folder: Path) -> None:
+    tokenizer = load_tokenizer(folder)
+    old = read_config(folder)
+    new = _named_layout(args, old)
+    _require_possible(args, old, new)
+    weights = read_weights(folder)
+    floats = (w.dtype for w in weights.values() if w.is_floating_point() and w.itemsize > 1)
+    dtype = next(floats, torch.float32)
+    cast = dtype if args.layer_types or args.fit else None  # --format alone changes no weight
+
+    def rewired(weights: Weights, config: ModelConfig, kv: str) -> Weights:
+        """The weights for `config`'s layout. Building the model checks them."""
+        with naming_checkpoint(folder):
+            weights = rewire(weights, old, config, kv)
+            return build_model(config, weights, cast, torch.device("cpu")).state_dict()
+
+    with making(args.out):
+        output_file(args.out / "config.json")  # an unwritable folder fails before the work
+        fitted = None
+        if args.fit:
+            weights = rewired(weights, old, "copy")
+            device = pick_device(args.device)
+            text = _text_to_fit_on(args, folder, tokenizer, old)
+            new, fitted = _fit(args, Layers(old, weights, device), text, new)
+            weights = rewired(weights | fitted.weights, new, "copy")
+        else:
+            weights = rewired(weights, new, args.kv or "average")
+        _save(args, folder, new, weights, tokenizer)
+
+    notice(f"{describe(new, dtype)}\ncheckpoint in {args.out}")
+    if fitted:
+        _report(old, new, fitted)
+    elif old.layout.roles != new.layout.roles:
+        can_fit = old.standard and not new.layout.spans
+        notice(f"{UNFITTED}; {'add --fit' if can_fit else TRAIN_IT}")
+
+
+def _named_layout(args: Namespace, old: ModelConfig) -> ModelConfig:
+    """The config with the layout of --layer-types, or `old` if that flag was not given."""
+    if args.layer_types is None:
+        return old
+    window = {} if args.sliding_window is None else {"sliding_window": args.sliding_window}
+    return old.with_layout(sharing=args.sharing, layer_types=args.layer_types, **window)
+
+
+def _require_possible(args: Namespace, old: ModelConfig, new: ModelConfig) -> None:
+    """The checks that need the checkpoint's config. They come before any slow work."""
+    if args.sliding_window is not None:
+        slides = any(role.window for role in new.layout.roles)
+        require(slides, "--sliding-window: does nothing here; no entry of --layer-types ends in s")
+    if args.format == "lckv":
+        runs = old.model_type in ("llama", "mistral")
+        require(runs, f"whyNLP/LCKV cannot run a {old.model_type}; drop --format lckv")
+    if args.fit:
+        require(old.standard, f"{args.ckpt} has a layout already; fit from its original")
+        require(not new.layout.spans, f"--fit cannot fit a cyclic layout; {TRAIN_IT}")
+        at_most(old.num_hidden_layers, args, "producers")
+
+
+def _load_for_sampling(args: Namespace, folder: Path) -> tuple[Llama, Tokenizer | None]:
+    return load_tuned(folder, dtype="auto", device=args.device, kernels="auto", decoding=True)
+
+
+def _text_to_fit_on(
+    args: Namespace, folder: Path, tokenizer: Tokenizer | None, config: ModelConfig
+) -> FitText:
+    if args.fit is True:
+        model, _ = _load_for_sampling(args, folder)
+        return own_text(model, tokenizer, args.tokens, args.seed)
+    if tokenizer is None:
+        raise UserError("--fit FILE needs a tokenizer, and the checkpoint has none; drop FILE")
+    tokenizer.require_fits(config.vocab_size)
+    files = find_files([args.fit])
+    return file_text(files, args.text_key, config, tokenizer, args.tokens, args.seed)
+
+
+def _fit(
+    args: Namespace, layers: Layers, text: FitText, new: ModelConfig
+) -> tuple[ModelConfig, Fitted]:
+    """Fits the weights to `new`'s layout or, with --producers, to a layout that it chooses."""
+    old = layers.config
+    pairs = zip(old.layout.roles, new.layout.roles, strict=True)
+    if any(was.window != role.window and (role.window or 0) >= text.length for was, role in pairs):
+        notice(
+            f"note: the fit's sequences have only {text.length} tokens, "
+            "so the sliding window is neither fitted nor counted in the KL"
+        )
+    gradients = sensitivities(layers, text.sequences, args.seed)
+    if args.producers:
+        costs = sharing_costs(layers, text.sequences, gradients)
+        new = choose_layout(old, costs, args.producers)
+    return new, fit(layers, new, text, gradients)
+
+
+def _save(
+    args: Namespace, folder: Path, new: ModelConfig, weights: Weights, tokenizer: Tokenizer | None
+) -> None:
+    """Writes into a scratch folder first, so that a failure leaves --out empty."""
+    require_new_folder(args.out)  # it was checked before, but a fit takes minutes
+    with tempfile.TemporaryDirectory(".partial", dir=args.out) as name:
+        scratch = Path(name)
+        save_checkpoint(scratch, new, weights, tokenizer, lckv=args.format == "lckv")
+        for file in folder.glob("generation_config.json"):
+            shutil.copyfile(file, scratch / file.name)
+        for file in scratch.iterdir():
+            file.rename(args.out / file.name)
+
+
+def _cache_slots(config: ModelConfig, context: int) -> int:
+    return sum(ring.size for ring in plan_rings(config, context, room=1, spare=0).values())
+
+
+def _report(old: ModelConfig, new: ModelConfig, fitted: Fitted) -> None:
+    context = new.max_position_embeddings
+    saved = 1 - _cache_slots(new, context) / _cache_slots(old, context)
+    print(f"layer_types {new.layout} (sharing: index)")
+    print(f"cache saved {saved:.0%} at {context:,} tokens")
+    print(f"KL {fitted.kl:.3f} nats a token from the original, on held-out text")
+    print(f"same top token {fitted.agreement:.1%}")
