@@ -124,7 +124,7 @@ def test_streams_that_cannot_be_written(redirect, code, out, err):
 
 
 def test_a_bug_of_ours_is_not_passed_off_as_bad_input(monkeypatch):
-    monkeypatch.setattr("nanolook.text.tokenizer.re", None)
+    monkeypatch.setattr("nanolook.text.piece_tokenizer.re", None)
     with pytest.raises(AttributeError):
         generate.main(["--ckpt", "run"])
     with pytest.raises(KeyError):

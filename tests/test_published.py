@@ -11,6 +11,7 @@ import transformers
 from helpers import edit, tiny_model
 from published import SIZE, added, greedy, ids_of, pieces, sayer, tokenizer_in, write
 from safetensors.torch import save_file
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 import nanolook
 from nanolook import eval as evaluate
@@ -19,6 +20,7 @@ from nanolook.checkpoint import load_model, save_checkpoint
 from nanolook.errors import UserError
 from nanolook.model import MLP
 from nanolook.text.chat import ChatTemplate
+from nanolook.text.piece_model import user_defined_ids, without_normalizer
 from nanolook.text.tokenizer import TextStream, load_tokenizer
 
 OVER = {"content": "<|over|>", "special": True}
@@ -64,8 +66,8 @@ DECLARED = {
 
 
 def texts():
-    draw = random.Random(0)
-    return [*WORDS, *("".join(draw.choices(WORDS, k=5)) for _ in range(150))]
+    rng = random.Random(0)
+    return [*WORDS, *("".join(rng.choices(WORDS, k=5)) for _ in range(150))]
 
 
 def assert_alike(folder, decoding=True):
@@ -111,6 +113,25 @@ def test_user_defined_symbols_are_added_words(tmp_path, said):
     (tmp_path / "tokenizer.model").write_bytes(pieces("<|over|>", "oolong"))
     assert_alike(tmp_path)
     assert said(tmp_path, "--chat", "--prompt", "the")[::2] == ([300, 3], "eos")
+
+
+def test_a_user_defined_symbol_of_any_length_is_an_added_word(tmp_path):
+    symbol = "long" * 40
+    (tokenizer_in(tmp_path) / "tokenizer.model").write_bytes(pieces(symbol))
+    wanted = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(f"{symbol}tea")
+    assert load_tokenizer(tmp_path).encode(f"{symbol}tea") == wanted
+
+
+def test_a_tokenizer_model_is_read_and_edited_as_protobuf_would():
+    stored = pieces("<|over|>", "oolong", "long" * 40)  # the last one's length takes two bytes
+    wanted = ModelProto.FromString(stored)
+    ids = [i for i, piece in enumerate(wanted.pieces) if piece.type == piece.USER_DEFINED]
+    assert user_defined_ids(stored) == ids == [3, 4, 5]
+    assert user_defined_ids(pieces()) == []
+    wanted.normalizer_spec.precompiled_charsmap = b""
+    wanted.normalizer_spec.add_dummy_prefix = False
+    wanted.normalizer_spec.remove_extra_whitespaces = False
+    assert ModelProto.FromString(without_normalizer(stored)) == wanted
 
 
 @pytest.mark.parametrize("name", ["Qwen2Tokenizer", "GPT2Tokenizer"])
@@ -243,14 +264,14 @@ TEMPLATE = (
 )
 
 
-@pytest.mark.parametrize("place", ["jinja", "config", "list", "dict", "json"])
-def test_a_template_with_generation_tags_wherever_it_is(tmp_path, said, place):
+@pytest.mark.parametrize("where", ["jinja", "config", "list", "dict", "json"])
+def test_a_template_with_generation_tags_wherever_it_is(tmp_path, said, where):
     stored = {"config": TEMPLATE, "list": [{"name": "default", "template": TEMPLATE}]}
     stored |= {"dict": {"tool_use": "x", "default": TEMPLATE}, "jinja": "outranked"}
-    tokenizer_in(sayer(tmp_path, " and", " kettle", " sings", 2), chat_template=stored.get(place))
-    if place == "jinja":
+    tokenizer_in(sayer(tmp_path, " and", " kettle", " sings", 2), chat_template=stored.get(where))
+    if where == "jinja":
         write(tmp_path, "chat_template.jinja", TEMPLATE)
-    if place == "json":
+    if where == "json":
         write(tmp_path, "chat_template.json", {"chat_template": TEMPLATE})
     assert ChatTemplate(load_tokenizer(tmp_path)).ask("tea") == ids_of(1, " tea", " and")
     assert said(tmp_path, "--chat", "--prompt", "tea")[0] == ids_of(" kettle", " sings", 2)

@@ -11,30 +11,32 @@ from nanolook.storage.files import read_json, replacing
 from nanolook.storage.paths import as_path
 from nanolook.text import byte_pairs, declared
 from nanolook.text.declared import CONFIG, SIDE_FILES
-from nanolook.text.long_text import encode_after, encode_whole
+from nanolook.text.long_text import encode_whole
 
-_KEEP_SPACING = "llama_spacing"  # our key, for a Llama's tokenizer that a Mistral was trained with
-_USUAL = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+SPACE_MARK = "▁"  # what SentencePiece writes for a space
+NOT_A_TOKENIZER = "it is not a tokenizer, so fetch it again"
+_KEEP_SPACING = "llama_spacing"  # our own key, for a Mistral that has a Llama's tokenizer
+_USUAL_SPELLINGS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 
 
 class Tokenizer:
-    """What both kinds share. Subclasses give `size`, `special`, and the two directions."""
+    """The base of both kinds. A subclass sets the attributes below, and encodes and decodes."""
 
     size: int
     special: dict[str, int]  # tokens that stand for no text, by their spelling
-    added: Mapping[str, int] = {}  # those, and the words that are matched whole like them
-    add_bos = False
-    _learned = 0  # the size without added tokens
+    added: Mapping[str, int]  # the special tokens, and the words that are also matched whole
+    _base_size: int  # the size without added tokens
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.folder = path.parent
         self.settings: Any = declared.read_settings(self.folder)
-        self.rules: list[Any] = []  # what other files change about the ids of plain text
-        self.marking: list[Any] = []  # and of text with special tokens
+        # Cached token files are named by these two, so that they are made again after a change.
+        self.rules: list[Any] = []  # the settings that change the ids of plain text
+        self.marking: list[Any] = []  # the settings that change the ids of text with special tokens
         self._model = declared.model_settings(self.folder)
         self._class = self.settings.get("tokenizer_class") or self._model.get("tokenizer_class")
-        # Held in memory, so that saving never depends on the folder that they came from.
+        # The files are kept in memory, so that saving does not depend on their folder.
         beside = [self.folder / name for name in SIDE_FILES]
         self.files = {file.name: file.read_bytes() for file in beside if file.exists()}
         self._config = read_json(self.folder / CONFIG) if CONFIG in self.files else {}
@@ -48,8 +50,10 @@ class Tokenizer:
         self._spacing = self._llama_spacing(self._model)
 
     def _llama_spacing(self, model: dict[str, Any]) -> str | None:
-        """transformers' LlamaTokenizer ignores what its file says of spaces. It puts one before
-        text `always`, at the `first` place only, or `never`. None: the file is run as it is.
+        """Where transformers' LlamaTokenizer puts a space, whatever the tokenizer's file says.
+
+        It is `always` (before the text and after each added token), `first` (only before the text)
+        or `never`. None means that the file's own rules apply.
         """
         settings = self.settings
         if "LlamaTokenizer" not in str(self._class):
@@ -62,13 +66,13 @@ class Tokenizer:
         return "always" if settings.get("legacy") and "Code" not in str(self._class) else "first"
 
     def spelling(self, role: str) -> str:
-        """Of `bos`, `eos`, `unk` or `pad`."""
+        """The text of the `bos`, `eos`, `unk` or `pad` token. It is empty if there is none."""
         token = self.settings.get(f"{role}_token")
         token = token.get("content") if isinstance(token, dict) else token
         if f"{role}_token" in self.settings:
             return token or ""
-        if _USUAL.get(role) in self.special:
-            return _USUAL[role]
+        if _USUAL_SPELLINGS.get(role) in self.special:
+            return _USUAL_SPELLINGS[role]
         stored = self._model.get("eos_token_id") if role == "eos" else None
         ids = stored if isinstance(stored, list) else [stored]
         return next((text for i in ids for text, own in self.special.items() if own == i), "")
@@ -82,32 +86,27 @@ class Tokenizer:
         return self.special.get(self.spelling("eos"))
 
     @property
-    def _opening(self) -> list[int]:
-        """What goes before every prompt."""
-        wanted = self.settings.get("add_bos_token", self.add_bos)
-        return [self.bos_id] if wanted and self.bos_id is not None else []
+    def _prefix(self) -> list[int]:
+        """The ids that go before every prompt."""
+        raise NotImplementedError
 
     def encode_plain(self, text: str) -> list[int]:
-        """Everything is text, even what is spelled like a special token."""
+        """Treats everything as text, even what is spelled like a special token."""
         raise NotImplementedError
 
     def encode_marked(self, text: str) -> list[int]:
-        """Special tokens are recognised by their spelling, as a chat template needs."""
+        """Recognises special tokens by their spelling, as a chat template needs."""
         raise NotImplementedError
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens, and ids past the tokenizer's end, give no text."""
         raise NotImplementedError
 
-    def encode_continuation(self, text: str) -> list[int]:
-        """Plain text that follows a line break: it gets no start-of-text space."""
-        return encode_after(self.encode_plain, "\n", text)
-
     def encode(self, text: str) -> list[int]:
-        """A prompt: with BOS where the tokenizer asks for it."""
+        """Encodes a prompt, with BOS if the tokenizer asks for it and the text has none."""
         ids = encode_whole(self.encode_marked, text)
-        opening = self._opening
-        return ids if ids[: len(opening)] == opening else opening + ids
+        prefix = self._prefix
+        return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     def spellings(self) -> dict[str, int]:
         """Every token's id."""
@@ -121,13 +120,13 @@ class Tokenizer:
     def require_fits(self, vocab_size: int) -> None:
         """Added tokens may lie past the embedding, as a padding token often does."""
         require(
-            (self._learned or self.size) <= vocab_size,
+            (self._base_size or self.size) <= vocab_size,
             f"the tokenizer has {self.size} tokens but vocab_size is {vocab_size}; "
             "use the model's own tokenizer, or a larger vocab_size",
         )
 
     def require_embedded(self, largest: int, vocab_size: int) -> None:
-        """For the largest id of a text."""
+        """Refuses a text whose `largest` id is an added token past the embedding."""
         if vocab_size <= largest < self.size:
             text = next((text for text, i in self.spellings().items() if i == largest), "")
             raise UserError(
@@ -136,15 +135,15 @@ class Tokenizer:
             )
 
     def _assumed(self) -> dict[str, Any]:
-        """As keys of tokenizer_config.json, what holds here even if no file says so."""
+        """The keys of tokenizer_config.json that we assume when no file gives them."""
         return {f"{role}_token": self.spelling(role) or None for role in ("bos", "eos")}
 
     def _as_written(self) -> dict[str, Any]:
-        """The keys that make transformers run its file as it is."""
+        """The keys that make transformers follow the tokenizer's file as it is written."""
         return {"tokenizer_class": "PreTrainedTokenizerFast"}
 
     def completed_files(self, folder: Path) -> dict[str, bytes]:
-        """`files`, with all that was assumed written out, to mean the same in `folder`."""
+        """`files` with our assumptions written out, so that they give the same ids in `folder`."""
         config = self._assumed() | self._config
         config |= {"tokenizer_class": self._class} if self._class else self._as_written()
         if self._llama_spacing(declared.model_settings(folder)) != self._spacing:

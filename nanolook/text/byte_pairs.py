@@ -1,4 +1,4 @@
-"""A byte-level BPE in its older form, vocab.json and merges.txt, as a tokenizer.json."""
+"""Converts a byte-level BPE from vocab.json and merges.txt to the form of a tokenizer.json."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from nanolook.errors import parsing
 
 FILES = ("vocab.json", "merges.txt")
-# Where Qwen cuts a text. The files do not say, and without it the cuts are GPT-2's.
+# How Qwen splits a text into words. The files do not say, and the default is GPT-2's way.
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"

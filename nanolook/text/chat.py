@@ -23,15 +23,15 @@ PLAIN = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content | trim }}\n"
     "{% endfor %}Assistant:"
 )
-_STAND_IN = {"role": "assistant", "content": "\ue000"}  # shows where a template puts an answer
+_PLACEHOLDER = {"role": "assistant", "content": "\ue000"}  # shows where a template puts an answer
 
 
-def refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise ValueError(message)
 
 
 class _GenerationTag(Extension):
-    """transformers marks answers with it. `samples` finds them in any template, so it is inert."""
+    """transformers marks answers with this tag. We find them without it, so it does nothing."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
 
@@ -49,7 +49,7 @@ class Sample:
     """A conversation to train on. It ends with an answer."""
 
     ids: list[int]
-    answers: list[range]  # places in `ids`, each up to and with its end token
+    answers: list[range]  # positions in `ids`; each range includes its end token
 
 
 class ChatTemplate:
@@ -57,7 +57,7 @@ class ChatTemplate:
         self, tokenizer: Tokenizer, system: str | None = None, say: Callable[[str], None] = notice
     ) -> None:
         self.tokenizer = tokenizer
-        self.opening = [] if system is None else [{"role": "system", "content": system}]
+        self._system_turn = [] if system is None else [{"role": "system", "content": system}]
         source = declared.stored_template(tokenizer.folder, tokenizer.settings)
         if not source:
             say("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
@@ -71,27 +71,27 @@ class ChatTemplate:
             extensions=["jinja2.ext.loopcontrols", _GenerationTag],
         )
         self.sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        self.sandbox.globals["raise_exception"] = refuse
+        self.sandbox.globals["raise_exception"] = _raise_exception
         self.sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
         self._compile = lru_cache(2)(self.sandbox.from_string)
         named = declared.named_tokens(tokenizer.settings)
-        self._marks = {role: token.content for role, token in named.items()}
-        self._marks |= {f"{r}_token": tokenizer.spelling(r) for r in ("bos", "eos", "unk", "pad")}
-        self._marks = {k: v for k, v in self._marks.items() if v or k in ("bos_token", "eos_token")}
+        self._named = {role: token.content for role, token in named.items()}
+        self._named |= {f"{r}_token": tokenizer.spelling(r) for r in ("bos", "eos", "unk", "pad")}
+        self._named = {k: v for k, v in self._named.items() if v or k in ("bos_token", "eos_token")}
 
-    def _render(self, messages: Sequence[Message], asks: bool, tools: Tools = None) -> str:
-        has_own = any(each.get("role") == "system" for each in messages[:1])
+    def _render(self, messages: Sequence[Message], as_prompt: bool, tools: Tools = None) -> str:
+        has_system = any(each.get("role") == "system" for each in messages[:1])
         try:
             return self._compile((tools and self.tools_source) or self.source).render(
-                messages=[*([] if has_own else self.opening), *messages],
-                add_generation_prompt=asks,
+                messages=[*([] if has_system else self._system_turn), *messages],
+                add_generation_prompt=as_prompt,
                 tools=tools,
                 documents=None,
-                **self._marks,
+                **self._named,
             )
         except Exception as error:  # a template can raise anything
             cause = first_line(error)
-            raise UserError(f"the chat template failed ({cause}); mend it or the chat") from None
+            raise UserError(f"the chat template failed ({cause}); fix it or the chat") from None
 
     def _ids(self, text: str) -> list[int]:
         # A checkpoint's own template writes BOS where it wants one.
@@ -100,14 +100,14 @@ class ChatTemplate:
         return encode_whole(self.tokenizer.encode_marked, text)
 
     def encode(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
-        """The conversation, up to where the assistant speaks next."""
+        """The conversation's ids, up to where the assistant speaks next."""
         return self._ids(self._render(messages, True, tools))
 
     def ask(self, text: str) -> list[int]:
         return self.encode([{"role": "user", "content": text}])
 
-    def _first_mark(self, text: str) -> str:
-        """The first added token that it spells, if any."""
+    def _first_added_token(self, text: str) -> str:
+        """The first added token that the text spells, or an empty string."""
         found = [mark for mark in self.tokenizer.added if mark.strip() and mark in text]
         return min(found, key=lambda mark: (text.index(mark), -len(mark)), default="")
 
@@ -115,9 +115,9 @@ class ChatTemplate:
     def end_id(self) -> int | None:
         """The token that ends an answer: the first that the template adds to one, or else EOS."""
         text = ""
-        with suppress(UserError):  # it may still serve for other conversations
-            text = self._render([{"role": "user", "content": "Hello"}, _STAND_IN], False)
-        mark = self._first_mark(text.partition(_STAND_IN["content"])[2])
+        with suppress(UserError):  # the template may still work for other conversations
+            text = self._render([{"role": "user", "content": "Hello"}, _PLACEHOLDER], False)
+        mark = self._first_added_token(text.partition(_PLACEHOLDER["content"])[2])
         return self.tokenizer.added.get(mark, self.tokenizer.eos_id)
 
     def ending(self, eos: Sequence[int]) -> tuple[int, ...]:
@@ -126,10 +126,10 @@ class ChatTemplate:
         return tuple(eos) if own is None else (*eos, own)
 
     def samples(self, messages: Sequence[Message], tools: Tools = None) -> Iterator[Sample]:
-        """Each answer follows the very tokens that `encode` gives for the turns before it.
+        """Training samples, in which each answer follows exactly the ids that `encode` gives.
 
-        Most templates only append to those, and the conversation is one sample. Where one
-        rewrites earlier turns, as Qwen3's does, a new sample starts.
+        Most templates only append to the earlier turns, so the conversation is one sample. Where a
+        template rewrites earlier turns, as Qwen3's does, a new sample starts.
         """
         sample = Sample([], [])
         for i, message in enumerate(messages):
@@ -149,8 +149,8 @@ class ChatTemplate:
     ) -> tuple[str, str]:
         """What a model must write after `asked`, and the added token that ends it, if any."""
         whole = self._render([*earlier, message], False, tools)
-        shown = self._render([*earlier, _STAND_IN], False, tools)
-        before, content, after = shown.partition(_STAND_IN["content"])
+        shown = self._render([*earlier, _PLACEHOLDER], False, tools)
+        before, content, after = shown.partition(_PLACEHOLDER["content"])
         require(content, "the chat template leaves out the assistant's turns; use another")
         if has_calls := bool(message.get("tool_calls")):
             without = {key: value for key, value in message.items() if key != "tool_calls"}
@@ -159,7 +159,8 @@ class ChatTemplate:
         if whole.startswith(asked):
             text = whole.removeprefix(asked)
         elif asked.startswith(before) and not has_calls:
-            # The prompt opens the answer, as with <think>. Stored turns then lose their thoughts.
+            # The prompt already starts the answer, as with <think>. Such templates drop a stored
+            # turn's reasoning, so the text is taken from the message itself.
             begun = asked.removeprefix(before)
             text = message["content"].lstrip()
             if not text.startswith(begun.strip()):
@@ -168,13 +169,13 @@ class ChatTemplate:
         else:  # a space that leads up to the answer is part of it
             before = before if asked.endswith(" ") else before.rstrip(" ")
             text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071 (no paths)
-        mark = self._first_mark(after)
+        mark = self._first_added_token(after)
         return text.removesuffix(after.partition(mark)[2] if mark else after), mark
 
     def _turn(
         self, earlier: Sequence[Message], message: Message, tools: Tools
     ) -> tuple[list[int], list[int]]:
-        """The prompt, and the answer as far as its end token."""
+        """The ids of the prompt, and those of the answer up to and including its end token."""
         asked = self._render(earlier, True, tools)
         text, mark = self._answer_text(asked, earlier, message, tools)
         end = self.tokenizer.added.get(mark, self.tokenizer.eos_id)
@@ -184,6 +185,6 @@ class ChatTemplate:
         require(prompt, "the chat template gives no token before the first answer; use another")
         both = self._ids(asked + text)
         answer = both[len(prompt) :]
-        if both[: len(prompt)] != prompt:  # a token spans the two, and a model could not write it
+        if both[: len(prompt)] != prompt:  # a token spans both, which no model could write
             answer = encode_after(self.tokenizer.encode_marked, "\n", text)
         return prompt, answer if answer[-1:] == [end] else [*answer, end]

@@ -1,4 +1,4 @@
-"""From a record in one of the four usual shapes to a list of messages."""
+"""Turns a record in one of the four usual shapes into a list of messages."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -43,9 +43,9 @@ def conversation_in(record: dict[str, Any]) -> Conversation | None:
             for role, text in zip(("user", "assistant"), pair, strict=True)
         ]
     elif has("prompt", "completion"):
-        shown = _side(record["prompt"], "user", "prompt")
+        shown = _as_messages(record["prompt"], "user", "prompt")
         messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in shown]
-        messages += _side(record["completion"], "assistant", "completion")
+        messages += _as_messages(record["completion"], "assistant", "completion")
     else:
         return None
     if "system" in given and all(each["role"] != "system" for each in messages):
@@ -54,7 +54,7 @@ def conversation_in(record: dict[str, Any]) -> Conversation | None:
 
 
 def read_messages(value: Any, key: str) -> list[dict[str, Any]]:
-    """With `role` and `content`, or ShareGPT's `from` and `value`."""
+    """Reads messages that have `role` and `content`, or ShareGPT's `from` and `value`."""
     messages = []
     for number, stored in enumerate(_listed(value, key)):
         name = f"{key}[{number}]"
@@ -71,7 +71,7 @@ def read_messages(value: Any, key: str) -> list[dict[str, Any]]:
     return messages
 
 
-def _side(value: Any, role: str, key: str) -> list[dict[str, Any]]:
+def _as_messages(value: Any, role: str, key: str) -> list[dict[str, Any]]:
     return read_messages(value, key) if isinstance(value, list) else [_turn(role, value, key)]
 
 

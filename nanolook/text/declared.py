@@ -1,6 +1,6 @@
 """What the files beside a tokenizer declare: its special and added tokens, and its chat template.
 
-Where two files disagree, the one that transformers believes wins. The other still fills gaps.
+Where two files disagree, we follow the one that transformers follows. The other fills its gaps.
 """
 
 from contextlib import suppress
@@ -56,9 +56,9 @@ class Added:
     """A token that is matched whole, before the text is split. The flags are `tokenizers`' own."""
 
     content: str
-    id: int | None = None  # if None: the one that it has already, or the next
+    id: int | None = None  # None means the id that it already has, or else the next free one
     special: bool = True  # it stands for no text
-    lstrip: bool = False  # it swallows the spaces before it
+    lstrip: bool = False  # the spaces before it are removed
     rstrip: bool = False
     single_word: bool = False
     normalized: bool = False
@@ -87,7 +87,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 def model_settings(folder: Path) -> dict[str, Any]:
-    """A checkpoint's config.json. One beside a lone tokenizer may be anything."""
+    """The checkpoint's config.json. Beside a lone tokenizer, that file may be anything."""
     with suppress(UserError, OSError):
         stored = read_json(folder / "config.json")
         return stored if "model_type" in stored else {}
@@ -95,7 +95,7 @@ def model_settings(folder: Path) -> dict[str, Any]:
 
 
 def named_tokens(settings: dict[str, Any]) -> dict[str, Added]:
-    """By role: `bos_token`, `image_token` and so on."""
+    """The tokens that have a role, by its key: `bos_token`, `image_token` and so on."""
     extra = settings.get("extra_special_tokens")
     named = {key: value for key, value in settings.items() if key.endswith("_token")}
     named |= extra if isinstance(extra, dict) else {}
@@ -104,20 +104,20 @@ def named_tokens(settings: dict[str, Any]) -> dict[str, Added]:
 
 
 def added_tokens(folder: Path, settings: dict[str, Any], own: list[Added]) -> list[Added]:
-    """With those that the tokenizer's `own` file has, in the order in which they get their ids."""
+    """The declared tokens and the main file's `own`, in the order in which they get their ids."""
     named = {token.content: token for token in named_tokens(settings).values()}
     listed = settings.get("extra_special_tokens")
     if not (listed and isinstance(listed, list)):
         listed = settings.get("additional_special_tokens") or []
     special = {t.content: t for t in (_added(each, special=True) for each in listed)}
-    special = named | special | named  # the named come first, and keep their own flags
+    special = named | special | named  # named tokens come first, and keep their flags
     decoder = settings.get("added_tokens_decoder", {})
     declared = [_added(token, id=int(i)) for i, token in decoder.items()]
-    oldest = [
+    from_file = [
         Added(text, i, special=text in special, normalized=text not in special)
         for text, i in _read(folder / "added_tokens.json", dict[str, Count]).items()
     ]
-    tokens = {each.content: each for each in (*oldest, *own, *declared) if each.content}
+    tokens = {each.content: each for each in (*from_file, *own, *declared) if each.content}
     ordered = sorted(tokens.values(), key=lambda token: token.id or 0)
     ordered += [token for text, token in special.items() if text and text not in tokens]
     return [replace(each, special=each.special or each.content in named) for each in ordered]

@@ -1,8 +1,9 @@
-"""Tokenizing a text of any length in bounded memory: a tokenizer takes 250 bytes a character.
+"""Tokenizes a text of any length in bounded memory.
 
-The text is cut where the tokenizer itself ends a token, and each part is encoded after the end of
-the one before, so the ids are those of the whole. Only inside a word of thousands of characters
-can a cut change them, and they still spell the same text.
+A tokenizer needs about 250 bytes for each character, so the text is encoded in parts. It is cut
+where a token ends, and each part is encoded after the end of the one before, so the ids are those
+of the whole text. A cut can change them only inside a word of thousands of characters, and they
+then still spell the same text.
 """
 
 import itertools
@@ -15,7 +16,7 @@ _TRIES = 64
 
 
 def encode_after(encode: Encode, context: str, text: str) -> list[int]:
-    """The ids of `text` where it follows `context`: it gets no start-of-text space, for one."""
+    """The ids that `text` has after `context`, where it gets no start-of-text space."""
     before = encode(context) if context else []
     ids = encode(context + text)
     return ids[len(before) :] if ids[: len(before)] == before else encode(text)
@@ -40,10 +41,10 @@ def encode_whole(encode: Encode, text: str) -> list[int]:
 
 
 def _find_cut(encode: Encode, text: str) -> int:
-    """A place that no token spans: the end of a word if there is one."""
-    places = range(_PART, _PART // 2, -1)
-    word_ends = (i for i in places if text[i].isspace() and not text[i - 1].isspace())
-    for cut in itertools.chain(itertools.islice(word_ends, _TRIES), places[:_TRIES]):
+    """A position that no token spans. The end of a word is preferred."""
+    positions = range(_PART, _PART // 2, -1)
+    word_ends = (i for i in positions if text[i].isspace() and not text[i - 1].isspace())
+    for cut in itertools.chain(itertools.islice(word_ends, _TRIES), positions[:_TRIES]):
         before = encode(text[cut - _CONTEXT : cut])
         if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:
             return cut
