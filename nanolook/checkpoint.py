@@ -43,7 +43,7 @@ class _GenerationConfig(TypedDict, total=False):
 
 
 def read_config(folder: str | Path) -> ModelConfig:
-    """With the EOS ids of generation_config.json too, where chat models add some."""
+    """Reads config.json, and adds the EOS ids that chat models list in generation_config.json."""
     folder = find_folder(folder, weights=False)
     path = folder / "config.json"
     require(path.exists(), f"{folder} has no config.json; give a checkpoint's folder")
@@ -56,7 +56,7 @@ def read_config(folder: str | Path) -> ModelConfig:
 
 
 def naming_checkpoint(folder: Path) -> AbstractContextManager[None]:
-    """For `build_model`, which cannot tell whether the config or the weights are at fault."""
+    """Names both files in an error of `build_model`, which cannot tell which one is at fault."""
     return naming(f"{folder / 'config.json'} and {weight_source(folder).name}")
 
 
@@ -64,8 +64,8 @@ def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
     return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
 
-class _NoDraws(TorchFunctionMode):
-    """Drawing normal numbers for a meta tensor does nothing, after seconds of imports."""
+class _SkipMetaInit(TorchFunctionMode):
+    """Skips `normal_` on meta tensors, where it does nothing but takes seconds of imports."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is nn.init.normal_ and kwargs["tensor"].is_meta:
@@ -74,14 +74,15 @@ class _NoDraws(TorchFunctionMode):
 
 
 def meta_model(config: ModelConfig) -> Llama:
-    """Its parameters have shapes alone. Any other tensor that a module makes is made for real."""
-    with nn.modules.module.register_module_parameter_registration_hook(_on_meta), _NoDraws():
+    """A model whose parameters have shapes but no storage. Its buffers are real tensors."""
+    with nn.modules.module.register_module_parameter_registration_hook(_on_meta), _SkipMetaInit():
         return Llama(config)
 
 
 def build_model(
     config: ModelConfig, weights: dict[str, Tensor], dtype: torch.dtype | None, device: torch.device
 ) -> Llama:
+    """A model in eval mode that holds these weights, once they are checked against the config."""
     model = meta_model(config)
     if config.tie_word_embeddings and (EMBEDDING in weights or HEAD in weights):
         tied = weights[EMBEDDING if EMBEDDING in weights else HEAD]
@@ -112,7 +113,7 @@ def build_model(
     model.load_state_dict({k: w.to(device, dtypes[k]) for k, w in weights.items()}, assign=True)
     model.tie_weights()
     model.to(device, dtype)
-    # Not left to the check on outputs: PyTorch's attention can turn a NaN query into zeros.
+    # Checking the logits is not enough, since PyTorch's attention can turn a NaN query into zeros.
     require_finite(dict(model.named_parameters()), "use another checkpoint, or a wider dtype")
     return model.eval()
 
@@ -122,7 +123,7 @@ def load_model(
 ) -> Llama:
     """A trainable model in eval mode, from a folder, a run's out_dir or a hub id.
 
-    A dtype of None casts nothing if all the weights are stored in one 16-bit dtype.
+    A dtype of None keeps weights that are all stored in one 16-bit dtype, and else means float32.
     """
     device = pick_device(device)
     folder = find_folder(path)
@@ -162,7 +163,7 @@ def rewire(
 
 
 def with_more_tokens(weights: dict[str, Tensor], added: int) -> dict[str, Tensor]:
-    """New tokens start as the mean of the old, and so hardly change the old ones' shares."""
+    """New tokens start as the mean of the old, so the old ones' probabilities hardly change."""
     grown = {}
     for name in (EMBEDDING, HEAD):
         if added > 0 and name in weights:
@@ -179,7 +180,7 @@ def save_checkpoint(
     notes: dict[str, str] | None = None,
     lckv: bool = False,
 ) -> None:
-    """Each file is replaced whole, the weights last. `notes` go into the weights' header.
+    """Each file is replaced atomically, the weights last. `notes` go into the weights' header.
 
     A shared layout is written for transformers or, with `lckv`, for whyNLP/LCKV.
     """
@@ -190,13 +191,13 @@ def save_checkpoint(
         with replacing(folder / MODELING_FILE) as partial:
             shutil.copyfile(Path(__file__).parent / "storage" / MODELING_FILE, partial)
     write_json(folder / "config.json", stored | {"dtype": dtype})
-    if tokenizer:  # after the config, on which its meaning depends
+    if tokenizer:  # after config.json, since the model type changes what the tokenizer saves
         tokenizer.save(folder)
     skipped = HEAD if config.tie_word_embeddings else None
     tensors = {name: w.detach().contiguous() for name, w in weights.items() if name != skipped}
-    holders = Counter(w.untyped_storage().data_ptr() for w in tensors.values())
+    users = Counter(w.untyped_storage().data_ptr() for w in tensors.values())
     for name, weight in tensors.items():
-        if holders[weight.untyped_storage().data_ptr()] > 1:  # safetensors refuses shared memory
+        if users[weight.untyped_storage().data_ptr()] > 1:  # safetensors refuses shared memory
             tensors[name] = weight.clone()
     with replacing(folder / "model.safetensors") as partial:
         try:

@@ -9,7 +9,7 @@ from nanolook.layout import Layout, parse_layer_types
 
 FORMAT_VERSION = 1  # of configs, checkpoints, run state and token files
 MAX_LAYERS = 1024
-MAX_SIZE = 1 << 24  # of any one dimension: far past any use, and their products cannot overflow
+MAX_SIZE = 1 << 24  # of any one dimension; it keeps the size of a tensor from overflowing
 FORWARD_PASSES = 7  # the defaults of m and b
 BACKWARD_PASSES = 2
 DTYPES = ("float32", "bfloat16", "float16")
@@ -26,7 +26,7 @@ YARN_OPTIONS = (
     "mscale_all_dim",
     "truncate",
 )
-# Each model_type, and the keys that it has no use for.
+# Each model_type, and the keys that it does not have.
 FAMILIES = {
     "llama": (),
     "mistral": ("attention_bias", "mlp_bias"),
@@ -96,6 +96,8 @@ class ModelConfig:
     initializer_range: float = 0.02
     bos_token_id: int | None = 1
     eos_token_id: tuple[int, ...] = (2,)
+    model_type: str = "llama"  # one of FAMILIES; it sets `qkv_bias` and `qk_norm`
+    sliding_layers: tuple[int, ...] | None = None  # under any layout; default: all of a Mistral's
 
     sharing: str | None = None  # the notation of layer_types: lckv, cla or index
     layer_types: str | None = None  # or a name such as sandwich-top-3; default: no sharing
@@ -109,9 +111,6 @@ class ModelConfig:
     num_encoders: int | None = None  # m + b - 1
     num_trained_encoders: int | None = None  # b - 1
     pass_groups: int = 1  # a pass takes the tokens in this many interleaved groups, in turn
-
-    model_type: str = "llama"  # one of FAMILIES; it sets `qkv_bias` and `qk_norm`
-    sliding_layers: tuple[int, ...] | None = None  # in any layout; default: all of a mistral's
 
     def __post_init__(self) -> None:
         at_least(1, self, "vocab_size hidden_size intermediate_size num_hidden_layers head_dim")
@@ -166,7 +165,7 @@ class ModelConfig:
 
     @cached_property
     def context(self) -> int:
-        """In tokens. YaRN is often switched on with max_position_embeddings left as it was."""
+        """In tokens. A config often switches YaRN on without raising max_position_embeddings."""
         rope = self.rope_scaling or {}
         if rope.get("rope_type") != "yarn":
             return self.max_position_embeddings
@@ -175,13 +174,14 @@ class ModelConfig:
 
     @cached_property
     def always_sliding(self) -> tuple[int, ...]:
+        """The layers that have a sliding window whatever the layout."""
         if self.sliding_layers is None and self.model_type == "mistral":
             return tuple(range(self.num_hidden_layers))
         return tuple(self.sliding_layers or ())
 
     @cached_property
     def standard(self) -> bool:
-        """Its family's own code can run it: nothing is shared, and no Llama's layer slides."""
+        """Whether transformers' own class can run it: no sharing and, in a Llama, no sliding."""
         shares = any(role.nodiag or not role.reads_itself for role in self.layout.roles)
         return self.layout.standard or not (shares or self.model_type == "llama")
 
@@ -197,7 +197,7 @@ class ModelConfig:
         if self.num_encoders is not None:
             require(forward is None, "set forward_passes or num_encoders, not both")
             forward = self.num_encoders + 1 - backward
-        elif forward is None:  # lckv's default fixes the total; index's fixes m
+        elif forward is None:  # the lckv notation has a default for m + b, and the others for m
             total = FORWARD_PASSES + BACKWARD_PASSES
             forward = total - backward if self.sharing == "lckv" else FORWARD_PASSES
         require(
@@ -217,14 +217,14 @@ class ModelConfig:
         return Layout(sources, windows, self.force_nodiag or in_lckv_notation)
 
     def ending_at(self, *ids: int | None) -> "ModelConfig":
-        """With these among its EOS ids."""
+        """The same config, with these ids added to its EOS ids."""
         eos = [*self.eos_token_id, *(i for i in ids if i is not None)]
         return replace(self, eos_token_id=tuple(dict.fromkeys(eos)))
 
     def with_layout(self, **settings: Any) -> "ModelConfig":
-        """The same shape with a new layout: no sharing setting carries over."""
+        """The same shape with a new layout. No setting of the old layout carries over."""
         fresh = {key: getattr(ModelConfig, key) for key in LAYOUT_KEYS}
-        if self.always_sliding:  # the weights were trained with this window
+        if self.always_sliding:  # the weights were trained with this sliding window
             del fresh["sliding_window"]
         return replace(self, **fresh | settings)
 
@@ -234,7 +234,7 @@ class DataConfig:
     train: tuple[str, ...] = ()  # files, folders or globs; default: Python's standard library
     validation: tuple[str, ...] = ()  # default: the last `holdout` of the training tokens
     holdout: float = 0.01
-    text_key: str | None = "text"  # a record's field; without it, its conversation is read
+    text_key: str | None = "text"  # the field with a record's text; else its conversation is read
     tokenizer: str | None = None  # a file, folder or hub id; default: trained on first use
     block_size: int = 256
     bos_each_row: bool = False
@@ -245,7 +245,7 @@ class DataConfig:
         at_least(2, self, "block_size")
         known = self.loss_on in ("assistant", "all")
         require(known, f"loss_on is {self.loss_on!r}; use assistant or all")
-        require(0 <= self.holdout < 1, f"holdout is {self.holdout}; use a share from 0 to below 1")
+        require(0 <= self.holdout < 1, f"holdout is {self.holdout}; use 0 or more, and below 1")
 
 
 @dataclass(frozen=True)
@@ -253,17 +253,17 @@ class TrainConfig:
     out_dir: str | None = None  # default: out/ and the config file's name
     init_from: str | None = None  # a checkpoint or hub id
     init_kv: str = "average"  # or copy: how init_from's K/V weights enter a new layout
-    steps: int | None = None  # wins over epochs
+    steps: int | None = None  # if set, epochs is ignored
     epochs: float = 1.0
-    batch_size: int = 16  # rows in one optimizer step, over all processes
-    accumulation: int = 1  # each process takes its share in this many parts
+    batch_size: int = 16  # sequences in one optimizer step, over all processes
+    accumulation: int = 1  # each process splits its sequences into this many micro-batches
     lr: float = 3e-4
     min_lr_ratio: float = 0.1
     warmup_ratio: float = 0.015
     weight_decay: float = 0.1
     beta1: float = 0.9
     beta2: float = 0.95
-    grad_clip: float = 1.0  # 0: off
+    grad_clip: float = 1.0  # 0 turns clipping off
     seed: int = 0
     device: str = "auto"
     dtype: str = "auto"  # of autocast; auto is bfloat16 on a GPU that has it, else float32
@@ -273,7 +273,7 @@ class TrainConfig:
     parallel: str = "ddp"  # or fsdp; used under torchrun
     log_every: int = 10
     eval_every: int = 500
-    eval_rows: int = 64  # 0: no validation
+    eval_rows: int = 64  # sequences to validate on; 0 turns validation off
     save_every: int = 500
     tensorboard: bool = False
     teacher: str | None = None  # a checkpoint or hub id: the loss is the KL from its predictions
@@ -288,7 +288,7 @@ class TrainConfig:
         for name in ("min_lr_ratio", "warmup_ratio", "beta1", "beta2"):
             value = getattr(self, name)
             in_range = 0 <= value < 1 or (value == 1 and name.endswith("ratio"))
-            require(in_range, f"{name} is {value}; use a share between 0 and 1")
+            require(in_range, f"{name} is {value}; use a fraction between 0 and 1")
         for name, choices in (
             ("init_kv", ("average", "copy")),
             ("dtype", ("auto", "float32", "bfloat16")),
@@ -301,7 +301,7 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class Config:
-    # The model's settings as given: train.init_from and the tokenizer supply the rest.
+    # Only the settings that were given. train.init_from and the tokenizer supply the rest.
     model: dict[str, Any] = field(default_factory=dict)
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()

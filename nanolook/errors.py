@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cache, wraps
 from typing import NoReturn, Protocol
 
-KILLED_BY = 128  # plus a signal's number is the exit code that shells give for it
+KILLED_BY = 128  # a shell reports a killed process as this plus the signal's number
 
 
 class UserError(ValueError, argparse.ArgumentTypeError):
@@ -36,7 +36,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def naming(where: object) -> Iterator[None]:
-    """Says which file or line any mistake found inside belongs to."""
+    """Puts the name of a file or a line before any UserError raised inside."""
     try:
         yield
     except UserError as error:
@@ -45,12 +45,12 @@ def naming(where: object) -> Iterator[None]:
 
 @contextmanager
 def parsing(path: object, hint: str = "fetch it again") -> Iterator[None]:
-    """For a library's parser, which may raise anything on bad bytes. Keep our own code outside."""
+    """Reports any error of a file's parser as a damaged file. Keep all other code outside it."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
         raise
-    except BaseException as error:  # a panic in a Rust library is no Exception
+    except BaseException as error:  # a panic in a Rust library is not an Exception
         raise UserError(f"{path} is truncated or damaged ({first_line(error)}); {hint}") from None
 
 
@@ -59,12 +59,12 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message} (see --help)\n")
 
     def given(self, args: argparse.Namespace, flags: str) -> str:
-        """Those of some flags that are not at their defaults, for a message. Empty if none."""
+        """Lists those of the space-separated `flags` that are not at their defaults."""
         names = {flag: flag.removeprefix("--").replace("-", "_") for flag in flags.split()}
         return ", ".join(f for f, n in names.items() if getattr(args, n) != self.get_default(n))
 
     def refuse_unused(self, args: argparse.Namespace, flags: str, why: str) -> None:
-        """For flags that would be ignored, so that the result is not the one that was asked for."""
+        """For flags that would be ignored, where the result would not be the one asked for."""
         given = self.given(args, flags)
         require(not given, f"{given}: {why}")
 
@@ -86,7 +86,7 @@ def command(main: Main) -> Main:
         if argv is None and sys.getfilesystemencoding() != "utf-8" and "utf8" not in sys._xoptions:
             # Only at start-up can Python be told that arguments and paths are UTF-8.
             os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-        sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115 (None prints to stdout)
+        sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115 (print would use stdout)
         for stream in (sys.stdin, sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure") and stream.encoding.lower() != "utf-8":
                 stream.reconfigure(encoding="utf-8", errors=stream.errors)

@@ -25,7 +25,7 @@ def pick_device(name: str | torch.device = "auto") -> torch.device:
 
 
 def is_ampere(device: torch.device) -> bool:
-    """Or newer. Older cards only emulate bfloat16, and Triton does not support them."""
+    """Ampere or newer. Older GPUs only emulate bfloat16, and Triton does not support them."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= _AMPERE
 
 
@@ -38,7 +38,7 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes. On a CPU, all that is installed."""
+    """In bytes. For a CPU, this is all the installed memory."""
     if device.type != "cuda":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -49,8 +49,8 @@ def require_memory(nbytes: int, device: torch.device, what: str, hint: str) -> N
     available = free_memory(device)
     if nbytes > available:
         needed = format_bytes(nbytes)
-        there = format_bytes(available)
-        raise UserError(f"{what} needs {needed} but {device} has {there}; {hint}")
+        free = format_bytes(available)
+        raise UserError(f"{what} needs {needed} but {device} has {free}; {hint}")
 
 
 def format_bytes(nbytes: float) -> str:

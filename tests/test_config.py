@@ -117,7 +117,7 @@ def test_the_nine_names_and_their_cache(name, sources):
     assert "(25% of standard)" in describe(config, torch.float32)
 
 
-def test_a_sliding_producer_keeps_only_its_window():
+def test_a_sliding_producer_keeps_only_its_sliding_window():
     config = ModelConfig(
         num_hidden_layers=3, sharing="index", layer_types="0s_1s_1", sliding_window=8
     )

@@ -20,7 +20,6 @@ from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.errors import UserError
 from nanolook.lookahead import Lookahead
-from nanolook.storage.weights import read_weights
 from nanolook.text.chat import ChatTemplate
 from nanolook.text.tokenizer import load_tokenizer
 
@@ -66,7 +65,7 @@ def test_logprobs_in_json(ask, trained, refusal):
     model = transformers.AutoModelForCausalLM.from_pretrained(trained)
     wanted = model(torch.tensor([[1, *own["ids"][:-1]]])).logits[0].log_softmax(1).topk(2)
     assert own["logprobs"] == top["logprobs"] == pytest.approx(wanted[0][:, 0].tolist(), abs=1e-4)
-    assert [[each["id"] for each in row] for row in top["top_logprobs"]] == wanted[1].tolist()
+    assert [[each["id"] for each in step] for step in top["top_logprobs"]] == wanted[1].tolist()
     assert len(ask("--logprobs", 9999)[0]["top_logprobs"][0]) == 400
     assert "needs --json" in refusal(generate, "--logprobs")
 
@@ -143,7 +142,6 @@ def test_three_lines_give_what_the_script_does(ask, trained):
 def test_every_loader_takes_a_string(trained, monkeypatch):
     monkeypatch.setenv("HOME", str(trained.parent))
     assert read_config("~/run") == load_model("~/run").config == read_config(trained)
-    assert read_weights("~/run").keys() == read_weights(trained).keys()
     assert load_tokenizer("~/run").path == load_tokenizer("~/run/tokenizer.model").path
     with pytest.raises(UserError, match="no such folder"):
         load_tokenizer("~/absent")

@@ -88,7 +88,7 @@ def test_logits_greedy_tokens_and_the_way_back(name, tmp_path, corpus, trained, 
         for drafter in (None, Lookahead(), Adaptive(8)):
             (done,) = Decoder(model, drafter=drafter).generate([IDS[0, :9]], Sampling(24))
             assert done.ids == wanted
-    assert "note:" not in capsys.readouterr().err  # no kernel stood aside, nor the replay
+    assert "note:" not in capsys.readouterr().err  # no kernel fell back, nor did the replay
 
     tune_once(tmp_path / "start", tmp_path / "run", corpus, trained)
     back = theirs(tmp_path / "run")
@@ -249,7 +249,7 @@ def test_a_mistral_says_what_its_cache_holds(tmp_path, trained, capsys):
     publish(tmp_path, *FAMILIES["mistral"])
     load_tokenizer(trained).save(tmp_path)
     generate.main([f"--ckpt={tmp_path}", "--max-new-tokens=2"])
-    assert "512 B a token in float32, for a window of 6" in capsys.readouterr().err
+    assert "512 B a token in float32, for a sliding window of 6" in capsys.readouterr().err
 
 
 def test_what_a_family_cannot_do_is_refused(tmp_path, refusal):
@@ -257,7 +257,7 @@ def test_what_a_family_cannot_do_is_refused(tmp_path, refusal):
     line = "--ckpt", tmp_path / "a", "--out", tmp_path / "new", "--layer-types", "pizza-top-2"
     assert "cannot run a qwen2" in refusal(convert, *line, "--format", "lckv")
     for changes, named in (
-        ({"layer_types": MIXED}, "slide with no window"),
+        ({"layer_types": MIXED}, "slide, but no size is set"),
         ({"layer_types": ["linear_attention"] * 4}, "linear_attention"),
         ({"layer_types": MIXED[:3]}, "3 entries"),
         ({"architectures": ["Qwen2ForRewardModel"]}, "Qwen2ForRewardModel"),

@@ -71,8 +71,8 @@ def server(trained, tmp_path, monkeypatch):
 
 
 def fail(server, how, monkeypatch):
-    monkeypatch.setattr(hub, "_PATIENCE", 0.2 if how == "silent" else 20)
-    monkeypatch.setattr(hub, "_PATIENCE_IF_CACHED", 0.2)
+    monkeypatch.setattr(hub, "_TIMEOUT", 0.2 if how == "silent" else 20)
+    monkeypatch.setattr(hub, "_TIMEOUT_IF_CACHED", 0.2)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", how == "offline")
     server.failure = None if how == "offline" else how
 

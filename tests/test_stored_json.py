@@ -42,10 +42,10 @@ def changed(document, path, new):
 
 
 def variants(document):
-    draw = random.Random(0)
+    rng = random.Random(0)
     for path, old in fields(document):
         others = [new for new in ODD if type(new) is not type(old) or new == 10**23]
-        for new in [DROP, *draw.sample(others, min(RETYPES, len(others)))]:
+        for new in [DROP, *rng.sample(others, min(RETYPES, len(others)))]:
             yield path, new, changed(document, path, new)
 
 

@@ -14,7 +14,7 @@ def count_parameters(config: ModelConfig) -> int:
 
 
 def cache_bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
-    """Producers with only sliding readers stop growing, and do not count."""
+    """A producer whose readers all slide does not count, because its cache stops growing."""
     growing = {role.source for role in config.layout.roles if role.window is None}
     return len(growing) * bytes_per_slot(config, dtype)
 
@@ -22,20 +22,20 @@ def cache_bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
 def describe(config: ModelConfig, dtype: torch.dtype) -> str:
     standard = config.with_layout()
     weights = count_parameters(config)
-    all_weights = count_parameters(standard)
-    cache, all_cache = (cache_bytes_per_token(each, dtype) for each in (config, standard))
-    slides = not all_cache  # the whole model does, so it has no cache that keeps growing
-    if slides:
-        cache, all_cache = (
-            len(each.layout.producers) * bytes_per_slot(each, dtype) for each in (config, standard)
-        )
+    standard_weights = count_parameters(standard)
+    cache = cache_bytes_per_token(config, dtype)
+    standard_cache = cache_bytes_per_token(standard, dtype)
+    all_layers_slide = not standard_cache
+    if all_layers_slide:  # no cache keeps growing, so count a token inside the sliding window
+        cache = len(config.layout.producers) * bytes_per_slot(config, dtype)
+        standard_cache = len(standard.layout.producers) * bytes_per_slot(standard, dtype)
     size = f"{weights / 1e6:,.2f}M parameters"
     memory = f"cache {format_bytes(cache)} a token in {str(dtype).removeprefix('torch.')}"
-    if slides:
-        memory += f", for a window of {config.sliding_window:,}"
+    if all_layers_slide:
+        memory += f", for a sliding window of {config.sliding_window:,}"
     if config.standard and config.layout.roles == standard.layout.roles:
         return f"standard layout, {config.num_hidden_layers} layers, {size}, {memory}"
     return (
-        f"{config.layout.picture()}\n{size} ({weights / all_weights:.0%} of standard), "
-        f"{memory} ({cache / all_cache:.0%} of standard)"
+        f"{config.layout.picture()}\n{size} ({weights / standard_weights:.0%} of standard), "
+        f"{memory} ({cache / standard_cache:.0%} of standard)"
     )

@@ -15,8 +15,10 @@ from nanolook.errors import UserError, first_line, require
 from nanolook.measuring.scoring import block_scores
 
 MAX_GEN_TOKS = 256  # the harness's own default
-_AS_THEY_ARE = ("top_k", "top_p", "min_p", "repetition_penalty", "seed")  # Sampling's names too
-_SHOWN = 40  # characters of a context
+_SHOWN = 40  # characters of a context, in a message
+# Generation settings that have the same name in Sampling.
+_SAME_NAMES = ("top_k", "top_p", "min_p", "repetition_penalty", "seed")
+# Those that we do not implement, with the value at which they change nothing.
 _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "use_cache": True}
 
 
@@ -51,7 +53,7 @@ class HarnessModel(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         for texts, context, answer in requests:
-            if not answer:  # the sum of no log-probabilities would beat every other answer
+            if not answer:  # its log-probability would be 0, which beats every other answer
                 raise UserError(
                     f"the answer {texts[1]!r} has no token of its own after "
                     f"{texts[0][-_SHOWN:]!r}; end the task's context between two words"
@@ -63,7 +65,7 @@ class HarnessModel(TemplateLM):
                 fits, f"an answer has {len(answer)} tokens, over the limit of {self.max_length}"
             )
         blocks = [(context + answer)[-self.max_length - 1 :] for _, context, answer in requests]
-        order = sorted(range(len(blocks)), key=lambda i: -len(blocks[i]))  # less padding
+        order = sorted(range(len(blocks)), key=lambda i: -len(blocks[i]))  # for less padding
         sequential = self.decoder.runner.settings.sequential or None
         scores = block_scores(
             self.decoder.model, [blocks[i] for i in order], self.decoder.batch_size, sequential
@@ -87,7 +89,7 @@ class HarnessModel(TemplateLM):
         groups: dict[Sampling, list[int]] = {}
         for i, request in enumerate(requests):
             prompt, given = request.args[:2]
-            if given.get("max_length"):  # it counts the prompt too, and wins
+            if given.get("max_length"):  # it counts the prompt too, and overrides max_gen_toks
                 given = given | {"max_gen_toks": given["max_length"] - len(self.tok_encode(prompt))}
             groups.setdefault(self.sampling(given), []).append(i)
         texts = {}
@@ -96,7 +98,7 @@ class HarnessModel(TemplateLM):
             require(room > 0, f"a task's max_gen_toks leaves no room in {self.max_length} tokens")
             prompts = [self.tok_encode(requests[i].args[0])[-room:] for i in members]
             for i, done in zip(members, self.decoder.generate(prompts, settings), strict=True):
-                whole = self.codec.decode(done.ids)  # the harness has its own rule for the cut
+                whole = self.codec.decode(done.ids)  # the harness cuts at stop strings itself
                 texts[i] = postprocess_generated_text(whole, list(settings.stop), None)
         return [texts[i] for i in range(len(requests))]
 
@@ -110,7 +112,7 @@ class HarnessModel(TemplateLM):
             stop=tuple(filter(None, left.pop("until"))),
             eos=tuple(self.eos),
             alone=True,
-            **{key: left.pop(key) for key in _AS_THEY_ARE if key in left},
+            **{key: left.pop(key) for key in _SAME_NAMES if key in left},
         )
         for key, value in left.items():
             require(value == _NEUTRAL.get(key), f"a task's {key} is not implemented; drop it")

@@ -1,4 +1,4 @@
-"""The one way that plots are drawn (the `plot` extra)."""
+"""The figure that every plot uses (the `plot` extra)."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from nanolook.storage.files import replacing
 
 
 def require_plotting(path: Path | None) -> None:
-    """Called before the work whose result is to be plotted."""
+    """Call this before the work, so that a plot that cannot be made fails early."""
     if path:
         require(importlib.util.find_spec("matplotlib"), "plots need: pip install matplotlib")
         require(path.suffix in (".png", ".svg", ".pdf"), f"{path}: name a .png, .svg or .pdf file")

@@ -10,11 +10,11 @@ from nanolook.errors import require
 from nanolook.measuring.plots import figure
 from nanolook.training.metrics import METRICS, is_loss, read_metrics
 
-Curves = dict[str, dict[int, float]]  # each figure's value by step
+Curves = dict[str, dict[int, float]]  # each metric's value by step
 
 
 def read_runs(paths: Sequence[Path]) -> dict[str, Curves]:
-    """By name. A path is a run's folder, or the file itself."""
+    """Each run's curves, by its name. A path is a run's folder, or its metrics file."""
     runs = {}
     for path in paths:
         file = path / METRICS if path.is_dir() else path
@@ -31,7 +31,7 @@ def read_runs(paths: Sequence[Path]) -> dict[str, Curves]:
 
 
 def tabulate(runs: dict[str, Curves]) -> list[dict[str, Any]]:
-    """Each loss as it ended, each validation loss at its best, and the median speed."""
+    """A row for each run: its final losses, its best validation losses, and its median speed."""
     rows = []
     for name, curves in runs.items():
         row: dict[str, Any] = {"run": name, "steps": max(map(max, curves.values()))}
@@ -47,7 +47,7 @@ def tabulate(runs: dict[str, Curves]) -> list[dict[str, Any]]:
 
 
 def plot_runs(path: Path, runs: dict[str, Curves]) -> None:
-    """A panel for each loss. A run has one colour in all."""
+    """Draws a panel for each loss. A run has the same colour in every panel."""
     keys = list(dict.fromkeys(key for curves in runs.values() for key in curves if is_loss(key)))
     lines = {}
     with figure(path, len(keys)) as panels:

@@ -16,7 +16,7 @@ from nanolook.model import Llama
 def block_scores(
     model: Llama, blocks: Sequence[Sequence[int]], batch_size: int, sequential: bool | None = None
 ) -> list[tuple[Tensor, Tensor]]:
-    """For every token of each block but its first: its loss, and if it is the greedy choice."""
+    """For each block: every token's loss, and whether it is the top token. The first has none."""
     scores = []
     for start in range(0, len(blocks), batch_size):
         batch = blocks[start : start + batch_size]
@@ -25,9 +25,9 @@ def block_scores(
         ids = torch.tensor([[*b, *[0] * (width - len(b))] for b in batch], device=model.device)
         with model.evaluating():
             all_logits = model(ids[:, :-1], sequential)
-        for block, row, logits in zip(batch, ids, all_logits, strict=True):
-            logits = logits[: len(block) - 1].float()
-            targets = row[1 : len(block)]
+        for block, padded, logits in zip(batch, ids, all_logits, strict=True):
+            logits = logits[: len(block) - 1].float()  # [T, V]
+            targets = padded[1 : len(block)]
             scores.append((_losses(logits, targets), (logits.max(1).indices == targets).cpu()))
     return scores
 
@@ -40,7 +40,7 @@ def _losses(logits: Tensor, targets: Tensor) -> Tensor:
 
 @torch.inference_mode()
 def stream_losses(runner: Runner, ids: Sequence[int]) -> Tensor:
-    """The loss of every token but the first, read as a prompt is."""
+    """The loss of every token but the first, when the text enters the cache as a prompt does."""
     runner.reserve(1, len(ids), len(ids))
     runner.cache.rewind(0, 0)
     losses = torch.empty(len(ids) - 1)

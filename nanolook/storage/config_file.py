@@ -1,4 +1,4 @@
-"""A YAML file and `section.key=value` overrides, to typed settings.
+"""Reads a YAML file and `section.key=value` overrides into typed settings.
 
 YAML's own typing reads 0_1_2_3 as 83 and 3e-4 as a string. So every scalar is loaded as text and
 converted by the type of its field.
@@ -56,7 +56,7 @@ class TextLoader(yaml.BaseLoader):
 
 
 def parse_yaml(text: str, where: str) -> Any:
-    for number, each in enumerate(text.split("\n"), 1):  # text copied from a web page has them
+    for number, each in enumerate(text.split("\n"), 1):  # text from a web page has no-break spaces
         pasted = re.match(r" *(\w+: *)?\xa0", each)
         require(not pasted, f"{where}, line {number}: a no-break space; retype it as a space")
     try:
@@ -70,7 +70,7 @@ def parse_yaml(text: str, where: str) -> Any:
 
 
 def convert(value: Any, kind: Any, name: str) -> Any:
-    """Text from YAML, or a value from JSON, as the type `kind`."""
+    """Converts text from YAML, or a value from JSON, to the type `kind`."""
     empty = value is None or value in ("", "~", "null", "Null", "NULL", "None")
     if type(None) in get_args(kind):
         return None if empty else convert(value, get_args(kind)[0], name)
@@ -93,7 +93,7 @@ def require_known(name: str, valid: Collection[str], where: str) -> None:
 
 
 def find_config(name: str | Path) -> Path:
-    """The file itself or, failing that, the bundled config of that name."""
+    """The file at that path if there is one, or else the bundled config of that name."""
     path = user_path(name)
     bundled = BUNDLED / (path.name.removesuffix(".yaml") + ".yaml")
     if not path.exists() and str(path.parent) in (".", "configs") and bundled.exists():

@@ -1,4 +1,4 @@
-"""Reading the text files that users bring, and writing files that are never seen half done."""
+"""Reading the text files that users bring, and writing files atomically."""
 
 import bz2
 import fcntl
@@ -28,7 +28,7 @@ def require_text(text: str, where: str) -> str:
     return text
 
 
-def arrow(path: Path, module: str = "lib") -> Any:
+def import_pyarrow(path: Path, module: str = "lib") -> Any:
     require(importlib.util.find_spec("pyarrow"), f"{path} needs a reader: pip install pyarrow")
     return importlib.import_module(f"pyarrow.{module}")
 
@@ -36,13 +36,13 @@ def arrow(path: Path, module: str = "lib") -> Any:
 def _open_bytes(path: Path) -> Any:
     suffix = path.suffix.lower()
     if COMPRESSED.get(suffix) == "zstd":
-        return arrow(path).CompressedInputStream(open(path, "rb"), "zstd")
+        return import_pyarrow(path).CompressedInputStream(open(path, "rb"), "zstd")
     return _OPENERS.get(suffix, open)(path, "rb")
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[TextIO]:
-    """A UTF-8 file, compressed or not, with no byte-order mark and CRLF read as LF."""
+    """Opens a UTF-8 file, compressed or not. It skips a byte-order mark and reads CRLF as LF."""
     require(path.exists(), f"{path}: no such file; check the path")
     # Bad bytes are escaped, not raised, so that the message can name their line.
     with io.TextIOWrapper(_open_bytes(path), "utf-8-sig", "surrogateescape") as file:
@@ -81,7 +81,8 @@ def parse_object(text: str, where: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        cause = error if "\n" in text.strip() else getattr(error, "msg", error)  # no "line 1"
+        # For one line of a file, the parser's own "line 1" would mislead.
+        cause = error if "\n" in text.strip() else getattr(error, "msg", error)
         raise UserError(f"{where}: not valid JSON ({cause}); expected one {{...}} object") from None
     require(isinstance(value, dict), f"{where}: expected a JSON object, {{...}}")
     return value
@@ -92,7 +93,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record, with its place in the file for messages."""
+    """Each record, after its file name and line number for messages."""
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             where = f"{path}, line {number}"
@@ -110,11 +111,13 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
-    """Yields a scratch path, which takes the place of `path` only once it is whole.
+    """Yields a scratch path, which replaces `path` only once it is complete.
+
     If the file is `shared`, other processes may be writing it too, and the last one wins.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + f".{os.getpid()}" * shared + ".partial")
+    owner = f".{os.getpid()}" if shared else ""
+    partial = path.with_name(f"{path.name}{owner}.partial")
     try:
         yield partial
         sync(partial)
@@ -130,7 +133,7 @@ def write_json(path: Path, value: object) -> None:
 
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """One process at a time. The system frees the lock when its holder dies, however it dies."""
+    """Lets one process in at a time. The system frees the lock even if its holder is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / ".lock", "ab") as file:
         try:

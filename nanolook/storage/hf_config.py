@@ -1,4 +1,4 @@
-"""Hugging Face's config.json, to a ModelConfig and back."""
+"""Converts Hugging Face's config.json to a ModelConfig and back."""
 
 import re
 from dataclasses import asdict
@@ -21,7 +21,8 @@ from nanolook.storage.typed import typed
 NOTATIONS = {"llama": None, "opt-llama": "lckv", "cla-llama": "cla", "lckv-llama": "index"}
 MODELING_FILE = "modeling_shared_kv.py"
 _SHARED_VERSION = 2  # of a config.json with `kv_layout`
-# As hidden_act. Without the modeling file a `llama` would load, with random K/V in the gaps.
+# This is stored as hidden_act, and only the modeling file accepts it. Otherwise transformers would
+# load a plain Llama, with random K/V weights in the layers that have none.
 _GUARD = "silu, with trust_remote_code=True"
 # Settings that change the computation, with the values at which they do not.
 NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -49,7 +50,7 @@ _QWEN = {
     "eos_token_id": None,
     "max_window_layers": 28,
 }
-# What a key that is left out means, where that is not what it means for a Llama.
+# Each family's defaults, where they differ from a Llama's.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {
         "intermediate_size": 14336,
@@ -69,7 +70,7 @@ _FAMILY_KEYS = ("model_type", "sliding_layers")
 _ORIGINAL = "original_max_position_embeddings"
 
 
-class _Windows(TypedDict, total=False):
+class _SlidingKeys(TypedDict, total=False):
     """How Mistral and Qwen say which layers slide."""
 
     num_hidden_layers: int
@@ -138,7 +139,7 @@ def _model_config(stored: dict[str, Any]) -> ModelConfig:
     settings["sharing"] = NOTATIONS.get(kind)
     settings["model_type"] = kind if kind in FAMILIES else str(stored.get("family", "llama"))
     if kind in _DEFAULTS:
-        settings |= _sliding(typed(stored, _Windows, ""), kind)
+        settings |= _sliding(typed(stored, _SlidingKeys, ""), kind)
     return ModelConfig(**settings)
 
 
@@ -163,7 +164,7 @@ def _rope(stored: dict[str, Any]) -> dict[str, Any]:
     return found | {"rope_scaling": scaling}
 
 
-def _sliding(stored: _Windows, family: str) -> dict[str, Any]:
+def _sliding(stored: _SlidingKeys, family: str) -> dict[str, Any]:
     count = min(stored.get("num_hidden_layers", ModelConfig.num_hidden_layers), MAX_LAYERS)
     window = stored.get("sliding_window", ModelConfig.sliding_window)
     if family != "mistral" and not stored.get("use_sliding_window"):
@@ -174,7 +175,7 @@ def _sliding(stored: _Windows, family: str) -> dict[str, Any]:
         require(len(types) == count, f"layer_types has {len(types)} entries for {count} layers")
         layers = [i for i, each in enumerate(types) if each == "sliding_attention"]
         hint = "set sliding_window and, for a Qwen, use_sliding_window"
-        require(window is not None or not layers, f"layer_types slide with no window; {hint}")
+        require(window is not None or not layers, f"layer_types slide, but no size is set; {hint}")
     return {"sliding_layers": tuple(layers)} | ({"sliding_window": window} if layers else {})
 
 
@@ -207,7 +208,7 @@ def to_hugging_face(config: ModelConfig) -> dict[str, Any]:
     }
     if config.standard:
         return stored if family == "llama" else stored | _stored_sliding(config)
-    # Runs from before these keys are compared with what they stored, so defaults are left out.
+    # Defaults are left out, because a resumed run is compared with a record that may lack the keys.
     if config.pass_groups > 1:
         stored["pass_groups"] = config.pass_groups
     if family != "llama":
@@ -228,8 +229,10 @@ def to_hugging_face(config: ModelConfig) -> dict[str, Any]:
 
 
 def for_transformers(config: ModelConfig) -> dict[str, Any]:
-    """What a checkpoint stores. A shared layout is a `llama` too, with a modeling file: under any
-    other model_type, loading just the tokenizer would stop to ask whether to run that file.
+    """The config.json that a checkpoint stores.
+
+    A shared layout is a `llama` with a modeling file. Under any other model_type, loading just the
+    tokenizer would stop to ask whether to run that file.
     """
     stored = to_hugging_face(config)
     layout = config.layout

@@ -1,4 +1,4 @@
-"""From what a user typed for a checkpoint to a folder on disk."""
+"""Finds or downloads the folder of the checkpoint that a user named."""
 
 import re
 import sys
@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+
 from nanolook.errors import UserError, first_line, require
 from nanolook.storage.paths import user_path
 from nanolook.storage.weights import SMALL_FILES, weight_files, weight_source
@@ -14,8 +16,8 @@ from nanolook.text import byte_pairs
 from nanolook.text.declared import MAIN_FILES
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./+-]+)?")  # with a branch, tag or commit after @
-_PATIENCE = 20  # seconds, for the hub's first answer
-_PATIENCE_IF_CACHED = 3
+_TIMEOUT = 20  # seconds, for the hub's first answer
+_TIMEOUT_IF_CACHED = 3
 _UNREACHABLE = "is not downloaded and the hub cannot be reached; go online or give a folder"
 
 
@@ -26,7 +28,7 @@ def newest_run() -> Path:
 
 
 def find_folder(name: str | Path | None, weights: bool = True) -> Path:
-    """A folder, one of its checkpoint's files, a hub id, or None for the newest run."""
+    """`name` is a folder, one of its checkpoint's files, a hub id, or None for the newest run."""
     if name is None:
         return newest_run()
     path = user_path(name)
@@ -44,7 +46,7 @@ def at_revision(name: str | Path | None, revision: str | None) -> str | Path | N
         return name
     is_plain_id = isinstance(name, str) and "@" not in name and not user_path(name).exists()
     require(is_plain_id and HUB_ID.fullmatch(str(name)), "a revision needs a hub id, owner/name")
-    require(HUB_ID.fullmatch(f"{name}@{revision}"), f"{revision!r} is no branch, tag or commit")
+    require(HUB_ID.fullmatch(f"{name}@{revision}"), f"{revision!r} is not a branch, tag or commit")
     return f"{name}@{revision}"
 
 
@@ -54,7 +56,7 @@ def _repository(hub_id: str) -> dict[str, Any]:
 
 
 def _folder_of(file: Path) -> Path:
-    """A file stands for its folder only if no other would be read in its place."""
+    """A file stands for its folder only if it is one that loading the folder would read."""
     folder = file.parent
     with suppress(UserError):  # the folder may hold no weights that we read
         if file.name in (*SMALL_FILES, "run.json"):
@@ -73,12 +75,13 @@ def _from_hub(hub_id: str, weights: bool) -> Path:
     with suppress(UserError):
         cached = _cached(hub_id, weights)
     try:
-        _await_answer(hub_id, _PATIENCE_IF_CACHED if cached else _PATIENCE)
-        folder = download(hub_id, SMALL_FILES + ["model*.safetensors*"] * weights)
+        _await_answer(hub_id, _TIMEOUT_IF_CACHED if cached else _TIMEOUT)
+        patterns = [*SMALL_FILES, "model*.safetensors*"] if weights else SMALL_FILES
+        folder = _download(hub_id, patterns)
         if not any((folder / name).exists() for name in MAIN_FILES):
-            download(hub_id, [*byte_pairs.FILES])
+            _download(hub_id, [*byte_pairs.FILES])
         if weights and not any(folder.glob("model*.safetensors")):
-            folder = download(hub_id, ["pytorch_model*.bin*"])
+            folder = _download(hub_id, ["pytorch_model*.bin*"])
     except UserError:
         if cached is None:
             raise
@@ -87,11 +90,10 @@ def _from_hub(hub_id: str, weights: bool) -> Path:
 
 
 def _cached(hub_id: str, weights: bool) -> Path:
-    import huggingface_hub  # slow, and often unneeded
-
-    # Without these a model would still run, and wrongly. The library knows if the hub has them.
+    # A model would run without these files, but wrongly. The library knows if the hub has them.
     needed = ["tokenizer_config.json", "chat_template.jinja"]
-    needed += ["config.json", "generation_config.json"] * weights
+    if weights:
+        needed += ["config.json", "generation_config.json"]
     with _hub_errors(hub_id):
         found = huggingface_hub.snapshot_download(
             **_repository(hub_id), allow_patterns=needed, local_files_only=True
@@ -102,20 +104,21 @@ def _cached(hub_id: str, weights: bool) -> Path:
 
 
 def _await_answer(hub_id: str, seconds: float) -> None:
-    """A download would wait for ever. A refusal is an answer too, which `download` explains."""
-    from huggingface_hub import errors, model_info
+    """Checks that the hub answers, since a download has no timeout. A refusal counts too."""
+    from huggingface_hub import errors  # it is slow to import, and a local folder never needs it
 
     with _hub_errors(hub_id), suppress(errors.HfHubHTTPError):
-        model_info(**_repository(hub_id), timeout=seconds)
+        huggingface_hub.model_info(**_repository(hub_id), timeout=seconds)
 
 
-def download(hub_id: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download, utils
+def _download(hub_id: str, patterns: list[str]) -> Path:
+    from huggingface_hub import utils
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
     with _hub_errors(hub_id):
-        return Path(snapshot_download(**_repository(hub_id), allow_patterns=patterns))
+        folder = huggingface_hub.snapshot_download(**_repository(hub_id), allow_patterns=patterns)
+    return Path(folder)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A safetensors file, mapped so that each tensor gives back its memory as soon as it is dropped.
+"""Maps a safetensors file so that each tensor gives back its memory as soon as it is dropped.
 
 The library's own mapping keeps every page that was read until the last tensor goes. Casting or
 packing a model would then hold it twice.

@@ -88,29 +88,29 @@ class SharedKVAttention(LlamaAttention):
         out = torch.zeros_like(q)
         if self.source in shared.made:
             out = self.attend(q, *shared.made[self.source], shared.past + q.shape[2], shared)
-        elif shared.past:  # its source lies above, and has not yet met the new token
+        elif shared.past:  # its source is a higher layer, which has not yet seen the new token
             stored = shared.cache.layers[self.producers.index(self.source)]
             out = self.attend(q, stored.keys, stored.values, shared.past, shared)
         return self.o_proj(out.transpose(1, 2).flatten(2)), None
 
     def attend(self, q: Tensor, keys: Tensor, values: Tensor, end: int, shared: Shared) -> Tensor:
         """The keys are those of the last S tokens before `end`."""
-        keys, values = keys.to(q.device), values.to(q.device)  # they may be from another GPU
-        keys, values = (repeat_kv(each, self.num_key_value_groups) for each in (keys, values))
+        keys = repeat_kv(keys.to(q.device), self.num_key_value_groups)  # maybe from another GPU
+        values = repeat_kv(values.to(q.device), self.num_key_value_groups)
         if not (self.nodiag or self.window or shared.past) and shared.parts is None:
             return F.scaled_dot_product_attention(q, keys, values, is_causal=True)
-        places = torch.arange(end - keys.shape[2], end, device=q.device)
+        key_positions = torch.arange(end - keys.shape[2], end, device=q.device)
         own = shared.past + torch.arange(q.shape[2], device=q.device)
-        distance = own[:, None] - places
+        distance = own[:, None] - key_positions
         seen = distance >= int(self.nodiag)  # [T, S]
         if self.window:
             seen = seen & (distance < self.window)
         if shared.parts is not None:
             parts = shared.parts.to(q.device)[:, None]
-            seen = seen & (parts[..., own, None] == parts[..., None, places])  # [B, 1, T, S]
-        blind = ~seen.any(-1, keepdim=True)
-        out = F.scaled_dot_product_attention(q, keys, values, seen | blind)
-        return out.masked_fill(blind, 0)
+            seen = seen & (parts[..., own, None] == parts[..., None, key_positions])  # [B, 1, T, S]
+        sees_nothing = ~seen.any(-1, keepdim=True)
+        out = F.scaled_dot_product_attention(q, keys, values, seen | sees_nothing)
+        return out.masked_fill(sees_nothing, 0)
 
 
 class SharedKVModel(LlamaModel):
@@ -118,7 +118,7 @@ class SharedKVModel(LlamaModel):
     supports_gradient_checkpointing = False  # a layer run twice would fill the cache twice
 
     def __init__(self, config: SharedKVConfig) -> None:
-        # The stored hidden_act stops a plain Llama from loading, with random K/V in the gaps.
+        # The stored hidden_act stops a plain Llama from loading, with random K/V weights.
         plain = copy.copy(config)
         plain.hidden_act = "silu"
         super().__init__(plain)

@@ -1,4 +1,4 @@
-"""From what a user typed to the path that it means. Every path from a user comes through here."""
+"""Resolves and checks the paths that a user types. Every such path comes through here."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from nanolook.errors import require
 
 
 def user_path(name: str | Path) -> Path:
-    """With `~` and `absent/..` worked out, so that reading it and writing it mean one place."""
+    """Resolves `~` and `missing/..`, so that reading and writing the path reach the same file."""
     require("\0" not in str(name), f"{str(name)!r} holds a NUL character; retype the path")
     path = Path(name)
     if str(path).startswith("~"):
@@ -19,19 +19,19 @@ def user_path(name: str | Path) -> Path:
             require(home.is_dir(), f"{name}: {path.parts[0]} is no home folder; check the path")
             path = in_home
     for folder in (path, *path.parents):
-        # The rest stays as it was typed: a link's own name says what kind of file it is.
+        # The rest is not resolved, because a link's own name says what kind of file it is.
         if folder.name == ".." and not folder.exists():
             return Path(os.path.realpath(folder), path.relative_to(folder))
     return path
 
 
 def as_path(name: str | Path) -> Path:
-    """Text is taken as a user's. A Path may have been through `user_path`, and must not again."""
+    """Resolves a string. A Path may have been through `user_path`, which must not run twice."""
     return name if isinstance(name, Path) else user_path(name)
 
 
 def output_file(name: str | Path) -> Path:
-    """Asked before the work whose result is to go there."""
+    """Checks that the file can be written. Call it before the work whose result goes there."""
     path = user_path(name)
     require(path.is_file() or not path.exists(), f"{path} is not a file; name a file to write")
     target = Path(os.path.realpath(path)) if path.is_symlink() else path
@@ -49,7 +49,7 @@ def require_new_folder(path: Path) -> None:
 
 @contextmanager
 def making(folder: Path) -> Iterator[None]:
-    """Makes a folder and its parents. At the end, those that it made go again if they are empty."""
+    """Makes a folder and its parents. At the end, it removes any of those that are still empty."""
     absent = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Files of records, by their names: JSON Lines, a JSON array, CSV and Parquet."""
+"""Reads files of records: JSON Lines, a JSON array, CSV and Parquet."""
 
 import ast
 import csv
@@ -14,19 +14,19 @@ from nanolook.errors import UserError, parsing, require
 from nanolook.storage.files import (
     COMPRESSED,
     MAX_LINE,
-    arrow,
+    import_pyarrow,
     opened,
     read_json_lines,
     read_lines,
     require_readable,
 )
 
-Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place in the file, for messages
+Records = Iterator[tuple[str, dict[str, Any]]]  # each after its position, for messages
 TABLES = (".csv", ".tsv", ".parquet", ".pq")
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITERS = ",\t;|"
-_BATCH = 256  # rows of a Parquet file in memory as records
-_OPENING = 4096  # characters
+_BATCH = 256  # rows of a Parquet file that are converted at a time
+_PEEK = 4096  # characters that are read to tell a JSON array from JSON Lines
 # NumPy writes an array with no commas. Quoted text is matched too, so that it is stepped over.
 _GAPS = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=\})\s+(?=\{)""")
 
@@ -43,13 +43,13 @@ def holds_records(path: Path) -> bool:
 
 
 def read_records(path: Path) -> Records:
-    """JSON Lines, unless its name or its first character says otherwise."""
+    """A file is JSON Lines, unless its name or its first character says otherwise."""
     kind = format_of(path)
     if kind in TABLES:
         return _csv(path) if kind.endswith("sv") else _parquet(path)
     if path.is_file():  # a pipe can be read only once
         with opened(path) as file:
-            opening = file.read(_OPENING)
+            opening = file.read(_PEEK)
             if opening.lstrip().startswith("["):
                 return _array(opening + file.read(), path)
     return read_json_lines(path)
@@ -69,7 +69,7 @@ def _array(text: str, path: Path) -> Records:
 
 
 def _csv(path: Path) -> Records:
-    """The first row names the columns, and so shows the delimiter."""
+    """The first row names the columns. Its most frequent delimiter is taken as the real one."""
     lines = read_lines(path)
     opening = []
     for line in lines:
@@ -104,14 +104,14 @@ def _csv(path: Path) -> Records:
 
 
 def _cell(text: str) -> Any:
-    """Text stays text, unless it spells a list of messages."""
+    """A cell stays text, unless it spells a list of messages."""
     found = spelled_list(text) if text.startswith("[") else None
     is_chat = found and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in found)
     return found if is_chat else text
 
 
 def spelled_list(text: str) -> list[Any] | None:
-    """As JSON has it, or as pandas and datasets write one into a table."""
+    """Parses a list that is written as JSON, or as pandas and datasets write one in a cell."""
     for parse in (
         json.loads,
         lambda text: ast.literal_eval(_GAPS.sub(lambda m: m[1] or ",", text)),
@@ -123,12 +123,12 @@ def spelled_list(text: str) -> list[Any] | None:
 
 
 def any_case(record: dict[str, Any]) -> dict[str, Any]:
-    """With each field under its lower-case name too."""
+    """The record, with each field under its lower-case name too."""
     return {key.strip().lower(): value for key, value in record.items()} | record
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the fields of all the others."""
+    """Parquet gives every object the fields of all the others, as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -136,7 +136,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _parquet(path: Path) -> Records:
     require(path.exists(), f"{path}: no such file; check the path")
-    library = arrow(path, "parquet")
+    library = import_pyarrow(path, "parquet")
     with parsing(path):
         batches = library.ParquetFile(path).iter_batches(_BATCH)
     numbers = itertools.count(1)

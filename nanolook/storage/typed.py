@@ -1,4 +1,4 @@
-"""The one way that stored JSON is read: against a type, so that a wrong field is named at once.
+"""Reads stored JSON against a type, so that a wrong field is named at once.
 
 A TypedDict declares a file's fields. Those that it does not declare pass through as they are.
 """
@@ -26,7 +26,7 @@ from nanolook.storage.files import read_json
 
 T = TypeVar("T")
 Count = NewType("Count", int)  # 0 or more
-BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _INT_LIMIT = 1 << 64
 _SHOWN = 40  # characters of a wrong value
 _WANTED = {
@@ -42,16 +42,15 @@ _WANTED = {
 
 def read_typed(path: Path, kind: type[T]) -> T:
     stored = read_json(path)
-    if is_typeddict(kind) and "format_version" in get_type_hints(
-        kind
-    ):  # first: a later format may have other fields
+    # The version is checked first, since a later format may have other fields.
+    if is_typeddict(kind) and "format_version" in get_type_hints(kind):
         require_format(stored.get("format_version", 1), path)
     with naming(path):
         return typed(stored, kind, "")
 
 
 def typed(value: Any, kind: Any, name: str) -> Any:
-    """`value` as `kind`. A number may be spelled as text, and a tuple of one as its item."""
+    """Converts `value` to `kind`. A number may be given as text, and a tuple as its only item."""
     origin = get_origin(kind)
     inner = get_args(kind)
     if kind is Any:
@@ -97,9 +96,9 @@ def _json_type(kind: Any) -> Any:
 
 
 def _from_text(text: str, kind: Any) -> Any:
-    """None if it is no value of that kind."""
+    """None if the text is not a value of that kind."""
     if kind is bool:
-        return BOOLEANS.get(text.lower())
+        return _BOOLEANS.get(text.lower())
     with suppress(ValueError):
         number = float(text)
         if kind is float:

@@ -22,13 +22,18 @@ WEIGHT_FILES = (  # the first that is there is read
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 SMALL_FILES = ["config.json", "generation_config.json", *MAIN_FILES, *SIDE_FILES]
-_SAMPLES = 1024  # places in a file that its fingerprint reads
+_SAMPLES = 1024  # offsets in a file that its fingerprint reads
 _SAMPLE_BYTES = 4096
-# Older transformers stored RoPE's rates, which follow from the config. TRL adds a value head.
-_NOT_THE_MODELS = re.compile(r"rotary_emb\.inv_freq$|\bv_head\.summary\.")
+# Older transformers stored RoPE's frequencies, which follow from the config. TRL adds a value head.
+_IGNORED = re.compile(r"rotary_emb\.inv_freq$|\bv_head\.summary\.")
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _EMBEDDING = "embed_tokens.weight"
-_TRAINERS_KEYS = ("state_dict", "model_state_dict", "model", "module")  # hold a pickle's weights
+_TRAINERS_KEYS = (
+    "state_dict",
+    "model_state_dict",
+    "model",
+    "module",
+)  # may hold a pickle's weights
 
 
 class _Index(TypedDict):
@@ -56,24 +61,21 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / shard for shard in names]
 
 
-def read_weights(folder: str | Path) -> dict[str, Tensor]:
-    from nanolook.storage.hub import find_folder  # which needs this file's names
-
-    folder = find_folder(folder)
+def read_weights(folder: Path) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {}
     for path in weight_files(folder):
         weights |= map_tensors(path) if path.suffix == ".safetensors" else _unpickle(path)
-    return _unwrapped({k: weight for k, weight in weights.items() if not _NOT_THE_MODELS.search(k)})
+    return _unwrapped({k: weight for k, weight in weights.items() if not _IGNORED.search(k)})
 
 
 def _unwrapped(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Without what torch.compile, DDP, FSDP or a trainer's own module put in the names."""
+    """Removes what torch.compile, DDP, FSDP or a trainer's own module added to the names."""
     weights = {_WRAPPERS.sub("", name): weight for name, weight in stored.items()}
     require(len(weights) == len(stored), "a weight is stored twice, once wrapped; save it again")
     stacks = [name.removesuffix(_EMBEDDING) for name in weights if name.endswith(_EMBEDDING)]
     if len(stacks) != 1:
         return weights
-    stack = stacks[0]  # what the model calls `model.`
+    stack = stacks[0]  # the prefix that stands for our `model.`
     outer = stack.removesuffix("model.") if f".{stack}".endswith(".model.") else stack
     renamed = {}
     for name, weight in weights.items():
@@ -102,13 +104,13 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
 
 
 def fingerprint(folder: Path) -> str:
-    """Tells one training's weights from another's, wherever they lie, without reading them all."""
+    """A hash that tells one set of weights from another, without reading the whole of them."""
     digest = hashlib.sha256()
     for path in weight_files(folder):
         size = path.stat().st_size
         with path.open("rb") as file:
-            for place in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(place)
+            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(offset)
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
 
