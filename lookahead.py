@@ -1,27 +1,40 @@
-"""Lookahead decoding (arXiv 2402.02057): a window of guesses refined in parallel, and a pool of
-the N-grams that it leaves behind.
+"""Lookahead decoding (arXiv 2402.02057): guessing tokens with no second model.
+
+Each step runs the model on a tree of tokens whose root is the current token. The tree has two
+kinds of branches:
+
+- The *window* is a grid of guessed future tokens, with N - 1 levels of W columns. The model
+  predicts one more token after each column, and the column with that token is an N-gram. These
+  N-grams go into a *pool*. The window's own tokens are never accepted.
+- The *candidates* are up to G N-grams from the pool that start with the current token. The decoder
+  accepts a candidate's tokens for as long as they are what the model itself would choose, so the
+  output is the same as with no guessing.
+
+The decoder calls `start` once for each sequence, and `propose` and `observe` around each step.
 """
 
 import random
 from collections.abc import Callable, Mapping, Sequence
 
-from nanolook.drafters.draft import MAX_ROWS, Drafter, Prediction, Tree
+from nanolook.drafters.draft import Drafter, Prediction
 from nanolook.errors import require
+from nanolook.tree import MAX_NODES, Tree
 
+NGram = tuple[int, ...]
 Tail = tuple[int, ...]  # an N-gram without its first token
 Entries = dict[Tail, int]  # how often each was seen, oldest first
 
 
 class Pool:
-    """N-grams under their first token. A policy is one of the three small methods below."""
+    """Up to `size` N-grams for each first token. Its last three methods are its policy."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.entries: dict[int, Entries] = {}
 
-    def add(self, gram: Sequence[int]) -> None:
-        entries = self.entries.setdefault(gram[0], {})
-        tail = tuple(gram[1:])
+    def add(self, ngram: Sequence[int]) -> None:
+        entries = self.entries.setdefault(ngram[0], {})
+        tail = tuple(ngram[1:])
         if tail in entries:
             self.seen_again(entries, tail)
         elif self.size:
@@ -30,21 +43,28 @@ class Pool:
             entries[tail] = 1
 
     def seen_again(self, entries: Entries, tail: Tail) -> None:
-        entries[tail] = entries.pop(tail) + 1  # it counts as new
+        """An entry that is seen again becomes the newest."""
+        entries[tail] = entries.pop(tail) + 1
 
     def evict(self, entries: Entries) -> Tail:
+        """The oldest entry makes room."""
         return next(iter(entries))
 
     def choose(self, entries: Entries, count: int) -> list[Tail]:
+        """The newest entries become the candidates."""
         return list(entries)[max(len(entries) - count, 0) :]
 
 
 class FifoPool(Pool):
+    """An entry keeps its age when it is seen again."""
+
     def seen_again(self, entries: Entries, tail: Tail) -> None:
         entries[tail] += 1
 
 
 class FrequentPool(Pool):
+    """Keeps and tries the entries that were seen most often."""
+
     def evict(self, entries: Entries) -> Tail:
         return min(entries, key=entries.__getitem__)
 
@@ -56,35 +76,39 @@ POOLS = {"recent": Pool, "fifo": FifoPool, "frequent": FrequentPool}
 
 
 class Window:
-    """N - 1 levels, oldest first, of W columns. The current token stands in for (0, 0)."""
+    """`levels[l][j]` guesses the token l + j positions after the current one, which is (0, 0)."""
 
     def __init__(self, W: int, N: int, text: Sequence[int]) -> None:
-        draw = random.Random(0)  # of its own, so that drafting never disturbs sampling
-        self.levels = [draw.choices(text, k=W) for _ in range(N - 1)]
-        self.top_rows: list[int | None] = []
+        generator = random.Random(0)  # of its own, so that drafting never disturbs sampling
+        self.levels = [generator.choices(text, k=W) for _ in range(N - 1)]
+        self.top_nodes: list[int | None] = []  # None where the text must end before that node
 
-    def hang(self, tree: Tree) -> None:
-        """(0, j) is the child of (0, j - 1), and (l, j) the child of (l - 1, j)."""
+    def add_to(self, tree: Tree) -> None:
+        """(0, j) is the child of (0, j - 1), and (l, j) is the child of (l - 1, j).
+
+        Only the top level needs logits, since it alone predicts new tokens.
+        """
         self.levels[0][0] = tree.tokens[0]
-        rows: list[int | None] = [0]
+        nodes: list[int | None] = [0]
         for token in self.levels[0][1:]:
-            rows.append(tree.scratch(rows[-1], token, wanted=len(self.levels) == 1))
+            nodes.append(tree.scratch(nodes[-1], token, wanted=len(self.levels) == 1))
         for level in self.levels[1:]:
-            top = level is self.levels[-1]
-            rows = [tree.scratch(row, token, top) for row, token in zip(rows, level, strict=True)]
-        self.top_rows = rows
+            is_top = level is self.levels[-1]
+            below = zip(nodes, level, strict=True)
+            nodes = [tree.scratch(parent, token, wanted=is_top) for parent, token in below]
+        self.top_nodes = nodes
 
-    def advance(self, predicted: Mapping[int, Prediction]) -> list[Tail]:
-        """Moves up one level, and returns each column's N-gram."""
-        # Columns that the end of the context cut off are the last ones, and keep their token.
-        new = [predicted[row].tokens[0] for row in self.top_rows if row is not None]
-        grams = list(zip(*self.levels, new, strict=False))
+    def advance(self, predicted: Mapping[int, Prediction]) -> list[NGram]:
+        """Drops level 0, and adds the predictions as the top. Returns each column's N-gram."""
+        new = [predicted[node].tokens[0] for node in self.top_nodes if node is not None]
+        ngrams = list(zip(*self.levels, new, strict=False))
+        # The last columns may have been cut off by the end of the text, and keep their top token.
         self.levels = [*self.levels[1:], new + self.levels[-1][len(new) :]]
-        return grams
+        return ngrams
 
 
 class Lookahead(Drafter):
-    top_k = 1
+    top_k = 1  # `observe` needs only the likeliest token after each node
 
     def __init__(
         self,
@@ -96,8 +120,10 @@ class Lookahead(Drafter):
         seed_pool: bool = True,
         trim: int = 0,
     ) -> None:
-        """`pool_size` entries are kept for each token (default G), and G of them are tried.
-        With `seed_pool`, the N-grams of the prompt and the output enter the pool too.
+        """The pool keeps `pool_size` N-grams for each token (default G), and G of them are tried.
+
+        With `seed_pool`, the N-grams of the prompt and the output enter the pool too. In the last
+        `trim` layers, the window's lower levels skip attention, which makes cheaper guesses.
         """
         self.W = W
         self.N = N
@@ -110,16 +136,18 @@ class Lookahead(Drafter):
             value = getattr(self, name)
             require(value >= least, f"{name} is {value}; use {least} or more")
         self.name = f"lookahead W={W} N={N} G={G}"
-        self.max_rows = (W + G) * (N - 1)
+        nodes = (W + G) * (N - 1)
         require(
-            self.max_rows <= MAX_ROWS,
-            f"(W + G)(N - 1) is {self.max_rows:,} rows, over the limit of {MAX_ROWS:,}; lower them",
+            nodes <= MAX_NODES,
+            f"(W + G)(N - 1) is {nodes:,} nodes, over the limit of {MAX_NODES:,}; lower them",
         )
+        self.max_rows = nodes  # of the largest tree
 
     def start(self, text: list[int]) -> None:
+        """Each sequence has a copy of this object, so its window and its pool are its own."""
         self.window = Window(self.W, self.N, text)
         self.pool = self.make_pool(self.pool_size)
-        self.seeded = 0  # the N-grams that start before this are in the pool
+        self.seeded = 0  # the text's N-grams that start before this position are in the pool
         self.seed(text)
 
     def seed(self, text: list[int]) -> None:
@@ -129,12 +157,12 @@ class Lookahead(Drafter):
 
     def propose(self, text: list[int], max_depth: int) -> Tree:
         tree = Tree(text[-1], max_depth)
-        self.window.hang(tree)
+        self.window.add_to(tree)
         for tail in self.pool.choose(self.pool.entries.get(text[-1], {}), self.G):
             tree.guess(tail)
         return tree
 
     def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
-        for gram in self.window.advance(predicted):
-            self.pool.add(gram)
+        for ngram in self.window.advance(predicted):
+            self.pool.add(ngram)
         self.seed(text)

@@ -1,8 +1,8 @@
-// Masked lookahead attention. The twin is in attention.py, and mask.py explains the mask.
+// Masked lookahead attention. Its reference is in attention.py, and mask.py explains the mask.
 //
 // A task is a few (query, head) pairs of one K/V head, which share the reading of it. A vector's
 // lanes are keys when scoring, and features when mixing values, so even one pair fills them. Each
-// pair adds its keys one by one, oldest first, and a hidden key adds exactly zero. So a row gets
+// pair adds its keys one by one, oldest first, and a hidden key adds exactly zero. So a node gets
 // the same sums wherever its ancestors are: in the prefix, or anywhere in the tree.
 #include "runtime/kernel.h"
 
@@ -18,7 +18,7 @@ typedef struct {
 
 // Past the last key come hidden ones, so that loops need no ragged end.
 typedef struct {
-    int32_t *slot, *position, *enter, *leave;
+    int32_t *cell, *position, *enter, *leave;
     long count;
     long open;  // every pair sees the first so many
 } Keys;
@@ -32,11 +32,11 @@ typedef struct {
     const char *keys, *values;
     const char *next_keys;  // the next task's, most likely
     long dtype;
-    long stride;  // bytes from slot to slot
+    long stride;  // bytes from cell to cell
     Keys list;
 } Task;
 
-INLINE int32_t slot_of(const Mask *mask, long index) {
+INLINE int32_t cell_of(const Mask *mask, long index) {
     if (index < mask->ring_size) return index;
     long wrapping = mask->ring_size - mask->pinned;
     return wrapping > 0 ? mask->pinned + (index - mask->pinned) % wrapping : 0;
@@ -46,17 +46,17 @@ INLINE int32_t slot_of(const Mask *mask, long index) {
 static void list_prefix(Keys *list, const Mask *mask, int32_t start, int32_t stop) {
     long count = max(stop - start, 0);
     int32_t *restrict position = list->position + list->count;
-    int32_t *restrict slot = list->slot + list->count;
+    int32_t *restrict cell = list->cell + list->count;
     int32_t *restrict leave = list->leave + list->count;
     for (int32_t j = 0; j < count; j++) {
-        position[j] = slot[j] = start + j;
+        position[j] = cell[j] = start + j;
         leave[j] = INT32_MAX;
     }
-    for (long j = max(mask->ring_size - start, 0); j < count; j++) slot[j] = slot_of(mask, slot[j]);
+    for (long j = max(mask->ring_size - start, 0); j < count; j++) cell[j] = cell_of(mask, cell[j]);
     list->count += count;
 }
 
-// The sinks, the prefix within reach, and the staged rows that a pair may see.
+// The sinks, the prefix within reach, and the staged nodes that a pair may see.
 static void list_keys(Task *task, const Mask *mask, long length) {
     Keys *list = &task->list;
     long sinks = min(mask->sink, length);
@@ -68,12 +68,12 @@ static void list_keys(Task *task, const Mask *mask, long length) {
         first = min(first, task->enter[pair]);
         last = max(last, task->enter[pair]);
     }
-    for (long row = 0; row < width_of(mask->enter); row++) {
-        long enter = integer_at(mask->enter, task->sequence, row);
-        long leave = integer_at(mask->leave, task->sequence, row);
+    for (long node = 0; node < width_of(mask->enter); node++) {
+        long enter = integer_at(mask->enter, task->sequence, node);
+        long leave = integer_at(mask->leave, task->sequence, node);
         if (last < enter || leave <= first) continue;
-        list->slot[list->count] = slot_of(mask, length + row);
-        list->position[list->count] = integer_at(mask->positions, task->sequence, row);
+        list->cell[list->count] = cell_of(mask, length + node);
+        list->position[list->count] = integer_at(mask->positions, task->sequence, node);
         list->enter[list->count] = enter;
         list->leave[list->count++] = leave;
     }
@@ -92,7 +92,7 @@ INLINE Ints sees(const Task *task, const Mask *mask, long pair, long j) {
 }
 
 // tile[d][key], for LANES keys and the `count` features from d on: a vector's worth, at most.
-INLINE void turn_keys(float (*tile)[KEYS], const char **keys, long d, long count, long dtype) {
+INLINE void transpose_keys(float (*tile)[KEYS], const char **keys, long d, long count, long dtype) {
     Floats square[LANES];
     UNROLL for (int key = 0; key < LANES; key++) {
         const char *from = keys[key] + d * bytes_of(dtype);
@@ -114,15 +114,15 @@ INLINE void turn_keys(float (*tile)[KEYS], const char **keys, long d, long count
 INLINE void fill_tile(float (*tile)[KEYS], const Task *task, long first, const long dtype) {
     const long step = dtype == BFLOAT16 ? 2 * LANES : LANES;
     for (long j = 0; j < KEYS; j += LANES) {
-        const int32_t *slot = task->list.slot + first + j;
+        const int32_t *cell = task->list.cell + first + j;
         const char *keys[LANES];
         UNROLL for (int key = 0; key < LANES; key++) {
-            keys[key] = task->keys + slot[key] * task->stride;
+            keys[key] = task->keys + cell[key] * task->stride;
         }
         float (*columns)[KEYS] = (void *)(*tile + j);
         long d = 0;
-        for (; d + step <= task->size; d += step) turn_keys(columns, keys, d, step, dtype);
-        if (d < task->size) turn_keys(columns, keys, d, task->size - d, dtype);
+        for (; d + step <= task->size; d += step) transpose_keys(columns, keys, d, step, dtype);
+        if (d < task->size) transpose_keys(columns, keys, d, task->size - d, dtype);
     }
 }
 
@@ -133,14 +133,14 @@ typedef struct {
     const float *factors;
     long factors_stride;
     const char *rows;
-    const int32_t *slot;  // row i of the cache is at slot[i] * stride; a tile's are in order
+    const int32_t *cell;  // row i of the cache is at cell[i] * stride; a tile's are in order
     long stride;
     long count;
     const char *ahead;  // meanwhile, memory is asked for `piece` bytes at ahead + i * stride
     long piece;
-} Product;
+} Matmul;
 
-INLINE void add_rows(Product p, const int pairs, const int vectors, long width, const long dtype,
+INLINE void add_rows(Matmul p, const int pairs, const int vectors, long width, const long dtype,
                      const bool of_tile) {
     Floats sums[TALL][WIDE];
     UNROLL for (int i = 0; i < pairs * vectors; i++) {
@@ -151,7 +151,7 @@ INLINE void add_rows(Product p, const int pairs, const int vectors, long width, 
         UNROLL for (int line = 0; line < WIDE * sizeof(Floats); line += CACHE_LINE) {
             if (p.ahead && line < p.piece) __builtin_prefetch(p.ahead + i * p.stride + line);
         }
-        const char *row = p.rows + (of_tile ? i * KEYS * sizeof(float) : p.slot[i] * p.stride);
+        const char *row = p.rows + (of_tile ? i * KEYS * sizeof(float) : p.cell[i] * p.stride);
         Floats factors[TALL];
         UNROLL for (int pair = 0; pair < pairs; pair++) {
             factors[pair] = splat(p.factors[pair * p.factors_stride + i]);
@@ -170,7 +170,7 @@ INLINE void add_rows(Product p, const int pairs, const int vectors, long width, 
 }
 
 // The same for any number of pairs: one copy of `add_rows` for each height.
-INLINE void add_all(Product p, long pairs, const int vectors, long width, const long dtype,
+INLINE void add_all(Matmul p, long pairs, const int vectors, long width, const long dtype,
                     const bool of_tile) {
     for (long tiles = cdiv(pairs, TALL); tiles; tiles--) {
         long height = pairs == tiles * TALL ? TALL : pairs / tiles;
@@ -185,18 +185,18 @@ INLINE void add_all(Product p, long pairs, const int vectors, long width, const 
 
 // What is read after the keys, or values, from j on: more of them, or else `then`.
 INLINE const char *following(const Task *task, long j, const char *these, const char *then) {
-    return j + KEYS < task->list.count ? these + task->list.slot[j + KEYS] * task->stride : then;
+    return j + KEYS < task->list.count ? these + task->list.cell[j + KEYS] * task->stride : then;
 }
 
 // scores[pair][key], in rows of `room`, from queries[pair][d] and the tile of keys from j on.
 static void score(float *scores, long room, const float *queries, const Task *task, void *tile,
                   long j) {
     long piece = KEYS * bytes_of(task->dtype);
-    Product product = {
+    Matmul matmul = {
         scores, room, queries, task->size, tile, .stride = piece, .count = task->size,
         .ahead = following(task, j, task->keys, task->values), .piece = piece,
     };
-    add_all(product, task->pairs, WIDE, LANES, FLOAT32, true);
+    add_all(matmul, task->pairs, WIDE, LANES, FLOAT32, true);
 }
 
 // mixed[pair][d], in rows of `padded`, from weights[pair][key] in rows of `room`.
@@ -207,14 +207,14 @@ INLINE void mix(float *mixed, long padded, const float *weights, long room, cons
         for (long d = 0; d < task->size;) {
             long left = task->size - d;
             int vectors = left >= WIDE * LANES ? WIDE : left >= 2 * LANES ? 2 : 1;
-            Product product = {
+            Matmul matmul = {
                 mixed + d, padded, weights + j, room, task->values + d * bytes_of(dtype),
-                task->list.slot + j, task->stride, .count = min(task->list.count - j, KEYS),
+                task->list.cell + j, task->stride, .count = min(task->list.count - j, KEYS),
                 .ahead = ahead + d * bytes_of(dtype), .piece = vectors * LANES * bytes_of(dtype),
             };
-            if (vectors == WIDE) add_all(product, task->pairs, WIDE, LANES, dtype, false);
-            if (vectors == 2) add_all(product, task->pairs, 2, LANES, dtype, false);
-            if (vectors == 1) add_all(product, task->pairs, 1, left, dtype, false);
+            if (vectors == WIDE) add_all(matmul, task->pairs, WIDE, LANES, dtype, false);
+            if (vectors == 2) add_all(matmul, task->pairs, 2, LANES, dtype, false);
+            if (vectors == 1) add_all(matmul, task->pairs, 1, left, dtype, false);
             d += vectors * LANES;
         }
     }
@@ -225,7 +225,7 @@ INLINE void mix(float *mixed, long padded, const float *weights, long room, cons
 static float softmax(Floats *scores, const Task *task, const Mask *mask, long pair) {
     const float ONE = 0x1p30f;
     long vectors = cdiv(task->list.count, LANES);
-    Floats peaks = splat(-FLT_MAX);  // finite, so that a row which sees nothing makes no NaN
+    Floats peaks = splat(-FLT_MAX);  // finite, so that a query which sees nothing makes no NaN
     for (long i = task->list.open / LANES; i < vectors; i++) {
         scores[i] = where(sees(task, mask, pair, i * LANES), scores[i], splat(-INFINITY));
     }
@@ -303,12 +303,13 @@ static void attend(Worker *worker, Task *task, const Mask *mask, const Tensor *c
     }
 }
 
-// tensors: out, q, q_sink [B, Q, H, D]; keys, values [B, KV heads, slots, D]; the mask's.
+// tensors: out, q, q_sink [B, Q, H, D]; keys, values [slots, KV heads, cells, D]; slots [B, 1];
+// then those of the mask.
 // numbers: nodiag, reach, sink, pinned.
 void tree_attention(Worker *worker, const Tensor *const *tensors, const double *numbers) {
-    const Tensor *q = tensors[1], *keys = tensors[3], *values = tensors[4];
+    const Tensor *q = tensors[1], *keys = tensors[3], *values = tensors[4], *slots = tensors[5];
     Mask mask = {
-        tensors[5], tensors[6], tensors[7], tensors[8], tensors[9], tensors[10], tensors[11],
+        tensors[6], tensors[7], tensors[8], tensors[9], tensors[10], tensors[11], tensors[12],
         numbers[0], numbers[1], numbers[2], numbers[3], keys->size[2],
     };
     long kv_heads = keys->size[1];
@@ -320,13 +321,15 @@ void tree_attention(Worker *worker, const Tensor *const *tensors, const double *
         long b = number / tiles / kv_heads;
         long kv_head = number / tiles % kv_heads;
         long first = pairs * (number % tiles) / tiles;
+        long slot = integer_at(slots, b, 0);
+        if (!in_range(worker, slot, keys->size[0])) return;
         Task task = {
             .sequence = b,
             .size = width_of(q),
             .pairs = pairs * (number % tiles + 1) / tiles - first,
-            .keys = bytes_at(keys, b, kv_head, 0),
-            .values = bytes_at(values, b, kv_head, 0),
-            .next_keys = bytes_at(keys, b, kv_head + 1, 0),
+            .keys = bytes_at(keys, slot, kv_head, 0),
+            .values = bytes_at(values, slot, kv_head, 0),
+            .next_keys = bytes_at(keys, slot, kv_head + 1, 0),
             .dtype = keys->dtype,
             .stride = keys->stride[2] * bytes_of(keys->dtype),
         };

@@ -1,4 +1,4 @@
-"""Masked lookahead attention: the rows of a tree against a cached prefix and their ancestors."""
+"""Masked lookahead attention: the nodes of a tree against a cached prefix and their ancestors."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nanolook.kernels.causal import sdpa
 from nanolook.kernels.copies import zeros
+from nanolook.kernels.kv import KV, CachedKV
 from nanolook.kernels.mask import Mask, TreeMask
 from nanolook.kernels.runtime.jit import Kernel, cdiv, dense_last, power_of_two
 from nanolook.kernels.runtime.launch import (
@@ -32,22 +33,21 @@ MAX_FOLDED = 128  # queries; past this, a mask for each head of the group costs 
 NO_LIMIT = 1 << 30
 
 
-def tree_attention(
-    q: Tensor, keys: Tensor, values: Tensor, mask: Mask, q_sink: Tensor | None = None
-) -> Tensor:
-    """q [B, Q, H, D] and keys, values [B, KV heads, slots, D] give [B, Q, H, D].
+def tree_attention(q: Tensor, kv: KV, mask: Mask, q_sink: Tensor | None = None) -> Tensor:
+    """Attention of q [B, Q, H, D] over a producer's K/V. The result has the shape of q.
 
-    The twin of the kernel below, and of causal.py: plain text is a tree with no branches.
-    `q_sink` is q at another rotation, and scores the sinks. A row that sees nothing gives zeros.
+    This is the reference for the kernels below, and for causal.py, since plain text is a tree with
+    no branches. `q_sink` is q at another rotation, and scores the attention sinks. A query that
+    sees nothing gives zeros.
     """
     batch, queries, heads, size = q.shape
-    # With a group's query heads folded into the row axis, its K/V are read once.
+    keys, values = (each.to(q.dtype) for each in kv)  # [B, KV heads, S, D]
+    # With a group's query heads folded into the query axis, its K/V are read once.
     fold = heads // keys.shape[1] if queries <= MAX_FOLDED else 1
     bias = mask.bias(fold, q.dtype)
-    keys, values = (each.narrow(2, 0, bias.shape[3]).to(q.dtype) for each in (keys, values))
     if q_sink is not None:  # twice the features: sinks meet q_sink, and the other keys meet q
         assert isinstance(mask, TreeMask)
-        is_sink = mask.is_sink[..., : keys.shape[2], None]
+        is_sink = mask.is_sink[..., None]
         q = torch.cat([q, q_sink], dim=3)
         keys = torch.cat([keys * ~is_sink, keys * is_sink], dim=3)
         values = F.pad(values, (0, size))  # the flash path needs equal widths
@@ -58,7 +58,7 @@ def tree_attention(
     return out.reshape(batch, queries, heads, size)
 
 
-def _spell_out(mask: TreeMask) -> tuple[list[Tensor], tuple[bool, int, int, int]]:
+def _mask_arguments(mask: TreeMask) -> tuple[list[Tensor], tuple[bool, int, int, int]]:
     """The mask's tensors and numbers, in the order that both kernels take them."""
     tree = [mask.lengths, mask.positions, mask.enter, mask.leave]
     tree += [mask.query_positions, mask.query_enter]
@@ -68,47 +68,45 @@ def _spell_out(mask: TreeMask) -> tuple[list[Tensor], tuple[bool, int, int, int]
 
 
 @stands_in_for(tree_attention)
-def tree_attention_c(
-    q: Tensor, keys: Tensor, values: Tensor, mask: Mask, q_sink: Tensor | None = None
-) -> Any:
-    """It heeds `mask.only` itself."""
-    if type(mask) is not TreeMask or not (is_supported(q) and is_supported_cache(keys, values)):
+def tree_attention_c(q: Tensor, kv: KV, mask: Mask, q_sink: Tensor | None = None) -> Any:
+    """Unlike the other implementations, this one applies `mask.only` itself."""
+    if type(mask) is not TreeMask or type(kv) is not CachedKV or not is_supported(q):
         return NotImplemented
     batch, queries, heads, size = q.shape
-    tree, numbers = _spell_out(mask)
+    tree, numbers = _mask_arguments(mask)
     staged = mask.enter.shape[1]
     shapes = [(batch, width) for width in (1, staged, staged, staged, queries, queries)]
     if [each.shape for each in tree] != shapes or not is_supported(*tree, dtype=torch.int64):
         return NotImplemented
-    fits = keys.shape == values.shape == (batch, keys.shape[1], mask.ring.size, size)
-    if not fits or heads % keys.shape[1] or size % 2:
+    if not is_supported_cache(kv, batch, size) or kv.keys.shape[2] != mask.ring.size:
+        return NotImplemented
+    if heads % kv.keys.shape[1] or size % 2:
         return NotImplemented
     if q_sink is not None:
         if not (is_supported(q_sink) and q_sink.shape == q.shape):
             return NotImplemented
         q_sink = dense_last(q_sink)
-    if keys.stride(2) != values.stride(2) or not keys.stride(3) == values.stride(3) == 1:
-        keys, values = keys.contiguous(), values.contiguous()
     out = q.new_empty(q.shape) if mask.only is None else zeros(q)
-    read = [dense_last(q), q_sink, keys, values, *tree, mask.only]
+    read = [dense_last(q), q_sink, kv.keys, kv.values, kv.slots, *tree, mask.only]
     run_kernel("tree_attention", [out], read, *numbers)
     return out
 
 
 @Kernel.varying(
-    "lengths_ptr positions_ptr enter_ptr leave_ptr query_positions_ptr query_enter_ptr "
-    "lengths_batch positions_batch enter_batch leave_batch query_positions_batch "
-    "query_enter_batch queries staged_rows reach sink pinned ring_size SPLITS"
+    "slots_ptr lengths_ptr positions_ptr enter_ptr leave_ptr query_positions_ptr query_enter_ptr "
+    "slots_batch lengths_batch positions_batch enter_batch leave_batch query_positions_batch "
+    "query_enter_batch queries staged_nodes reach sink pinned ring_size splits"
 )
 def attention_kernel(  # type: ignore[no-untyped-def]
-    q_ptr, q_sink_ptr, keys_ptr, values_ptr, out_ptr, log_total_ptr,
-    lengths_ptr, positions_ptr, enter_ptr, leave_ptr, query_positions_ptr, query_enter_ptr,
-    lengths_batch, positions_batch, enter_batch, leave_batch, query_positions_batch,
-    query_enter_batch, kv_batch, kv_head, kv_slot,
-    queries, staged_rows, reach, sink, pinned, ring_size, scale,
+    q_ptr, q_sink_ptr, keys_ptr, values_ptr, out_ptr, parts_ptr, log_total_ptr,
+    slots_ptr, lengths_ptr, positions_ptr, enter_ptr, leave_ptr,
+    query_positions_ptr, query_enter_ptr,
+    slots_batch, lengths_batch, positions_batch, enter_batch, leave_batch,
+    query_positions_batch, query_enter_batch, kv_slot, kv_head, kv_cell,
+    queries, staged_nodes, reach, sink, pinned, ring_size, splits, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, NODIAG: tl.constexpr,
-    SINKS: tl.constexpr, WRAPS: tl.constexpr, SPLITS,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, parts_ptr=None,
+    SINKS: tl.constexpr, WRAPS: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     b = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     head = (tl.program_id(0) % KV_HEADS).to(tl.int64)
@@ -126,39 +124,41 @@ def attention_kernel(  # type: ignore[no-untyped-def]
         q_sink = tl.load(q_sink_ptr + row[:, None] * D + d, in_tile, 0.0)
     here = tl.load(query_positions_ptr + b * query_positions_batch + query, is_query, 0)
     entered = tl.load(query_enter_ptr + b * query_enter_batch + query, is_query, 0)
-    here, entered = here.to(tl.int32)[:, None], entered.to(tl.int32)[:, None]
+    here = here.to(tl.int32)[:, None]
+    entered = entered.to(tl.int32)[:, None]
 
-    # The keys are the sinks, then the prefix within reach, then the staged rows.
+    # The keys are the sinks, then the prefix within reach, then the staged nodes.
+    slot = tl.load(slots_ptr + b * slots_batch)
     length = tl.load(lengths_ptr + b * lengths_batch).to(tl.int32)
-    if staged_rows > BLOCK_N:  # as in a prompt: rows entered after all these queries are skipped
+    if staged_nodes > BLOCK_N:  # as in a prompt: skip the nodes that come after all these queries
         latest = tl.max(entered)
         last = 0
-        for first in range(0, staged_rows, 1024):
-            rows = first + tl.arange(0, 1024)
-            enters = tl.load(enter_ptr + b * enter_batch + rows, rows < staged_rows, 1 << 30)
-            last = tl.maximum(last, tl.max(tl.where(enters <= latest, rows, 0)))
-        staged_rows = last + 1
+        for first in range(0, staged_nodes, 1024):
+            nodes = first + tl.arange(0, 1024)
+            enters = tl.load(enter_ptr + b * enter_batch + nodes, nodes < staged_nodes, 1 << 30)
+            last = tl.maximum(last, tl.max(tl.where(enters <= latest, nodes, 0)))
+        staged_nodes = last + 1
     oldest = tl.maximum(length - reach, 0)
     sinks = tl.minimum(sink, oldest)
-    count = sinks + length + staged_rows - oldest
-    share = tl.cdiv(count, SPLITS * BLOCK_N) * BLOCK_N
-    stop = tl.minimum(count, (split + 1) * share)
+    count = sinks + length + staged_nodes - oldest
+    per_split = tl.cdiv(count, splits * BLOCK_N) * BLOCK_N
+    stop = tl.minimum(count, (split + 1) * per_split)
 
     peak = tl.full([BLOCK_M], -1e30, tl.float32)  # finite, so that an empty row makes no NaN
     total = tl.zeros([BLOCK_M], tl.float32)
     out = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    for start in range(split * share, stop, BLOCK_N):
+    for start in range(split * per_split, stop, BLOCK_N):
         n = start + tl.arange(0, BLOCK_N)
         is_key = n < stop
         index = tl.where(n < sinks, n, n - sinks + oldest)
-        slot = index
+        cell = index
         if WRAPS:
-            slot = tl.where(index < pinned, index, pinned + (index - pinned) % (ring_size - pinned))
-        offsets = b * kv_batch + head * kv_head + slot[:, None].to(tl.int64) * kv_slot + d
+            cell = tl.where(index < pinned, index, pinned + (index - pinned) % (ring_size - pinned))
+        offsets = slot * kv_slot + head * kv_head + cell[:, None].to(tl.int64) * kv_cell + d
         k = tl.load(keys_ptr + offsets, is_key[:, None] & (d < D), 0.0)
         v = tl.load(values_ptr + offsets, is_key[:, None] & (d < D), 0.0)
 
-        # Only staged rows load anything for the mask; the prefix is everyone's ancestor.
+        # Only staged nodes load anything for the mask; the prefix is everyone's ancestor.
         staged = is_key & (index >= length)
         j = index - length
         position = tl.load(positions_ptr + b * positions_batch + j, staged, 0).to(tl.int32)
@@ -185,24 +185,22 @@ def attention_kernel(  # type: ignore[no-untyped-def]
 
     total = tl.maximum(total, 1e-30)
     out /= total[:, None]
-    if SPLITS == 1:
+    if splits == 1:
         tl.store(out_ptr + row[:, None] * D + d, out, in_tile)
     else:
-        part = row * SPLITS + split
-        # A pointer of their own keeps out_ptr's type, and so the build, the same for any SPLITS.
-        parts = out_ptr if parts_ptr is None else parts_ptr
-        tl.store(parts + part[:, None] * D + d, out, in_tile)
+        part = row * splits + split
+        tl.store(parts_ptr + part[:, None] * D + d, out, in_tile)
         tl.store(log_total_ptr + part, peak + tl.log2(total), is_query)
 
 
-@Kernel.varying("SPLITS")
+@Kernel.varying("splits")
 def merge_kernel(  # type: ignore[no-untyped-def]
-    parts_ptr, log_total_ptr, out_ptr, D: tl.constexpr, SPLITS, BLOCK_D: tl.constexpr,
-    BLOCK_S: tl.constexpr = MAX_SPLITS,
+    parts_ptr, log_total_ptr, out_ptr, splits,
+    D: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_S: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    part = row * SPLITS + tl.arange(0, BLOCK_S)
-    is_part = tl.arange(0, BLOCK_S) < SPLITS
+    part = row * splits + tl.arange(0, BLOCK_S)
+    is_part = tl.arange(0, BLOCK_S) < splits
     d = tl.arange(0, BLOCK_D)
     log_total = tl.load(log_total_ptr + part, is_part, float("-inf"))
     parts = tl.load(parts_ptr + part[:, None] * D + d, is_part[:, None] & (d < D), 0.0)
@@ -212,34 +210,37 @@ def merge_kernel(  # type: ignore[no-untyped-def]
 
 @torch.library.custom_op("nanolook::tree_attention", mutates_args=())
 def forward(
-    q: Tensor, q_sink: Tensor, keys: Tensor, values: Tensor, tree: list[Tensor],
+    q: Tensor, q_sink: Tensor, keys: Tensor, values: Tensor, slots: Tensor, tree: list[Tensor],
     nodiag: bool, reach: int, sink: int, pinned: int,
 ) -> Tensor:  # fmt: skip
     batch, queries, heads, size = q.shape
-    kv_heads, slots = keys.shape[1:3]
+    kv_heads, cells = keys.shape[1:3]
     if keys.stride() != values.stride() or keys.stride(3) != 1:
-        keys, values = keys.contiguous(), values.contiguous()
-    tree = [dense_last(tensor) for tensor in tree]
+        keys = keys.contiguous()
+        values = values.contiguous()
+    integers = [dense_last(tensor) for tensor in (slots, *tree)]
     group = heads // kv_heads
     block_d = max(power_of_two(size), MIN_TILE)
     block_n = max(TILE_BYTES // q.itemsize // cdiv(block_d, _WIDE_HEAD), MIN_TILE)
     block_m = MIN_TILE if queries * group <= MIN_TILE else block_n  # each size is a build
     tiles = cdiv(queries * group, block_m)
     # The grid depends on shapes alone and lengths are read on the device: a graph can replay it.
-    splits = min(cdiv(PROGRAMS, batch * kv_heads * tiles), cdiv(slots, 2 * block_n), MAX_SPLITS)
+    splits = min(cdiv(PROGRAMS, batch * kv_heads * tiles), cdiv(cells, 2 * block_n), MAX_SPLITS)
     out = q.new_empty(q.shape)
     log_total = q.new_empty(batch * queries * heads, splits, dtype=torch.float32)
     parts = log_total.new_empty(*log_total.shape, size) if splits > 1 else log_total
+    scale = math.log2(math.e) * size**-0.5  # the kernel exponentiates in base 2
     attention_kernel[(batch * kv_heads, tiles, splits)](
-        q.contiguous(), q_sink.contiguous(), keys, values, out, log_total,
-        *tree, *(tensor.stride(0) for tensor in tree), *keys.stride()[:3],
-        queries, tree[1].shape[1], reach, sink, pinned, slots, math.log2(math.e) * size**-0.5,
+        q.contiguous(), q_sink.contiguous(), keys, values, out, parts, log_total,
+        *integers, *(tensor.stride(0) for tensor in integers), *keys.stride()[:3],
+        queries, tree[1].shape[1], reach, sink, pinned, cells, splits, scale,
         KV_HEADS=kv_heads, GROUP=group, D=size, NODIAG=nodiag, SINKS=sink > 0,
-        WRAPS=reach < NO_LIMIT, SPLITS=splits, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d,
-        parts_ptr=parts, num_stages=2,
+        WRAPS=reach < NO_LIMIT, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_stages=2,
     )  # fmt: skip
     if splits > 1:
-        merge_kernel[(len(parts),)](parts, log_total, out, D=size, SPLITS=splits, BLOCK_D=block_d)
+        merge_kernel[(len(parts),)](
+            parts, log_total, out, splits, D=size, BLOCK_D=block_d, BLOCK_S=MAX_SPLITS
+        )
     return out
 
 
@@ -247,7 +248,8 @@ forward.register_fake(lambda q, *_: q.new_empty(q.shape))
 
 
 def tree_attention_triton(
-    q: Tensor, keys: Tensor, values: Tensor, mask: TreeMask, q_sink: Tensor | None = None
+    q: Tensor, kv: CachedKV, mask: TreeMask, q_sink: Tensor | None = None
 ) -> Tensor:
-    tree, numbers = _spell_out(mask)
-    return forward(q, q if q_sink is None else q_sink, keys, values, tree, *numbers)
+    tree, numbers = _mask_arguments(mask)
+    q_sink = q if q_sink is None else q_sink
+    return forward(q, q_sink, kv.keys, kv.values, kv.slots, tree, *numbers)

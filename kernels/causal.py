@@ -1,6 +1,6 @@
 """Attention over plain text, arranged so that PyTorch's flash kernels can take it.
 
-Its twin is `tree_attention`, in attention.py.
+Its reference implementation is `tree_attention`, in attention.py.
 """
 
 from functools import partial

@@ -30,7 +30,7 @@ void pick(Worker *worker, const Tensor *const *tensors, const double *numbers) {
 }
 
 // out = x, where out [B, T, C] has gaps between its rows.
-void place(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+void copy_rows(Worker *worker, const Tensor *const *tensors, const double *numbers) {
     const Tensor *out = tensors[0], *x = tensors[1];
     FOR_TASKS(row, rows_of(x)) {
         float *to = floats_at(out, 0, row / x->size[2], row % x->size[2]);

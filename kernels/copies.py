@@ -43,11 +43,11 @@ def interleave_c(parts: list[Tensor]) -> Any:
         return NotImplemented
     batch, _, width = parts[0].shape
     x = parts[0].new_empty(batch, sum(part.shape[1] for part in parts), width)
-    places = [x[:, number :: len(parts)] for number in range(len(parts))]
-    if [place.shape for place in places] != [part.shape for part in parts]:
+    views = [x[:, number :: len(parts)] for number in range(len(parts))]
+    if [view.shape for view in views] != [part.shape for part in parts]:
         return NotImplemented
-    for place, part in zip(places, parts, strict=True):
-        run_kernel("place", [place], [part.contiguous()])
+    for view, part in zip(views, parts, strict=True):
+        run_kernel("copy_rows", [view], [part.contiguous()])
     return x
 
 

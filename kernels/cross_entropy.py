@@ -7,7 +7,7 @@ back to the hidden states and to whatever weights the head used, before the next
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import triton.language as tl
 
 Head = Callable[[Tensor], Tensor]  # hidden states [B, T, C] to logits [B, T, V]
-# From logits [rows, V] and their targets to the summed loss and its gradient. The logits stay as
+# From logits [tokens, V] and their targets to the summed loss and its gradient. The logits stay as
 # they are: the head's backward pass, or a hook, may still need them.
 _Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
@@ -34,9 +34,13 @@ class SoftTargets:
 
     head: Head
     hidden: Tensor  # [B, T, C]
-    residuals: dict[int, Tensor] | None = None  # its layers' outputs, if those are targets too
+    residuals: dict[int, Tensor] = field(default_factory=dict)  # layers' outputs, as targets too
     residual_weight: float = 0.0
     scored: Tensor | None = None  # [B, T]: if given, `hidden` [1, N, C] has only these tokens
+
+    def select(self, hidden: Tensor) -> Tensor:
+        """A student's hidden states [B, T, C], for the same tokens as the teacher's."""
+        return hidden if self.scored is None else hidden[self.scored][None]
 
 
 def head_loss(head: Head, hidden: Tensor, targets: Tensor, vocab_size: int) -> Tensor:
@@ -47,30 +51,31 @@ def head_loss(head: Head, hidden: Tensor, targets: Tensor, vocab_size: int) -> T
 def head_kl(head: Head, hidden: Tensor, teacher: SoftTargets, vocab_size: int) -> Tensor:
     """The mean over tokens of KL(teacher || model), in nats."""
     with torch.no_grad():
-        shares = teacher.head(teacher.hidden).reshape(-1, vocab_size).float().softmax(1)
+        probs = teacher.head(teacher.hidden).reshape(-1, vocab_size).float().softmax(1)
     ours = head(hidden).reshape(-1, vocab_size).float().log_softmax(1)
-    return F.kl_div(ours.masked_fill(shares == 0, 0), shares, reduction="batchmean")
+    return F.kl_div(ours.masked_fill(probs == 0, 0), probs, reduction="batchmean")
 
 
-def chunk_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """Each row's loss. `logits` [rows, V] becomes softmax - one_hot."""
+def chunk_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and its gradient for logits [tokens, V]. Unscored tokens give zeros."""
     index = targets.clamp(min=0)[:, None]
-    wide = logits.float()
+    wide = logits.to(torch.float32, copy=True)
     wide -= wide.amax(1, keepdim=True)
     chosen = wide.gather(1, index)
     total = wide.exp_().sum(1, keepdim=True)
-    wide.div_(total).scatter_add_(1, index, torch.full_like(total, -1))
-    logits.copy_(wide)
-    return (total.log() - chosen)[:, 0]
+    wide.div_(total).scatter_add_(1, index, torch.full_like(total, -1))  # softmax - one_hot
+    scored = (targets != IGNORE)[:, None]
+    losses = (total.log() - chosen) * scored
+    return losses[:, 0], wide.mul_(scored).to(logits.dtype)
 
 
 @Kernel.varying("targets_ptr")
 def loss_kernel(  # type: ignore[no-untyped-def]
-    logits_ptr, targets_ptr, losses_ptr, V: tl.constexpr, BLOCK: tl.constexpr, dlogits_ptr=None
+    logits_ptr, targets_ptr, losses_ptr, dlogits_ptr, V: tl.constexpr, BLOCK: tl.constexpr
 ):
     row = tl.program_id(0).to(tl.int64)
     logits = logits_ptr + row * V
-    dlogits = logits if dlogits_ptr is None else dlogits_ptr + row * V
+    dlogits = dlogits_ptr + row * V
     target = tl.load(targets_ptr + row)
     scored = tl.where(target < 0, 0.0, 1.0)
     chosen = tl.load(logits + tl.maximum(target, 0)).to(tl.float32)
@@ -84,7 +89,6 @@ def loss_kernel(  # type: ignore[no-untyped-def]
         peak = new_peak
     log_total = peak + tl.log(total)
     tl.store(losses_ptr + row, (log_total - chosen) * scored)
-    tl.debug_barrier()  # every thread has read the logits before any overwrites them
     for start in range(0, V, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         x = tl.load(logits + columns, columns < V, float("-inf")).to(tl.float32)
@@ -92,16 +96,16 @@ def loss_kernel(  # type: ignore[no-untyped-def]
         tl.store(dlogits + columns, gradient * scored, columns < V)
 
 
-def chunk_losses_triton(logits: Tensor, targets: Tensor, dlogits: Tensor | None = None) -> Tensor:
-    """The gradient goes to `dlogits`, if given. A row that is not scored gives zeros."""
-    rows, vocabulary = logits.shape
-    losses = logits.new_empty(rows, dtype=torch.float32)
+def chunk_losses_triton(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, vocabulary = logits.shape
+    losses = logits.new_empty(tokens, dtype=torch.float32)
+    dlogits = torch.empty_like(logits)
     block = min(power_of_two(vocabulary), MAX_BLOCK)
-    loss_kernel[(rows,)](
-        logits, targets.contiguous(), losses, V=vocabulary, BLOCK=block, dlogits_ptr=dlogits,
-        num_warps=warps_for(block),
+    loss_kernel[(tokens,)](
+        logits, targets.contiguous(), losses, dlogits,
+        V=vocabulary, BLOCK=block, num_warps=warps_for(block),
     )  # fmt: skip
-    return losses
+    return losses, dlogits
 
 
 class _WithGradients(torch.autograd.Function):
@@ -140,7 +144,7 @@ def _sum_in_chunks(
     dhidden = []
     dweights: dict[Tensor, Tensor] = {}
     for x, target in zip(hidden.split(size, -2), wanted.split(size, -2), strict=True):
-        # Contiguous, or a product with a frozen weight would copy that weight.
+        # Contiguous, or a matmul with a frozen weight would copy that weight.
         x = x.detach().contiguous().requires_grad_(torch.is_grad_enabled())
         logits = head(x)
         loss, dlogits = score(logits.detach().reshape(-1, vocab_size).contiguous(), target)
@@ -170,13 +174,9 @@ def head_loss_chunked(
     head: Head, hidden: Tensor, targets: Tensor, vocab_size: int, triton: bool = False
 ) -> Tensor:
     def score(logits: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-        if triton:
-            dlogits = torch.empty_like(logits)
-            return chunk_losses_triton(logits, wanted.flatten(), dlogits).sum(), dlogits
-        dlogits = logits.clone()
-        losses = chunk_losses(dlogits, wanted.flatten())
-        scored = wanted.flatten() != IGNORE
-        return (losses * scored).sum(), dlogits.mul_(scored[:, None])
+        kernel = chunk_losses_triton if triton else chunk_losses
+        losses, dlogits = kernel(logits, wanted.flatten())
+        return losses.sum(), dlogits
 
     total = _sum_in_chunks(head, hidden, targets[..., None], vocab_size, score)
     if total is None:
@@ -190,9 +190,9 @@ def head_kl_chunked(head: Head, hidden: Tensor, teacher: SoftTargets, vocab_size
         theirs = teacher.head(their_hidden.contiguous()).reshape(-1, vocab_size)
         theirs = theirs.log_softmax(1, dtype=torch.float32)
         ours = logits.log_softmax(1, dtype=torch.float32)
-        shares = theirs.exp()
-        total = theirs.sub_(ours).masked_fill_(shares == 0, 0).mul_(shares).sum()  # 0 log 0 is 0
-        return total, ours.exp_().sub_(shares).to(logits.dtype)
+        probs = theirs.exp()
+        total = theirs.sub_(ours).masked_fill_(probs == 0, 0).mul_(probs).sum()  # 0 log 0 is 0
+        return total, ours.exp_().sub_(probs).to(logits.dtype)
 
     total = _sum_in_chunks(head, hidden, teacher.hidden, vocab_size, score)
     if total is None:

@@ -1,6 +1,6 @@
-// Products with a packed weight, and lookups in one. The twins are F.linear and F.embedding.
+// Matmuls with a packed weight, and lookups in one. The references are F.linear and F.embedding.
 //
-// A weight is cut into panels of PANEL outputs, each stored input by input, so that a product reads
+// A weight is cut into panels of PANEL outputs, each stored input by input, so that a matmul reads
 // memory in order. Bfloat16 keeps two inputs side by side: [panels, inputs / 2, PANEL, 2].
 // Each output has a lane to itself, and adds its terms in the order of the inputs.
 #include "runtime/kernel.h"
@@ -8,7 +8,7 @@
 enum { PANEL = 2 * LANES };
 enum { CHUNK = 32 };  // inputs; a weight is padded to whole chunks and panels
 enum { TILE = REGISTERS * 3 / 8 };  // rows, each with two registers of sums
-enum { BLOCK = 8 * TILE };  // rows that share one trip through the weight
+enum { BLOCK = 8 * TILE };  // rows that portion one trip through the weight
 enum { STREAMS = 4 };  // panels that a single row takes at once
 
 const long panel_outputs = PANEL;
@@ -112,20 +112,20 @@ INLINE void multiply(Tile *tile, const long dtype, const int rows, const int pan
 
 // Two panels on the matrix unit. It takes only bfloat16, so each input has two parts: a rounded
 // one, and the remainder. Registers 0 to 3 hold sums, 4 and 5 those parts, and 6 and 7 weights.
-static void multiply_matrices(Tile *tile, long rows, long turn, long tiles) {
+static void multiply_matrices(Tile *tile, long rows, long number, long tiles) {
     const long chunk_bytes = CHUNK * PANEL * bytes_of(BFLOAT16);
-    // Several tiles each ask memory for a share of the next panels, so that it never idles.
-    const long share = cdiv(chunk_bytes / 2 / CACHE_LINE, tiles) * CACHE_LINE;
-    long next = tiles == 1 ? chunk_bytes : tile->chunks * (chunk_bytes + turn * 2 * share);
+    // Several tiles each ask memory for a part of the next panels, so that it never idles.
+    const long portion = cdiv(chunk_bytes / 2 / CACHE_LINE, tiles) * CACHE_LINE;
+    long next = tiles == 1 ? chunk_bytes : tile->chunks * (chunk_bytes + number * 2 * portion);
 #define ADD_HALF(sums, pairs, p, half)                                                  \
-    for (long i = half * share; i < (half + 1) * share; i += CACHE_LINE) {              \
+    for (long i = half * portion; i < (half + 1) * portion; i += CACHE_LINE) {              \
         __builtin_prefetch(tile->weights[p] + next + i);                                \
     }                                                                                   \
     LOAD_MATRIX(pairs, tile->weights[p] + chunk * chunk_bytes + half * sizeof(Floats)); \
     MULTIPLY_ADD_MATRICES(sums, 4, pairs);                                              \
     MULTIPLY_ADD_MATRICES(sums, 5, pairs)
     start_matrices(rows);
-    for (long chunk = 0; chunk < tile->chunks; chunk++, next += 2 * share) {
+    for (long chunk = 0; chunk < tile->chunks; chunk++, next += 2 * portion) {
         LOAD_MATRIX(4, tile->x + chunk * rows * CHUNK);
         LOAD_MATRIX(5, tile->x + chunk * rows * CHUNK + LANES);
         ADD_HALF(0, 6, 0, 0);

@@ -1,9 +1,8 @@
-"""Matrix products for the CPU: in C on packed weights, and through oneDNN in training.
+"""Matmuls for the CPU: in C on packed weights, and through oneDNN in training.
 
-The twin is F.linear. oneDNN's operator is private to PyTorch, so it stays in this file.
+The reference is F.linear. oneDNN's operator is private to PyTorch, so it stays in this file.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,44 +12,43 @@ from torch import Tensor
 from nanolook.kernels.runtime.launch import is_supported, run_kernel, stands_in_for
 from nanolook.kernels.runtime.packed import Packed
 
-Product = Callable[[Tensor], Tensor]
 ONEDNN = torch.backends.mkldnn.is_available()
 LARGE = 1 << 21  # multiplications; below this, oneDNN's set-up costs more than it saves
 
 
 def onednn_is_faster(x: Tensor, weight: Tensor) -> bool:
-    """PyTorch sends float32 products to MKL, which is half as fast as oneDNN on AMD's chips."""
+    """PyTorch sends float32 matmuls to MKL, which is half as fast as oneDNN on AMD's chips."""
     if not (ONEDNN and x.is_cpu) or torch.is_autocast_enabled("cpu"):
         return False
     return x.dtype == weight.dtype == torch.float32 and x.numel() * len(weight) >= LARGE
 
 
-def times(x: Tensor, weight: Tensor) -> Tensor:
+def matmul(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, with no gradient."""
     if onednn_is_faster(x, weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return F.linear(x, weight)
 
 
-class Times(torch.autograd.Function):
+class Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return times(x, weight)
+        return matmul(x, weight)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         wants_x, wants_weight = ctx.needs_input_grad
-        dx = times(dout, weight.T) if wants_x else None
-        dweight = times(dout.flatten(0, -2).T, x.flatten(0, -2).T) if wants_weight else None
+        dx = matmul(dout, weight.T) if wants_x else None
+        dweight = matmul(dout.flatten(0, -2).T, x.flatten(0, -2).T) if wants_weight else None
         return dx, dweight
 
 
 def linear_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.compiler.is_compiling() or not onednn_is_faster(x, weight):
         return F.linear(x, weight, bias)
-    out = Times.apply(x, weight)
+    out = Matmul.apply(x, weight)
     return out if bias is None else out + bias
 
 

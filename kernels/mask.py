@@ -1,7 +1,7 @@
 """Which keys each query may see, in the compact forms that the attention kernels take.
 
-For attention written by hand, both kinds of mask spell it out: `visible` and `distance`, each
-[B or 1, Q, S] for Q queries and S keys.
+For attention written by hand, both kinds of mask also offer `visible` and `distance`. Each is
+[B or 1, Q, S], for Q queries and S keys.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,27 +13,27 @@ from torch import Tensor
 
 
 class Rule(NamedTuple):
-    """What one layer's queries see of their own past."""
+    """Which of the earlier tokens a layer's queries see."""
 
-    nodiag: bool = False  # not the token itself
-    reach: int | None = None  # nothing further back than this...
-    sink: int = 0  # ...but for the text's first tokens
+    nodiag: bool = False  # a token does not see itself
+    reach: int | None = None  # it sees nothing further back than this...
+    sink: int = 0  # ...except this many tokens at the start of the text
 
 
-class Ring(NamedTuple):
-    """Where a producer stores token i: the first `pinned` slots stay, and the rest wrap around."""
+class RingBuffer(NamedTuple):
+    """Maps a token's index to a cache cell. The first `pinned` cells are never overwritten."""
 
     pinned: int
     size: int
 
-    def slot(self, index: Tensor) -> Tensor:
+    def cell(self, index: Tensor) -> Tensor:
         wrapped = self.pinned + (index - self.pinned) % (self.size - self.pinned)
         return torch.where(index < self.pinned, index, wrapped)
 
-    def occupant(self, slot: Tensor, end: Tensor) -> Tensor:
-        """The last index below `end` that each slot was given, or -1."""
-        latest = end - 1 - (end - 1 - slot) % (self.size - self.pinned)
-        return torch.where(slot < end, torch.where(slot < self.pinned, slot, latest), -1)
+    def occupant(self, cell: Tensor, end: Tensor) -> Tensor:
+        """The last index below `end` that was written to each cell, or -1."""
+        latest = end - 1 - (end - 1 - cell) % (self.size - self.pinned)
+        return torch.where(cell < end, torch.where(cell < self.pinned, cell, latest), -1)
 
 
 def _bias(visible: Tensor, copies: int, dtype: torch.dtype) -> Tensor:
@@ -48,7 +48,7 @@ class TextMask(NamedTuple):
     queries: int
     keys: int
     nodiag: bool
-    window: int | None  # keys are seen at distances below this
+    window: int | None  # a sliding layer sees keys at distances below this
     device: torch.device
     stride: int = 1
 
@@ -69,64 +69,62 @@ class TextMask(NamedTuple):
 
 @dataclass
 class TreeMask:
-    """Two numbers a row encode ancestry. Number the rows in depth-first order: row j is row i
-    or an ancestor of it exactly when enter[j] <= enter[i] < leave[j].
+    """For trees that follow a cached prefix. Two numbers for each node encode its ancestry.
+
+    With the nodes numbered in depth-first order, node j is node i or one of its ancestors exactly
+    when enter[j] <= enter[i] < leave[j].
     """
 
     rule: Rule
-    ring: Ring
-    lengths: Tensor  # [B, 1]: the committed tokens, which come before every staged row
-    positions: Tensor  # [B, T], of the staged rows
+    ring: RingBuffer
+    lengths: Tensor  # [B, 1]: of the prefix, which comes before every staged node
+    positions: Tensor  # [B, T], of the staged nodes
     enter: Tensor  # [B, T]
     leave: Tensor  # [B, T]
-    query_positions: Tensor  # [B, Q]: the queries may be only some of the staged rows
+    query_positions: Tensor  # [B, Q]: the queries may be only some of the staged nodes
     query_enter: Tensor  # [B, Q]
-    end: int | None = None  # no slot from here on is in use, where the host knows that
+    end: int | None = None  # no cell from here on is in use, if the host knows that
     only: Tensor | None = None  # [B, some]: the other queries may skip attention, and give zeros
-    made: Tensor | None = field(default=None, init=False)
+    _kept_bias: Tensor | None = field(default=None, init=False)
 
     def bias(self, copies: int, dtype: torch.dtype) -> Tensor:
-        """Up to `end`. Made once, for all the layers that ask."""
-        if self.made is None:
-            self.made = _bias(self.visible[..., : self.end], copies, dtype)
-        return self.made
+        """It is computed once, for all the layers that share this mask."""
+        if self._kept_bias is None:
+            self._kept_bias = _bias(self.visible, copies, dtype)
+        return self._kept_bias
 
     @property
     def visible(self) -> Tensor:
-        return self._whole_ring.dense[0]
+        return self._dense[0]
 
     @property
     def distance(self) -> Tensor:
-        return self.query_positions[:, :, None] - self._whole_ring.dense[1]
+        return self.query_positions[:, :, None] - self._dense[1]
 
     @property
     def is_sink(self) -> Tensor:
         """[B, 1, S]: the keys that `q_sink` scores."""
-        return self._whole_ring.dense[1] < self.rule.sink
-
-    @cached_property
-    def _whole_ring(self) -> "TreeMask":
-        return replace(self, end=None)
+        return self._dense[1] < self.rule.sink
 
     @cached_property
     def narrowed(self) -> "TreeMask":
-        """With `only` as the queries."""
+        """The same mask, with `only` as the queries."""
         assert self.only is not None
         positions = self.query_positions.gather(1, self.only)
         enter = self.query_enter.gather(1, self.only)
         return replace(self, query_positions=positions, query_enter=enter, only=None)
 
     @cached_property
-    def dense(self) -> tuple[Tensor, Tensor]:
-        """What the PyTorch twin needs: visible [B, Q, S], and each slot's position [B, 1, S]."""
-        slots = torch.arange(
-            min(self.end or self.ring.size, self.ring.size), device=self.enter.device
-        )
-        index = self.ring.occupant(slots, self.lengths + self.enter.shape[1])  # [B, S]
+    def _dense(self) -> tuple[Tensor, Tensor]:
+        """Visibility [B, Q, S], and the position of the token in each cell [B, 1, S]."""
+        count = min(self.end or self.ring.size, self.ring.size)
+        cells = torch.arange(count, device=self.enter.device)
+        index = self.ring.occupant(cells, self.lengths + self.enter.shape[1])  # [B, S]
         staged = index >= self.lengths
-        row = (index - self.lengths).clamp(min=0)
-        position = torch.where(staged, self.positions.gather(1, row), index)[:, None]
-        enter, leave = self.enter.gather(1, row)[:, None], self.leave.gather(1, row)[:, None]
+        node = (index - self.lengths).clamp(min=0)
+        position = torch.where(staged, self.positions.gather(1, node), index)[:, None]
+        enter = self.enter.gather(1, node)[:, None]
+        leave = self.leave.gather(1, node)[:, None]
         query = self.query_enter[:, :, None]
         ancestor = (enter <= query) & (query < leave)
         visible = torch.where(staged[:, None], ancestor, position >= 0)

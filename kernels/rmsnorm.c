@@ -1,4 +1,4 @@
-// RMSNorm with the residual add. The twin is in rmsnorm.py. numbers: eps.
+// RMSNorm with the residual add. The reference is in rmsnorm.py. numbers: eps.
 #include "runtime/kernel.h"
 
 void rms_norm(Worker *worker, const Tensor *const *tensors, const double *numbers) {

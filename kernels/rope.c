@@ -1,4 +1,4 @@
-// RoPE of x [B, T, H, D], by cos_sin [B or 1, T, 2, D]. The twin is in rope.py.
+// RoPE of x [B, T, H, D], by cos_sin [B or 1, T, 2, D]. The reference is in rope.py.
 #include "runtime/kernel.h"
 
 void rope(Worker *worker, const Tensor *const *tensors, const double *numbers) {

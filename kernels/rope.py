@@ -78,26 +78,26 @@ def angles(positions: Tensor, config: ModelConfig) -> Tensor:
 def rotation(positions: Tensor, config: ModelConfig) -> Tensor:
     """Each position's cos and sin times `gain`, [B, T, 2, D]. No kernel stands in for this."""
     angle = angles(positions, config)
-    turn = torch.cat([angle.cos(), angle.sin()], dim=2).float()
+    cos_sin = torch.cat([angle.cos(), angle.sin()], dim=2).float()
     length = gain(config)
-    return turn if length == 1 else turn * length
+    return cos_sin if length == 1 else cos_sin * length
 
 
-def rope(x: Tensor, turn: Tensor) -> Tensor:
-    """Channel i turns with channel i + D / 2. `turn` is what `rotation` gives."""
-    cos, sin = turn.chunk(2, dim=2)
+def rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """Channel i is rotated with channel i + D / 2. `cos_sin` is what `rotation` gives."""
+    cos, sin = cos_sin.chunk(2, dim=2)
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 
 @stands_in_for(rope)
-def rope_c(x: Tensor, turn: Tensor) -> Any:
-    if not (is_supported(x, turn) and x.dim() == 4):
+def rope_c(x: Tensor, cos_sin: Tensor) -> Any:
+    if not (is_supported(x, cos_sin) and x.dim() == 4):
         return NotImplemented
     batch, tokens, _, size = x.shape
-    if turn.shape[1:] != (tokens, 2, size) or len(turn) not in (1, batch) or size % 2:
+    if cos_sin.shape[1:] != (tokens, 2, size) or len(cos_sin) not in (1, batch) or size % 2:
         return NotImplemented
     out = x.new_empty(x.shape)
-    run_kernel("rope", [out], [dense_last(x), dense_last(turn)])
+    run_kernel("rope", [out], [dense_last(x), dense_last(cos_sin)])
     return out
 
 
@@ -123,13 +123,13 @@ def rope_kernel(  # type: ignore[no-untyped-def]
 
 
 @torch.library.custom_op("nanolook::rope", mutates_args=())
-def rope_triton(x: Tensor, turn: Tensor, sign: float = 1.0) -> Tensor:
+def rope_triton(x: Tensor, cos_sin: Tensor, sign: float = 1.0) -> Tensor:
     out = x.new_empty(x.shape)
     x = dense_last(x)
     batch, tokens, heads, size = x.shape
-    cos_sin_batch = tokens * 2 * size if len(turn) > 1 else 0
+    cos_sin_batch = tokens * 2 * size if len(cos_sin) > 1 else 0
     rope_kernel[(batch * tokens,)](
-        x, turn.contiguous(), out, *x.stride()[:3], cos_sin_batch, tokens, heads, sign,
+        x, cos_sin.contiguous(), out, *x.stride()[:3], cos_sin_batch, tokens, heads, sign,
         D=size, BLOCK_H=power_of_two(heads), BLOCK_D=power_of_two(size // 2),
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-// silu(gate) * up. The twin is in swiglu.py.
+// silu(gate) * up. The reference is in swiglu.py.
 #include "runtime/kernel.h"
 
 enum { SWIGLU_TASK = 768 };  // floats

@@ -1,4 +1,4 @@
-// Each row's likeliest tokens, and their shares among themselves. The twin is in top_k.py.
+// Each row's k likeliest tokens, and the softmax of their logits. The reference is in top_k.py.
 #include "runtime/kernel.h"
 
 enum { SCAN = 8 * LANES };  // logits that one test can pass over
@@ -13,13 +13,13 @@ INLINE bool any_above(const float *logits, int count, float bar) {
 }
 
 void top_k(Worker *worker, const Tensor *const *tensors, const double *numbers) {
-    const Tensor *all_tokens = tensors[0], *shares = tensors[1], *all_logits = tensors[2];
-    long k = width_of(shares);
+    const Tensor *all_tokens = tensors[0], *probs = tensors[1], *all_logits = tensors[2];
+    long k = width_of(probs);
     long vocabulary = width_of(all_logits);
-    FOR_TASKS(row, rows_of(shares)) {
+    FOR_TASKS(row, rows_of(probs)) {
         const float *logits = row_of(all_logits, row);
         int64_t *tokens = (int64_t *)all_tokens->data + row * k;
-        float *best = row_of(shares, row);  // their logits, for now
+        float *best = row_of(probs, row);  // their logits, for now
         for (long start = 0; start < vocabulary; start += SCAN) {
             long stop = min(start + SCAN, vocabulary);
             UNROLL for (int i = 0; i < SCAN * sizeof(float); i += CACHE_LINE) {
@@ -34,13 +34,13 @@ void top_k(Worker *worker, const Tensor *const *tensors, const double *numbers) 
                     continue;
                 }
                 if (token >= k && !beats(logits[token], best[k - 1])) continue;
-                long place = min(token, k - 1);
-                for (; place > 0 && beats(logits[token], best[place - 1]); place--) {
-                    best[place] = best[place - 1];
-                    tokens[place] = tokens[place - 1];
+                long rank = min(token, k - 1);
+                for (; rank > 0 && beats(logits[token], best[rank - 1]); rank--) {
+                    best[rank] = best[rank - 1];
+                    tokens[rank] = tokens[rank - 1];
                 }
-                best[place] = logits[token];
-                tokens[place] = token;
+                best[rank] = logits[token];
+                tokens[rank] = token;
             }
         }
         float peak = best[0];

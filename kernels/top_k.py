@@ -1,4 +1,4 @@
-"""The likeliest few tokens of each row, which drafters learn from."""
+"""The k likeliest tokens after each node, which drafters learn from."""
 
 import math
 from typing import Any
@@ -14,8 +14,8 @@ BLOCK = 128  # tokens
 MIN_SAVING = 8  # blocks pay only where they leave this many times fewer tokens to sort
 
 
-def likeliest(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The top k tokens of logits [..., V], and their shares among themselves."""
+def top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The top k tokens of logits [..., V], and the softmax of their logits alone."""
     vocabulary = logits.shape[-1]
     k = min(k, vocabulary)
     if vocabulary % BLOCK or vocabulary < MIN_SAVING * k * BLOCK:
@@ -24,33 +24,33 @@ def likeliest(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         blocks = logits.unflatten(-1, (-1, BLOCK))
         best = blocks.amax(-1).topk(k).indices
         contenders = blocks.gather(-2, best[..., None].expand(*best.shape, BLOCK)).flatten(-2)
-        values, places = contenders.topk(k)
-        tokens = best.gather(-1, places // BLOCK) * BLOCK + places % BLOCK
+        values, indices = contenders.topk(k)
+        tokens = best.gather(-1, indices // BLOCK) * BLOCK + indices % BLOCK
     return tokens, values.float().softmax(-1)
 
 
-@stands_in_for(likeliest)
-def likeliest_c(logits: Tensor, k: int) -> Any:
+@stands_in_for(top_k)
+def top_k_c(logits: Tensor, k: int) -> Any:
     if not is_supported(logits) or k < 1:
         return NotImplemented
-    shares = logits.new_empty(*logits.shape[:-1], min(k, logits.shape[-1]))
-    tokens = torch.empty_like(shares, dtype=torch.int64)
-    run_kernel("top_k", [tokens, shares], [logits.contiguous()])
-    return tokens, shares
+    probs = logits.new_empty(*logits.shape[:-1], min(k, logits.shape[-1]))
+    tokens = torch.empty_like(probs, dtype=torch.int64)
+    run_kernel("top_k", [tokens, probs], [logits.contiguous()])
+    return tokens, probs
 
 
-def likeliest_arrays(logits: Tensor, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """`likeliest_c` of dense logits, with no PyTorch operator. Once a step has swept their code
-    out of the chip's cache, each of those takes longer than this kernel does.
+def top_k_arrays(logits: Tensor, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """`top_k_c` of dense logits, with no PyTorch operator. A step evicts those operators' code
+    from the CPU's cache, and each of them then takes longer than this kernel does.
     """
     *rows, vocabulary = logits.shape
     k = min(k, vocabulary)
     tokens = np.empty((*rows, k), np.int64)
-    shares = np.empty((*rows, k), np.float32)
-    matrices = (launch.address_of(tokens), k), (launch.address_of(shares), k)
+    probs = np.empty((*rows, k), np.float32)
+    matrices = (launch.address_of(tokens), k), (launch.address_of(probs), k)
     table = [
         launch.TENSOR.pack(address, 0, 1, 1, math.prod(rows), width, 0, 0, width, 1)
         for address, width in (*matrices, (logits.data_ptr(), vocabulary))
     ]
     launch.run(launch.encode("top_k", range(3), (), waits=False), b"".join(table))
-    return tokens, shares
+    return tokens, probs

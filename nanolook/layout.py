@@ -43,14 +43,13 @@ class Layout:
                 self.stages.append(range(start, i + 1))
                 start = i + 1
         self.spans = [stage for stage in self.stages if len(stage) > 1]
-        self.handed_on = {span: self.read_from_below(span) for span in self.spans}
+        # For each span, the producers whose K/V one pass hands to the next.
+        self.read_from_below = {
+            span: sorted({sources[i] for i in span if sources[i] > i}) for span in self.spans
+        }
         self.standard = not force_nodiag and all(
             role.reads_itself and role.window is None for role in self.roles
         )
-
-    def read_from_below(self, span: range) -> list[int]:
-        """The producers whose K/V one pass over `span` hands to the next."""
-        return sorted({self.roles[i].source for i in span if self.roles[i].source > i})
 
     def without_gradient(self) -> list[int]:
         """The producers whose K/V get no gradient when only the last pass has one."""

@@ -9,13 +9,14 @@ import torch
 
 from nanolook.checkpoint import load_model
 from nanolook.config import DTYPES
-from nanolook.decoding.decode import Decoder, Prompt
+from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling, Token
+from nanolook.decoding.prompts import Prompt
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.errors import UserError, notice_once, require
 from nanolook.hardware import pick_device, pick_dtype
-from nanolook.kernels.ops import fast_paths, usable
+from nanolook.kernels.fast_paths import fast_paths, usable
 from nanolook.model import Llama
 from nanolook.storage.hub import at_revision, find_folder
 from nanolook.text.chat import ChatTemplate, Message

@@ -1,107 +1,148 @@
-"""The new tokens of one model call: their positions, what each may see, and where K/V go.
+"""`rows`: what model.py needs to know about the tokens of one call, which are the rows of its x.
 
-`Text` is plain text with no cache, as in training. `Step`, in kvcache.py, is a batch of trees hung
-on a cache. model.py asks both the same questions.
+`Rows` is the interface. `Text` implements it for whole texts with no cache, as in training. `Step`,
+in step.py, implements it for new tokens that follow a cache.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from nanolook.config import ModelConfig
-from nanolook.kernels.mask import TextMask
+from nanolook.kernels.kv import KV
+from nanolook.kernels.mask import Mask, TextMask
 from nanolook.kernels.ops import Ops
-from nanolook.kvcache import KV, Step
 from nanolook.layout import Role
 
 
-@dataclass(frozen=True)
-class Text:
-    """Frozen, and K/V travel as plain tensors, so a recomputed layer sees what it first saw."""
+class Trace:
+    """What a forward pass leaves behind besides its result."""
 
-    turn: Tensor  # read it as cos_sin
-    ops: Ops
-    passes: int  # over each cyclic span
-    start: int = 0  # the first row's position
-    earlier: dict[int, KV] = field(default_factory=dict)  # the K/V of the tokens before it
-    kv_only: bool = False  # the layer is called for its K/V alone
-    residuals: dict[int, Tensor] | None = None  # if given, each layer's output is left in it
+    def __init__(self, layers: Container[int] = ()) -> None:
+        self.layers = layers
+        self.outputs: dict[int, Tensor] = {}  # [B, T, C], for each of those layers
+        self._kv_pairs: list[tuple[KV, KV]] = []
+
+    def record_output(self, layer: int, x: Tensor) -> None:
+        if layer in self.layers:
+            self.outputs[layer] = x.clone()  # a hook on the next layer may change x in place
+
+    def record_last_passes(
+        self, producers: list[int], previous: Mapping[int, KV], last: Mapping[int, KV]
+    ) -> None:
+        self._kv_pairs += [(previous[i], last[i]) for i in producers if i in previous]
+
+    @property
+    def last_passes(self) -> list[tuple[Tensor, Tensor]]:
+        """Each K and each V that lower layers read, before and after its span's last pass."""
+        return [pair for old, new in self._kv_pairs for pair in zip(old, new, strict=True)]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Rows(ABC):
+    """It is frozen, so that a layer which is recomputed for its gradient sees what it first saw."""
+
+    positions: Tensor  # [B or 1, T]
+    cos_sin: Tensor  # [B or 1, T, 2, D]: each position's rotation
+    kv: Mapping[int, KV] = field(default_factory=dict)  # each producer's, as the call starts
+    passes: int = 1  # over each span
     groups: int = 1  # that take turns in a pass
+    kv_only: bool = False  # the layer is called for its K/V alone
+    kv_written: bool = False  # every producer has already written the K/V of these rows
+    needing_logits: "Rows | None" = None  # the rows whose logits are needed, if those are not all
+    trace: Trace = field(default_factory=Trace)
+
+    @abstractmethod
+    def write(self, role: Role, k: Tensor, v: Tensor) -> KV:
+        """Adds these rows' K/V [B, T, KV heads, D] to a producer's, and returns them all."""
+
+    @abstractmethod
+    def mask(self, role: Role) -> Mask:
+        """Which of its source's keys each of a layer's queries may see."""
+
+    @abstractmethod
+    def group(self, number: int, x: Tensor, kv: Mapping[int, KV]) -> tuple["Rows", Tensor]:
+        """One of the interleaved groups, and a copy of its part of x [B, T, C]."""
+
+    def pick(self, x: Tensor) -> Tensor:
+        """The part of x [B, T, C] whose logits are needed."""
+        return x
+
+    def near_sinks(self, role: Role) -> "Rows | None":
+        """If the layer sees attention sinks: these rows, at the positions that score them."""
+        return None
+
+    def countdown(self, span: range) -> Iterable[int]:
+        """Before each pass over a span: how many are left, that one included."""
+        return range(self.passes, 0, -1)
+
+    def for_kv(self) -> Self:
+        return replace(self, kv_only=True, trace=Trace())
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Text(Rows):
+    """Tokens start, start + stride, and so on, of texts of `length` tokens."""
+
+    length: int
+    start: int = 0
+    stride: int = 1
 
     @classmethod
-    def at(cls, positions: Tensor, config: ModelConfig, ops: Ops) -> "Text":
-        groups = min(config.pass_groups, positions.shape[1])
-        return cls(ops.rotation(positions, config), ops, sum(config.passes), groups=groups)
+    def of(
+        cls,
+        ids: Tensor,
+        config: ModelConfig,
+        ops: Ops,
+        sequential: bool | None = None,
+        trace: Trace | None = None,
+    ) -> "Text":
+        length = ids.shape[1]
+        positions = torch.arange(length, device=ids.device)[None]
+        if sequential is None:
+            sequential = config.use_sequential
+        return cls(
+            positions=positions,
+            cos_sin=ops.rotation(positions, config),
+            passes=1 if sequential else sum(config.passes),
+            groups=length if sequential else min(config.pass_groups, length),
+            trace=trace or Trace(),
+            length=length,
+        )
 
-    @property
-    def cos_sin(self) -> Tensor:
-        """[1, T, 2, D]: each position's rotation."""
-        return self.turn
+    def write(self, role: Role, k: Tensor, v: Tensor) -> KV:
+        k = k.transpose(1, 2)  # [B, KV heads, T, D]
+        v = v.transpose(1, 2)
+        if self.stride == 1:
+            return k, v
+        # A group replaces its own tokens' K/V. The other tokens' are zeros until their turn comes.
+        zeros = k.new_zeros(()).expand(*k.shape[:2], self.length, k.shape[3])
+        keys, values = self.kv.get(role.index, (zeros, zeros))
+        keys = keys.slice_scatter(k, dim=2, start=self.start, step=self.stride)
+        values = values.slice_scatter(v, dim=2, start=self.start, step=self.stride)
+        return keys, values
 
-    @property
-    def positions(self) -> Tensor:
-        """[1, T]."""
-        return self.start + torch.arange(self.cos_sin.shape[1], device=self.cos_sin.device)[None]
+    def mask(self, role: Role) -> TextMask:
+        queries = self.positions.shape[1]
+        device = self.positions.device
+        return TextMask(
+            self.start, queries, self.length, role.nodiag, role.window, device, self.stride
+        )
 
-    def single(self, position: int, earlier: dict[int, KV]) -> "Text":
-        cos_sin = self.cos_sin.narrow(1, position, 1)
-        return replace(self, turn=cos_sin, start=position, earlier=earlier)
-
-    def group(self, number: int, x: Tensor, kv: dict[int, KV]) -> tuple["Text", Tensor]:
-        """One of the interleaved groups, and a copy of its rows of x [B, T, C]."""
+    def group(self, number: int, x: Tensor, kv: Mapping[int, KV]) -> tuple["Text", Tensor]:
         if self.groups == 1:
             return self, x.clone()
         own = slice(number, None, self.groups)
-        group = _Group(self.turn[:, own], self.ops, self.passes, number, dict(kv), whole=self)
-        return group, x[:, own].clone()
-
-    def for_kv(self) -> "Text":
-        return replace(self, kv_only=True)
-
-    def write(self, role: Role, k: Tensor, v: Tensor) -> KV:
-        """All of a producer's K/V, once these rows' [B, T, KV heads, D] are among them."""
-        k, v = k.transpose(1, 2), v.transpose(1, 2)
-        if self.start:
-            keys, values = self.earlier[role.index]
-            return torch.cat([keys, k], dim=2), torch.cat([values, v], dim=2)
-        return k, v
-
-    def mask(self, role: Role, keys: Tensor) -> TextMask:
-        queries = self.cos_sin.shape[1]
-        return TextMask(self.start, queries, keys.shape[2], role.nodiag, role.window, keys.device)
-
-    def near_sinks(self, role: Role) -> None:
-        """Only a stream has sinks."""
-
-    def start_span(self, producers: list[int]) -> None:
-        """With no cache, nothing is left from an earlier call."""
-
-    def settled(self, producers: list[int]) -> bool:
-        return False
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Group(Text):
-    """Every few rows of a text. `earlier` has the K/V of all of it, as other groups left them."""
-
-    whole: Text
-
-    @property
-    def positions(self) -> Tensor:
-        return self.whole.positions[:, self.start :: self.whole.groups]
-
-    def write(self, role: Role, k: Tensor, v: Tensor) -> KV:
-        batch, _, heads, size = k.shape
-        zeros = k.new_zeros(()).expand(batch, heads, self.whole.turn.shape[1], size)
-        keys, values = (
-            old.slice_scatter(new.transpose(1, 2), 2, self.start, step=self.whole.groups)
-            for old, new in zip(self.earlier.get(role.index, (zeros, zeros)), (k, v), strict=True)
+        group = Text(
+            positions=self.positions[:, own],
+            cos_sin=self.cos_sin[:, own],
+            kv=dict(kv),
+            length=self.length,
+            start=number,
+            stride=self.groups,
         )
-        return keys, values
-
-    def mask(self, role: Role, keys: Tensor) -> TextMask:
-        return super().mask(role, keys)._replace(stride=self.whole.groups)
-
-
-Rows = Text | Step
+        return group, x[:, own].clone()

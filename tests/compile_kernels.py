@@ -42,16 +42,17 @@ def build_all(dtype):
     swiglu.forward(x, x)
     swiglu.backward(x, x, x)
     rope.rope_triton(heads, cos_sin)
-    store.store_triton(heads, heads, *new(2, 1, 32, 4, 128), torch.zeros(1, 2).long())
+    slots = torch.zeros(1, 1).long()
+    store.forward(heads, heads, *new(2, 1, 32, 4, 128), slots, torch.zeros(1, 2).long())
     cross_entropy.chunk_losses_triton(new(2, 32000), torch.zeros(2).long())
     # The largest tiles with every rule on, and the smallest with none.
-    for rows, size, slots, rule in (
+    for nodes, size, cells, rule in (
         (256, 128, 2048, (True, 999, 4, 4)),
         (256, 256, 2048, (True, 999, 4, 4)),
         (1, 32, 64, (False, attention.NO_LIMIT, 0, 0)),
     ):
-        q, cache = new(1, rows, 8, size), new(1, 2, slots, size)
-        attention.forward(q, q, cache, cache, [torch.zeros(1, rows).long()] * 6, *rule)
+        q, cache = new(1, nodes, 8, size), new(1, 2, cells, size)
+        attention.forward(q, q, cache, cache, slots, [torch.zeros(1, nodes).long()] * 6, *rule)
 
 
 for dtype in sys.argv[2:]:

@@ -1,6 +1,6 @@
 """A GPU that is not there. Tensors stay on the CPU, and calls to `torch.cuda` are written down.
 
-Triton works out its real key for every launch, and then builds nothing: the twin gives the result.
+Triton works out its real key for every launch, and then builds nothing: the reference answers.
 """
 
 import contextlib
@@ -12,9 +12,9 @@ import triton
 import triton.experimental.gluon  # keys need it, and it cannot load once the interpreter is off
 from triton.backends.compiler import GPUTarget
 
-from nanolook.decoding.decode import Runner
 from nanolook.kernels.ops import Ops
 from nanolook.kernels.runtime import jit
+from nanolook.kernels.runtime.executor import Executor
 from nanolook.model import Llama
 
 STREAMS = 32  # as in PyTorch's pool
@@ -84,24 +84,25 @@ class FakeGPU:
         return [call for call in self.calls if call.captured]
 
     def watch_steps(self, monkeypatch):
-        original = Runner.call
+        original = Executor.run_directly
 
-        def call(runner, packed, plan, *more):
+        def run_directly(executor, prepare, packed):
             where = {"stream": self.stream, "device": self.current, "captured": bool(self.graph)}
-            self.calls.append(SimpleNamespace(batch=len(packed), plan=plan, **where))
-            logits = original(runner, packed, plan, *more)
+            self.calls.append(SimpleNamespace(batch=len(packed), plan=prepare.args[0], **where))
+            logits = original(executor, prepare, packed)
+            runner = prepare.func.__self__
             cache = runner.cache
 
             def replay():
                 assert runner.cache is cache, "a graph has outlived its cache"
                 with self.setting(replaying=True):
-                    logits.copy_(original(runner, packed, plan, *more))
+                    logits.copy_(original(executor, prepare, packed))
 
             if self.graph:
                 self.graph.replay = replay
             return logits
 
-        monkeypatch.setattr(Runner, "call", call)
+        monkeypatch.setattr(Executor, "run_directly", run_directly)
 
     def watch_triton(self, monkeypatch):
         def would_build(key, fn, **_):
@@ -120,15 +121,14 @@ class FakeGPU:
         fresh = property(lambda kernel: made.get(kernel) or made.setdefault(kernel, make(kernel)))
         monkeypatch.setattr(jit.Kernel, "jitted", fresh)
 
-    def let_twins_answer(self, ops):
-        def both(kernel, twin):
+    def let_references_answer(self, ops):
+        def both(kernel, reference):
             def call(*args):
                 if not self.replaying:
                     kernel(*args)
-                return twin(*args)
+                return reference(*args)
 
             return call
 
-        for name, twin in vars(Ops()).items():
-            if callable(twin) and name not in ("record", "grow", "absorb"):
-                ops._chosen[name] = vars(ops)[name] = both(getattr(ops, name), twin)
+        for name, reference in Ops().chosen.items():
+            ops.chosen[name] = vars(ops)[name] = both(getattr(ops, name), reference)

@@ -45,7 +45,7 @@ def make(layout, job, kernels="torch", dtype=torch.float32):
 
 def check_training(layout, job):
     from nanolook.kernels import cross_entropy
-    from nanolook.kernels.ops import fast_paths
+    from nanolook.kernels.fast_paths import fast_paths
 
     cross_entropy.CHUNK_LOGITS["cpu"] = 100  # several chunks
     inputs, targets = IDS[:, :-1], IDS[:, 1:]
@@ -67,9 +67,11 @@ def check_training(layout, job):
 def check_decoding(model, plain):
     """Every logit that a token is drawn from is the one that `plain(ids)` gives there."""
     from helpers import Oracle
+    from internals import Stepper
 
-    from nanolook.decoding.decode import Decoder, Prefill
+    from nanolook.decoding.decode import Decoder
     from nanolook.decoding.generation import Sampling
+    from nanolook.decoding.prefill import Prefill
     from nanolook.drafters.adaptive import Adaptive
     from nanolook.kvcache import Streaming
     from nanolook.lookahead import Lookahead
@@ -82,15 +84,15 @@ def check_decoding(model, plain):
 
     # Three passes make chunks of three exact, and a stream this wide forgets nothing.
     for streaming in (None, Streaming(2, 20)):
-        decoder = Decoder(model, None, Lookahead(3, 3, 2), 1, streaming, Prefill(chunk=3))
-        decoder.runner.reserve(1, 20, 3)
-        close(decoder.runner.prefill(0, IDS[0, :9].tolist()), wanted[0, 8:9])
+        drafter = Lookahead(3, 3, 2)
+        stepper = Stepper(model, drafter.max_rows + 2, streaming, Prefill(chunk=3))
+        close(stepper.read(IDS[0, :9].tolist()), wanted[0, 8:9])
         text = IDS[0, :10].tolist()
-        decoder.drafter.start(text)
-        tree = decoder.drafter.propose(text, 9)
-        row = tree.guess(IDS[0, 10:].tolist())
-        logits, _ = decoder.runner.step([tree], trim=2)
-        close(logits[0, [0, tree.wanted.index(row)]], wanted[0, [9, 11]])
+        drafter.start(text)
+        tree = drafter.propose(text, 9)
+        node = tree.guess(IDS[0, 10:].tolist())
+        logits = stepper.step(tree, trim=2)
+        close(logits[0, [0, tree.wanted.index(node)]], wanted[0, [9, 11]])
 
     prompts, settings = IDS[:, :3].tolist(), Sampling(6)
     texts = [done.ids for done in Decoder(model).generate(prompts, settings)]
@@ -103,11 +105,9 @@ def check_decoding(model, plain):
 
 @torch.inference_mode()
 def check_16_bit_cache(model, wanted):
-    from nanolook.decoding.decode import Runner
+    from internals import Stepper
 
-    runner = Runner(model)
-    runner.reserve(1, 12, 12)
-    (found,) = runner.feed(0, IDS[0].tolist(), all_logits=True)
+    found = Stepper(model).read(IDS[0].tolist(), all_logits=True)
     assert (found - wanted).norm() < 2 * torch.finfo(torch.bfloat16).eps * wanted.norm()
 
 

@@ -1,4 +1,4 @@
-"""Each C kernel against its twin on odd shapes, in every variant that this machine can run.
+"""Each C kernel against its reference on odd shapes, in every variant that this machine can run.
 
 As a script, it runs the same checks on builds with the address sanitizer.
 """
@@ -18,23 +18,28 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LAYOUTS, ROOT, Oracle, run, tiny_model
+from internals import tree_mask
 from torch import nn
 
 from nanolook.config import ModelConfig
-from nanolook.decoding.decode import Decoder, Prefill
-from nanolook.decoding.generation import Sampler, Sampling
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.prefill import Prefill
+from nanolook.decoding.sampler import Sampler
 from nanolook.decoding.tuning import tune
 from nanolook.drafters import evidence
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter, Tree
 from nanolook.kernels import attention, copies, linear, rmsnorm, rope, store, swiglu, tables, top_k
-from nanolook.kernels.mask import Ring, Rule, TreeMask
+from nanolook.kernels.kv import CachedKV
+from nanolook.kernels.mask import RingBuffer, Rule
 from nanolook.kernels.runtime import build, launch, packed
-from nanolook.kvcache import Streaming, pack
+from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 SANITIZED = "-O0", "-fsanitize=address"
+ZERO = torch.tensor([[0]])
 close = partial(torch.testing.assert_close, atol=2e-5, rtol=2e-5, check_dtype=False)
 
 
@@ -46,7 +51,7 @@ def variant(request, monkeypatch):
 
 
 def in_c(function, *args):
-    """With no twin to fall back on."""
+    """With no reference to fall back on."""
     result = function.__wrapped__(*args)
     assert result is not NotImplemented
     return result
@@ -62,7 +67,7 @@ def packed_copy(values):
     return weight
 
 
-def check_products(variant):
+def check_matmuls(variant):
     shapes = (1, 1), (33, 31), (64, 64), (167, 101)
     for dtype, (outputs, inputs) in itertools.product(DTYPES, shapes):
         values = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
@@ -98,15 +103,15 @@ def check_norms_and_gates(_):
 
 
 def check_rope_and_the_cache_write(_):
-    slots = torch.tensor([[6, 0, 1], [2, 3, 4]])
+    cells, slots = torch.tensor([[6, 0, 1], [2, 3, 4]]), torch.tensor([[2], [0]])
     for size, sequences in (2, 1), (10, 2), (70, 1), (128, 2):
         k, v = gapped(2, 3, 5, size), gapped(2, 3, 5, size)
-        turn = rope.rotation(slots[:sequences] + 900, ModelConfig(head_dim=size))
-        close(in_c(rope.rope_c, k, turn), rope.rope(k, turn))
+        cos_sin = rope.rotation(cells[:sequences] + 900, ModelConfig(head_dim=size))
+        close(in_c(rope.rope_c, k, cos_sin), rope.rope(k, cos_sin))
         for dtype in DTYPES:
-            found, wanted = torch.zeros(2, 2, 2, 5, 7, size, dtype=dtype)
-            in_c(store.store_c, k, v, *found, slots)
-            store.store(k, v, *wanted, slots)
+            found, wanted = torch.zeros(2, 2, 3, 5, 7, size, dtype=dtype)
+            in_c(store.store_c, k, v, CachedKV(*found, slots), cells)
+            store.store(k, v, CachedKV(*wanted, slots), cells)
             assert found.equal(wanted)
 
 
@@ -116,7 +121,7 @@ def check_rounding_to_16_bits(_):
     k = torch.cat([ties - 1, ties, ties + 1]).view(torch.float32).view(1, 1, 1, -1)
     for dtype in DTYPES[1:]:
         keys, values = torch.zeros(2, *k.shape, dtype=dtype)
-        in_c(store.store_c, k, k, keys, values, torch.tensor([[0]]))
+        in_c(store.store_c, k, k, CachedKV(keys, values, ZERO), ZERO)
         close(keys, k.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
@@ -129,31 +134,28 @@ def check_attention(_):
         trees = [Tree(0) for _ in lengths]
         for tree, row in itertools.product(trees, range(1, rows)):
             tree.scratch(draw.randrange(max(row - 3, 0), row), 0)
-        _, depth, enter, leave, _, length = pack(trees, lengths, rows, 1).split(
-            [rows] * 4 + [1, 1], 1
-        )
-        ring = Ring(rule.sink, rule.sink + (150 if rule.reach is None else rule.reach) + rows)
+        ring = RingBuffer(rule.sink, rule.sink + (150 if rule.reach is None else rule.reach) + rows)
         asked = sorted(draw.sample(range(rows), draw.randint(1, rows)))
-        at = length + depth
-        mask = TreeMask(rule, ring, length, at, enter, leave, at[:, asked], enter[:, asked])
+        mask = tree_mask(rule, ring, trees, lengths, asked)
         q, q_sink = (gapped(3, len(asked), heads, size) for _ in range(2))
         q_sink = q_sink if rule.sink else None
-        keys, values = (torch.randn(3, kv_heads, ring.size, size).to(dtype) for _ in range(2))
-        found = in_c(attention.tree_attention_c, q, keys, values, mask, q_sink)
-        close(found, attention.tree_attention(q, keys, values, mask, q_sink))
+        cache = torch.randn(2, 4, kv_heads, ring.size, size).to(dtype)
+        kv = CachedKV(*cache, torch.tensor(draw.sample(range(4), 3))[:, None])
+        found = in_c(attention.tree_attention_c, q, kv, mask, q_sink)
+        close(found, attention.tree_attention(q, kv, mask, q_sink))
 
         last_only = replace(mask, only=torch.full((3, 1), len(asked) - 1))
         found[:, :-1] = 0
-        assert in_c(attention.tree_attention_c, q, keys, values, last_only, q_sink).equal(found)
+        assert in_c(attention.tree_attention_c, q, kv, last_only, q_sink).equal(found)
 
 
 def check_top_k(_):
     for vocabulary, k in (1, 1), (5, 8), (129, 1), (1000, 8), (4097, 200):
         logits = torch.stack([torch.randperm(vocabulary) / 99 for _ in range(6)]).view(2, 3, -1)
-        close(in_c(top_k.likeliest_c, logits, k), top_k.likeliest(logits, k))
+        close(in_c(top_k.top_k_c, logits, k), top_k.top_k(logits, k))
     ties = torch.zeros(3, 700)
     ties[0, [300, 650]], ties[1, 400], ties[2] = 1, math.nan, -math.inf
-    assert in_c(top_k.likeliest_c, ties, 1)[0][:, 0].equal(ties.max(1).indices)
+    assert in_c(top_k.top_k_c, ties, 1)[0][:, 0].equal(ties.max(1).indices)
 
 
 def check_copies(_):
@@ -173,7 +175,12 @@ def check_indices_out_of_range(_):
         with pytest.raises(IndexError):
             packed.embedding_c(index, packed_copy(torch.ones(3, 4)))
         with pytest.raises(IndexError):
-            store.store_c(x, x, cache, cache, index)
+            store.store_c(x, x, CachedKV(cache, cache, ZERO), index)
+        with pytest.raises(IndexError):
+            store.store_c(x, x, CachedKV(cache, cache, index), ZERO)
+        with pytest.raises(IndexError):
+            mask = tree_mask(Rule(), RingBuffer(0, 3), [Tree(0)], [1], [0])
+            attention.tree_attention_c(x, CachedKV(cache, cache, index), mask)
         with pytest.raises(IndexError):
             copies.pick_c(cache[0], index)
 
@@ -181,17 +188,15 @@ def check_indices_out_of_range(_):
 def check_top_k_as_arrays(_):
     for vocabulary in (3, 70, 1000):
         logits = torch.randn(2, 3, vocabulary)
-        close(
-            [*map(torch.tensor, top_k.likeliest_arrays(logits, 8))], [*top_k.likeliest(logits, 8)]
-        )
+        close([*map(torch.tensor, top_k.top_k_arrays(logits, 8))], [*top_k.top_k(logits, 8)])
 
 
 def check_the_drafters_tables(_):
     """Few buckets and more tokens than an entry holds, so that both kinds of eviction happen."""
     draw, first = np.random.default_rng(0), evidence.Evidence()
-    arrays = first.tables.keys, first.tables.counts, first.tables.tokens, first.tables.shares
+    arrays = first.tables.keys, first.tables.counts, first.tables.tokens, first.tables.probs
     noise = list(draw.gumbel(size=(2, 38)).astype(np.float32))
-    ours, twin = (
+    ours, reference = (
         tables.View(
             tables.Tables(first.tables.sources, *(each[:7].copy() for each in arrays)),
             *(3, first.weights.copy(), 38, noise, 0.8),
@@ -201,22 +206,22 @@ def check_the_drafters_tables(_):
     for step in range(40):
         context, rows = draw.integers(-1, 2, 8).tolist(), int(draw.integers(1, 12))
         found = tables.grow_c(ours, context, rows, step % 5)
-        wanted = tables.grow(twin, context, rows, step % 5)
+        wanted = tables.grow(reference, context, rows, step % 5)
         close(found.chances, wanted.chances)
         assert (found.parents, found.depths) == (wanted.parents, wanted.depths)
         assert (found.contexts == wanted.contexts).all()
         tokens = np.array([draw.permutation(40)[:9] for _ in found.parents])
-        shares = draw.dirichlet([0.5] * 9, len(tokens)).astype(np.float32)
+        probs = draw.dirichlet([0.5] * 9, len(tokens)).astype(np.float32)
         path = [0, 1][: len(tokens)]
-        seen = found.contexts, tokens, shares
+        seen = found.contexts, tokens, probs
         tables.absorb_c(ours, *seen, path, [step % 3, 1][: len(path)])
-        tables.absorb(twin, *seen, path, [step % 3, 1][: len(path)])
+        tables.absorb(reference, *seen, path, [step % 3, 1][: len(path)])
         if step % 4 == 0:
             tables.record_c(ours, tables.DRAFT, *seen)
-            tables.record(twin, tables.DRAFT, *seen)
-        ours.tables.clock = twin.tables.clock = step + 2
-        close(ours.weights, twin.weights)
-        close(vars(ours.tables), vars(twin.tables))
+            tables.record(reference, tables.DRAFT, *seen)
+        ours.tables.clock = reference.tables.clock = step + 2
+        close(ours.weights, reference.weights)
+        close(vars(ours.tables), vars(reference.tables))
     assert ours.tables.keys.all() and (ours.weights[0] != first.weights[0]).any()
 
 
@@ -225,7 +230,7 @@ CHECKS = [function for name, function in list(globals().items()) if name.startsw
 
 @pytest.mark.parametrize("check", CHECKS)
 @torch.no_grad()
-def test_a_kernel_against_its_twin(variant, check, monkeypatch):
+def test_a_kernel_against_its_reference(variant, check, monkeypatch):
     monkeypatch.setattr(launch.threads, "count", lambda: 2)
     torch.manual_seed(0)
     check(variant)
@@ -254,13 +259,13 @@ def test_under_the_address_sanitizer():
 def test_logits_are_the_same_bit_for_bit(variant, layout, streaming, dtype, monkeypatch):
     model = tune(tiny_model(vocab_size=70, hidden_size=72, **LAYOUTS[layout]).to(dtype))
     prompts = [[1, 2, 3] * 9, [5], [7, 8, 7, 8, 9]]
-    choose, seen = Sampler.choose, {}
+    scores, seen = Sampler.scores, {}
 
     def watched(self, logits, paths):
         seen[(*self.text, *paths[0])] = logits.tolist()
-        return choose(self, logits, paths)
+        return scores(self, logits, paths)
 
-    def drawn_from(drafter, batch=1, threads=1, chunk=256):
+    def sampled_from(drafter, batch=1, threads=1, chunk=256):
         seen.clear()
         monkeypatch.setattr(launch.threads, "count", lambda: threads)
         chunk = 256 if model.config.layout.spans else chunk  # there it changes the passes
@@ -269,14 +274,14 @@ def test_logits_are_the_same_bit_for_bit(variant, layout, streaming, dtype, monk
         )
         return dict(seen)
 
-    monkeypatch.setattr(Sampler, "choose", watched)
-    plain = drawn_from(Drafter())
+    monkeypatch.setattr(Sampler, "scores", watched)
+    plain = sampled_from(Drafter())
     text = max(plain, key=len)
     assert len(plain) == 3 * 14
-    assert drawn_from(Drafter(), batch=3, chunk=5) == plain
-    assert drawn_from(Lookahead(5, 4, 5), batch=2) == plain
-    assert drawn_from(Adaptive(9)) == plain
-    assert drawn_from(Oracle(text), threads=3 if os.cpu_count() > 3 else 2) == plain
+    assert sampled_from(Drafter(), batch=3, chunk=5) == plain
+    assert sampled_from(Lookahead(5, 4, 5), batch=2) == plain
+    assert sampled_from(Adaptive(9)) == plain
+    assert sampled_from(Oracle(text), threads=3 if os.cpu_count() > 3 else 2) == plain
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from helpers import ROOT
 from nanolook import train
 from nanolook.cli.summary import count_parameters, describe
 from nanolook.config import ModelConfig
-from nanolook.kvcache import KVCache
+from nanolook.kvcache import CacheShape, KVCache
 from nanolook.storage.config_file import KEYS, load_config
 
 CONFIG = """model:
@@ -110,7 +110,10 @@ def test_the_nine_names_and_their_cache(name, sources):
     config = ModelConfig(hidden_size=64, num_hidden_layers=12, layer_types=f"{name}-3")
     assert str(config.layout) == sources
     shared, standard = (
-        sum(tensor.nbytes for tensor in KVCache(each, 2, 100, 0).storage.values())
+        sum(
+            tensor.nbytes
+            for tensor in KVCache(CacheShape(each, torch.float32, 2, 100)).storage.values()
+        )
         for each in (config, config.with_layout())
     )
     assert shared * 12 == standard * 3
@@ -121,7 +124,8 @@ def test_a_sliding_producer_keeps_only_its_sliding_window():
     config = ModelConfig(
         num_hidden_layers=3, sharing="index", layer_types="0s_1s_1", sliding_window=8
     )
-    assert [k.shape[2] for k, _ in KVCache(config, 1, 100, 2).kv.values()] == [7 + 2, 100 + 2]
+    cache = KVCache(CacheShape(config, torch.float32, 1, 100, max_nodes=2, max_staged=2))
+    assert [k.shape[2] for k, _ in cache.kv.values()] == [7 + 2, 100 + 2]
 
 
 SIZED = [p for p in sorted((ROOT / "configs").glob("*.yaml")) if not load_config(p).train.init_from]

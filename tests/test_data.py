@@ -9,9 +9,9 @@ import sentencepiece
 import torch
 from helpers import train_args
 
-from nanolook import eval as evaluate
 from nanolook import train
 from nanolook.config import DataConfig
+from nanolook.measuring import perplexity
 from nanolook.storage import files
 from nanolook.text import long_text
 from nanolook.text.tokenizer import load_tokenizer
@@ -178,7 +178,7 @@ def test_no_long_text_reaches_the_tokenizer_whole(tokenizer, tmp_path, reader, u
     path = tmp_path / ("a.jsonl" if reader == "jsonl" else "a.txt")
     path.write_text(json.dumps({"text": text}) if reader == "jsonl" else text, encoding="utf-8")
     if reader == "eval":
-        ids = list(evaluate._read_ids(Namespace(text=path, documents=False), tokenizer))
+        ids = list(perplexity._read_ids(Namespace(text=path, documents=False), tokenizer))
     else:
         ids = tokenizer.encode(text) if reader == "prompt" else tokens_of(path, tokenizer)
     assert tokenizer.decode(ids) == text and max(sizes) < 40_000

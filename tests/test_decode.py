@@ -5,17 +5,19 @@ import random
 import pytest
 import torch
 from helpers import LAYOUTS, Oracle, naive_logits, tiny_model
+from internals import Stepper
 
 from nanolook.checkpoint import load_model, save_checkpoint
-from nanolook.decoding.decode import Decoder, Prefill
+from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
+from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
 from nanolook.errors import UserError
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
-from nanolook.measuring.scoring import block_scores, stream_losses
+from nanolook.measuring.scoring import block_scores
 from nanolook.text.tokenizer import TextStream, load_tokenizer
 
 DRAFTERS = {
@@ -25,7 +27,7 @@ DRAFTERS = {
     "G=0": lambda: Lookahead(G=0),
     "smallest": lambda: Lookahead(1, 2, 1),
     "auto": Adaptive,
-    "auto, 24 rows": lambda: Adaptive(rows=24),
+    "auto, 24 nodes": lambda: Adaptive(rows=24),
 }
 PROMPTS = [[3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5], [], [7], [2, 7], [1] * 8, [*range(12)] * 3, [7]]
 VARIED = {"temperature": 1.0, "seed": 3}  # greedy text from random weights soon loops
@@ -73,7 +75,7 @@ def test_an_eos_in_the_middle_of_an_accepted_run(layout):
         (done,) = decoder.generate([prompt], Sampling(20, eos=eos, **VARIED))
         assert (done.ids, done.finish) == (free[: place + 1], "eos")
         assert done.steps < place
-        assert decoder.runner.cache.lengths == [len(prompt) + place]  # nothing past the stop
+        assert Stepper.of(decoder).lengths == [len(prompt) + place]  # nothing past the stop
 
 
 def test_an_eos_inside_the_prompt_stops_nothing():
@@ -142,9 +144,8 @@ def test_characters_split_across_tokens(checkpoint, request):
 @pytest.mark.parametrize("drafter", [Drafter, Lookahead, Adaptive])
 def test_a_kept_cache_equals_a_fresh_prefill(layout, drafter):
     model, exact = tiny_model(**layout), Prefill(sequential=True)
-    chat, fed = Decoder(model, None, drafter(), prefill=exact, keep_cache=True), []
-    feed = chat.runner.feed
-    chat.runner.feed = lambda b, tokens, **how: fed.append(len(tokens)) or feed(b, tokens, **how)
+    chat = Decoder(model, None, drafter(), prefill=exact, keep_cache=True)
+    fed = Stepper.of(chat).watch_prompts()
     text = []
     for turn in ([1, 2, 3], [4] * 60, [5, 6]):
         text = text + turn
@@ -162,21 +163,19 @@ def test_a_kept_cache_equals_a_fresh_prefill(layout, drafter):
 def test_streaming_follows_the_definition(layout, sink, window):
     model = tiny_model(max_position_embeddings=16, **layout)
     prefill = Prefill(chunk=8, sequential=True)
-    runner = Decoder(model, streaming=Streaming(sink, window), prefill=prefill).runner
     ids = torch.randint(12, (40,)).tolist()
-    runner.reserve(1, 40, 40)
-    logits = torch.cat(list(runner.feed(0, ids, all_logits=True)))
+    logits = Stepper(model, 1, Streaming(sink, window), prefill).read(ids, all_logits=True)
     torch.testing.assert_close(logits, naive_logits(model, ids, sink, window), atol=1e-4, rtol=0)
 
 
 def test_a_stream_goes_past_the_context_in_the_same_memory():
     model, streaming = tiny_model(max_position_embeddings=32), Streaming(4, 16)
     plain = Decoder(model, streaming=streaming)
-    fast = Decoder(model, drafter=Lookahead(), streaming=streaming)
+    fast = Decoder(model, drafter=Lookahead(), streaming=streaming, prefill=Prefill(chunk=8))
     ids_of(fast, [[1, 2]], 30)
-    nbytes = fast.runner.cache.nbytes
+    nbytes = Stepper.of(fast).nbytes
     assert ids_of(fast, [[1, 2]], 400, **VARIED) == ids_of(plain, [[1, 2]], 400, **VARIED)
-    assert fast.runner.cache.nbytes == nbytes
+    assert Stepper.of(fast).nbytes == nbytes
 
 
 @pytest.mark.parametrize("name", ["standard", "cla", "yoco"])
@@ -192,10 +191,9 @@ def test_a_tolerance_ends_the_passes_early_and_stays_close():
     model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))
     logits, passes = [], []
     for tolerance in (0.0, 0.1):
-        runner = Decoder(model, prefill=Prefill(groups=1, tolerance=tolerance)).runner
-        runner.reserve(1, 40, 40)
+        stepper = Stepper(model, prefill=Prefill(groups=1, tolerance=tolerance))
         calls.clear()
-        logits.append(runner.prefill(0, [*range(12)] * 3))
+        logits.append(stepper.read([*range(12)] * 3))
         passes.append(len(calls))
     assert passes[0] == 9 and 2 < passes[1] < 7
     torch.testing.assert_close(*logits, atol=1e-2, rtol=0)
@@ -206,9 +204,8 @@ def test_use_sequential_makes_training_and_prompts_exact():
     ids, errors = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3], {}
     for sequential in (False, True):
         model = tiny_model(forward_passes=0, use_sequential=sequential, **LAYOUTS["lckv"])
-        runner, exact = Decoder(model).runner, naive_logits(model, ids)
-        runner.reserve(1, 20, 10)
-        found = model(torch.tensor([ids]))[0, -1], runner.prefill(0, ids)[0]
+        exact = naive_logits(model, ids)
+        found = model(torch.tensor([ids]))[0, -1], Stepper(model).read(ids)[0]
         errors[sequential] = [(logits - exact[-1]).abs().max() for logits in found]
     assert max(errors[True]) < 1e-4 and min(errors[False]) > 1e-2
 
@@ -231,7 +228,7 @@ def test_the_drafter_hears_what_each_step_took_and_gave():
     assert emitted == (6, 3) and sum(seconds) == done.decode_s
 
 
-@pytest.mark.parametrize("intruder", ["stream", "generate", "scoring"])
+@pytest.mark.parametrize("intruder", ["stream", "generate"])
 def test_a_stream_that_has_lost_the_cache_says_so(intruder):
     decoder, settings = Decoder(tiny_model(), None, Lookahead()), Sampling(9)
     (wanted,) = decoder.generate([[5, 6]], settings)
@@ -240,10 +237,8 @@ def test_a_stream_that_has_lost_the_cache_says_so(intruder):
     second = decoder.stream([5, 6], settings)
     if intruder == "stream":
         next(second)
-    elif intruder == "generate":
-        assert decoder.generate([[5, 6]], settings)[0].ids == wanted.ids
     else:
-        stream_losses(decoder.runner, [4, 5, 6])
+        assert decoder.generate([[5, 6]], settings)[0].ids == wanted.ids
     with pytest.raises(UserError, match="one run at a time"):
         next(first)
     assert [token.id for token in second] == wanted.ids[intruder == "stream" :]

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from helpers import LAYOUTS, json_lines, naive_logits, tiny_model
+from internals import Stepper
 
 from nanolook import generate
 from nanolook.decoding.decode import Decoder
@@ -53,19 +54,18 @@ def test_any_draft_leaves_the_text_as_it_is(free_calls, layout, small, how):
         tune(tiny_model(1, **VARIED | small)),
     )
     settings, drafter = Sampling(20, temperature=0.7), DraftModel(draft, 3)
-    plain, drafted = (
-        Decoder(model, None, d, **how).generate(PROMPTS, settings) for d in (None, drafter)
-    )
+    decoders = [Decoder(model, None, each, **how) for each in (None, drafter)]
+    plain, drafted = (decoder.generate(PROMPTS, settings) for decoder in decoders)
     assert [each.ids for each in drafted] == [each.ids for each in plain]
-    assert len(drafter.followers) == how.get("batch_size", 1)
+    assert len(Stepper.of_draft_model(decoders[1]).lengths) == how.get("batch_size", 1)
 
 
 def test_the_small_models_cache_follows_the_text_through_pauses_and_turns(monkeypatch):
     model, reference = tune(tiny_model(**VARIED)), tiny_model(**VARIED)
     predict, texts = draft_model._Follower.predict, []
 
-    def checked(self, text, guesses, rows):
-        logits = predict(self, text, guesses, rows)
+    def checked(self, text, guesses, nodes):
+        logits = predict(self, text, guesses, nodes)
         wanted = naive_logits(reference, text)[-1]
         torch.testing.assert_close(logits[0], wanted, atol=2e-3, rtol=0)
         texts.append(len(text))
@@ -123,8 +123,8 @@ def test_from_the_command_line(trained, capsys, tmp_path, monkeypatch):
         ("--drafter json:JSONDecoder", "no subclass"),
         ("--drafter nanolook.drafters.draft_model:DraftModel", "give each argument a default"),
         ("--drafter a:B --W 3", "--drafter replaces --decode"),
-        ("--drafter a:B --draft x", "--draft belongs to --decode auto"),
-        ("--tables x --decode plain", "--tables belongs to --decode auto"),
+        ("--drafter a:B --draft x", "--draft: only for --decode auto"),
+        ("--tables x --decode plain", "--tables: only for --decode auto"),
         ("--draft ./absent", "--draft: "),
     ],
 )

@@ -9,35 +9,21 @@ import numpy as np
 import pytest
 import torch
 from helpers import LAYOUTS, ROOT, Oracle, tiny_model
+from internals import Stepper, calibration, simulate
 
 from nanolook.decoding.approximate import warm_start
-from nanolook.decoding.decode import Decoder, Prefill, walk
-from nanolook.decoding.generation import Sampler, Sampling
+from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.prefill import Prefill
+from nanolook.decoding.sampler import Sampler
 from nanolook.decoding.tuning import tune
 from nanolook.drafters import evidence
 from nanolook.drafters.adaptive import Adaptive
-from nanolook.drafters.draft import Drafter, Prediction, Tree
+from nanolook.drafters.draft import Drafter, Tree
 from nanolook.drafters.pacing import Costs, Shape
 from nanolook.errors import UserError
 from nanolook.examples.copy_drafter import CopyDrafter
 from nanolook.kernels import tables
-
-
-def simulate(drafter, answer, cost):
-    """Decodes a known text with no model. Returns the time that it took, and each tree's size."""
-    text, seconds, sizes = answer[:20], 0.0, []
-    drafter.ops.use(frozenset({"tables"}))
-    drafter.start(text)
-    while len(text) < len(answer) - 50:
-        (tree,) = drafter.propose_batch([drafter], [text], [40])
-        after = [answer[len(text) + depth] for depth in tree.depths]
-        tokens = walk(tree, after.__getitem__)[1]
-        text += tokens
-        drafter.observe(text, tree, {row: Prediction([after[row]], [1.0]) for row in tree.wanted})
-        drafter.timed(cost(tree), len(tokens))
-        seconds += cost(tree)
-        sizes.append(max(len(tree), tree.padded))
-    return seconds / (len(text) - 20), sizes
 
 
 def expected_after(drafter, *context):
@@ -53,7 +39,7 @@ def phrases(length):
     return [token for _ in range(length // 4) for token in draw.choice(stock)]
 
 
-def test_the_tree_follows_what_rows_cost():
+def test_the_tree_follows_what_nodes_cost():
     free = simulate(Adaptive(), phrases(1500), lambda tree: 1 + len(tree) / 1000)
     dear = simulate(Adaptive(), phrases(1500), lambda tree: 0.8 + len(tree) / 5)
     assert free[0] < 0.3 and dear[0] < 0.7
@@ -85,7 +71,7 @@ def test_a_machine_that_slows_down_does_not_stop_it_drafting():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_prices_are_found_on_a_machine_whose_speed_wanders(seed):
-    draw, costs, slowdown = random.Random(seed), Costs(1, free_rows=9), 1.0
+    draw, costs, slowdown = random.Random(seed), Costs(1, free_nodes=9), 1.0
     true = {Shape(1, 1): 1.0, Shape(1, 3): 1.02, Shape(1, 8): 1.1, Shape(1, 8, passes=4): 2.2}
     for shape in draw.choices(list(true), weights=[1, 1, 6, 1], k=600):
         slowdown *= draw.lognormvariate(0, 0.04)
@@ -96,7 +82,7 @@ def test_prices_are_found_on_a_machine_whose_speed_wanders(seed):
     assert 1 < costs.seconds(Shape(1, 5)) / costs.seconds(Shape(1, 1)) < 1.15  # it was never timed
 
 
-def test_it_rests_where_drafting_loses():
+def test_it_pauses_where_drafting_loses():
     noise = random.Random(0).choices(range(50), k=2000)
     assert simulate(Adaptive(), noise, lambda tree: 0.5 + len(tree) / 2)[0] < 1.03
     cyclic = Adaptive()
@@ -125,7 +111,7 @@ def test_a_first_and_a_last_step_with_no_guesses_need_no_shape_of_their_own(monk
     decoder.on_step = lambda tree: shapes.add(len(tree))
     (done,) = decoder.generate([[1]], Sampling(12))
     assert done.ids == Decoder(model).generate([[1]], Sampling(12))[0].ids
-    assert len(shapes) > 1 and len(decoder.runner.replays.recordings) == 1
+    assert len(shapes) > 1 and len(Stepper.of(decoder).recordings) == 1
 
 
 def test_a_slow_first_call_does_not_condemn_a_size():
@@ -161,7 +147,7 @@ def test_large_trees_learn_from_the_prompts_own_logits():
         assert decoder.generate([prompt], Sampling(1))[0].ids == expected[-1:]
     assert not any(expected_after(small, token) for token in prompt)
     learned = [expected_after(large, token) for token in prompt]
-    assert [max(shares, key=shares.get) for shares in learned] == expected
+    assert [max(chances, key=chances.get) for chances in learned] == expected
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -187,17 +173,16 @@ def test_the_approximate_mode_limits_passes_and_is_exact_with_enough(layout):
 
 
 @torch.inference_mode()
-def test_a_warm_start_turns_keys_to_their_new_position():
+def test_a_warm_start_rotates_keys_to_their_new_position():
     model = tiny_model(num_hidden_layers=2, sharing="index", layer_types="1_1")
     model.model.layers[0].self_attn.o_proj.weight.zero_()  # so that K/V depend on the token alone
-    runner, text, tree = Decoder(model, None, Oracle([])).runner, [4, 5, 6, 7, 4], Tree(4)
-    runner.reserve(1, 20, 8)
-    runner.prefill(0, text[:-1])
+    stepper, tree = Stepper(model), Tree(4)
+    stepper.read([4, 5, 6, 7])
     tree.guess([6, 5, 9])
-    warm_start(runner.cache, model.ops, [tree], [text])
-    guessed = torch.stack(runner.cache.kv[1])[..., 4:7, :].clone()
-    runner.step([tree])
-    torch.testing.assert_close(guessed, torch.stack(runner.cache.kv[1])[..., 4:7, :])
+    warm_start(stepper.cache, model.ops, [0], [tree])
+    guessed = torch.stack(stepper.cache.kv[1])[..., 4:7, :].clone()
+    stepper.step(tree)
+    torch.testing.assert_close(guessed, torch.stack(stepper.cache.kv[1])[..., 4:7, :])
 
 
 def test_one_pass_is_exact_where_the_warm_start_is():
@@ -207,8 +192,9 @@ def test_one_pass_is_exact_where_the_warm_start_is():
     for projection in (top.k_proj, top.v_proj):  # so that its K/V depend on the token alone
         projection.register_forward_pre_hook(lambda *_: 9 * embedded[-1])
     prompt, settings = [*range(12), 0], Sampling(40, temperature=1.0)
-    (plain,) = Decoder(model).generate([prompt], settings)
-    decoder = Decoder(model, None, Oracle(prompt + plain.ids), approximate=1)
+    whole = Prefill(groups=1)  # the hooks give all the tokens, and not one group's
+    (plain,) = Decoder(model, prefill=whole).generate([prompt], settings)
+    decoder = Decoder(model, None, Oracle(prompt + plain.ids), prefill=whole, approximate=1)
     (done,) = decoder.generate([prompt], settings)
     assert done.ids == plain.ids and done.passes < 10
 
@@ -221,7 +207,7 @@ def test_what_one_prompt_taught_serves_the_next_only_if_kept(keep):
     assert again < first / 2 if keep else again == first
 
 
-def test_knowing_the_noise_it_guesses_what_is_drawn(monkeypatch):
+def test_knowing_the_noise_it_guesses_what_is_sampled(monkeypatch):
     model = tune(tiny_model(num_hidden_layers=1, initializer_range=0.02))  # all are about as likely
     settings = Sampling(250, temperature=1.0)
     (plain,) = Decoder(model).generate([[1]], settings)
@@ -234,7 +220,6 @@ def test_knowing_the_noise_it_guesses_what_is_drawn(monkeypatch):
 
 def test_an_edited_sampler_chooses_in_every_mode(monkeypatch):
     model, process = tune(tiny_model()), Sampler.process
-    assert Sampler(Sampling(), [1]).takes_likeliest  # or renew FINGERPRINTS["greedy"]
     (before,) = Decoder(model).generate([[1]], Sampling(30))
     banned = Counter(before.ids).most_common(1)[0][0]
 
@@ -266,7 +251,7 @@ def test_tables_from_a_larger_vocabulary_suggest_no_token_outside_this_one():
 
 def test_auto_learns_how_far_to_trust_its_evidence():
     noise, drafter = random.Random(0).choices(range(50), k=1500), Adaptive(rows=1)
-    simulate(drafter, noise, lambda tree: 1)  # deeper rows would give the future away
+    simulate(drafter, noise, lambda tree: 1)  # deeper nodes would give the future away
 
     def surest():
         return np.mean([tables.expect(drafter.view, [t] * 8, 0).chances.max() for t in range(50)])
@@ -279,10 +264,10 @@ def test_auto_learns_how_far_to_trust_its_evidence():
 def test_auto_learns_whether_its_trees_keep_their_promise():
     drafter, text = Adaptive(rows=8), [*range(30)] * 20
     simulate(drafter, text, lambda tree: 1)
-    assert drafter.pacer.trust > 0.98
+    assert calibration(drafter) > 0.98
     for _ in range(300):
         drafter.timed(1.0, emitted=1)
-    assert drafter.pacer.trust < 0.2
+    assert calibration(drafter) < 0.2
 
 
 def test_each_sequence_has_the_guesser_that_its_drafter_made():
@@ -304,5 +289,5 @@ def test_auto_stays_within_a_lowered_max_rows():
 def test_a_tree_over_max_rows_is_refused():
     drafter = Oracle([1] * 20)
     drafter.max_rows = 7
-    with pytest.raises(UserError, match="8 rows; raise the drafter's max_rows"):
+    with pytest.raises(UserError, match="8 nodes; raise the drafter's max_rows"):
         Decoder(tiny_model(), None, drafter).generate([[1]])

@@ -44,7 +44,7 @@ SUBCLASS = """class Clipped(Linear):
 """
 EDITS = {
     "1 + weight": [in_model("rms_norm(x, self.weight,", "rms_norm(x, 1 + self.weight,")],
-    "scaled gate_up": [in_model("return self.gate_proj(x),", "return 2 * self.gate_proj(x),")],
+    "a scaled gate": [in_model("gate = self.gate_proj(x)", "gate = 2 * self.gate_proj(x)")],
     "scaled Linear": [in_model("return self.ops.linear(", "return 0.8 * self.ops.linear(")],
     "Linear by hand": [
         in_model("self.ops.linear(x, self.weight, self.bias)", "x @ self.weight.clamp(-0.2, 0.2).T")
@@ -66,7 +66,8 @@ EDITS = {
                  "return self.ops.rope(x, rows.cos_sin).where(self.half_, x)"),
     ],
     "a parallel block, and positions": [
-        in_model("        if rows.kv_only:  # nobody reads this call's output\n"
+        in_model("        if rows.kv_only:  "
+                 "# the caller needs only the K/V, and ignores the output\n"
                  "            return attended, own\n", ""),
         in_model("normed, x = self.post_attention_layernorm(x, attended)",
                  "x = x + attended + rows.positions[..., None] / 9"),
@@ -74,7 +75,7 @@ EDITS = {
     "operations of one's own": [
         before("        self.model = Stack(", """\
         self.ops.swiglu = lambda gate, up: F.gelu(gate) * up
-        self.ops.attention = lambda *args, twin=self.ops.attention: twin(*args).tanh()
+        self.ops.attention = lambda *args, reference=self.ops.attention: reference(*args).tanh()
 """),
     ],
     "one MLP for two layers, and a learned inv_freq": [
@@ -90,16 +91,16 @@ EDITS = {
                  "scores - mask.distance[:, None] / 2"),
     ],
 }  # fmt: skip
-TWINS = {
-    "rope": ("kernels/rope.py", "turn.chunk(2, dim=2)", "turn.roll(1, 3).chunk(2, dim=2)"),
+REFERENCES = {
+    "rope": ("kernels/rope.py", "cos_sin.chunk(2, dim=2)", "cos_sin.roll(1, 3).chunk(2, dim=2)"),
     "rms_norm": ("kernels/rmsnorm.py", "weight.shape, weight,", "weight.shape, 1 + weight,"),
     "swiglu": ("kernels/swiglu.py", "F.silu(gate)", "F.gelu(gate)"),
-    "tree_attention": ("kernels/attention.py", "scale=size**-0.5", "scale=1.0"),
+    "attention": ("kernels/attention.py", "scale=size**-0.5", "scale=1.0"),
 }
 MASKS = {
     "visible": [
         ("        return past &", "        past = past & (distance != 2)\n        return past &"),
-        ("self._whole_ring.dense[0]", "self._whole_ring.dense[0] & (self.distance != 2)"),
+        ("self._dense[0]", "self._dense[0] & (self.distance != 2)"),
     ],
     "bias": [(".log_()", ".log_().add_(3 * (torch.arange(visible.shape[2]) == 0))")],
 }
@@ -158,10 +159,10 @@ def test_a_hook_or_a_change_after_tuning(probe, unedited, name):
     assert_differs(probe(hook=HOOKS[name])[1], unedited)
 
 
-@pytest.mark.parametrize("name", TWINS)
-def test_an_edited_twin_runs_in_place_of_its_kernel(probe, unedited, name):
+@pytest.mark.parametrize("name", REFERENCES)
+def test_an_edited_reference_runs_in_place_of_its_kernel(probe, unedited, name):
     pytest.importorskip("triton")
-    _, logits, log = probe([TWINS[name]], triton=not torch.cuda.is_available())
+    _, logits, log = probe([REFERENCES[name]], triton=not torch.cuda.is_available())
     assert_differs(logits, unedited)
     assert log.count("was edited") == log.count(f"note: {name} in kernels/ was edited") == 1
 

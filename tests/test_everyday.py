@@ -15,7 +15,8 @@ from nanolook import eval as evaluate
 from nanolook import generate
 from nanolook.checkpoint import load_model, read_config
 from nanolook.decoding.decode import Decoder
-from nanolook.decoding.generation import Sampler, Sampling
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.sampler import Sampler
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.errors import UserError

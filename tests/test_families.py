@@ -7,12 +7,13 @@ import pytest
 import torch
 import transformers
 from helpers import LAYOUTS, edit, tiny_model
+from internals import Stepper
 
 from nanolook import convert, generate, train
 from nanolook.checkpoint import load_model, read_config, save_checkpoint
 from nanolook.config import ModelConfig
 from nanolook.decoding.approximate import warm_start
-from nanolook.decoding.decode import Decoder, Runner
+from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
@@ -163,13 +164,11 @@ def test_yarn_lengthens_the_context():
 @torch.inference_mode()
 def test_a_key_that_is_moved_gets_yarns_gain_once():
     model = tiny_model(rope_scaling=YARN | {"attention_factor": 2.0}, **LAYOUTS["lckv"])
-    runner, text = Runner(model, max_rows=4), [3, 4, 5, 6, 4]
-    runner.reserve(1, 16, 4)
-    runner.prefill(0, text[:-1])
-    tree = Tree(4, 3)
+    stepper, tree = Stepper(model), Tree(4, 3)
+    stepper.read([3, 4, 5, 6])
     tree.guess([5])
-    warm_start(runner.cache, model.ops, [tree], [text])
-    lengths = runner.cache.kv[2][0][0].norm(dim=-1)  # [KV heads, slots]
+    warm_start(stepper.cache, model.ops, [0], [tree])
+    lengths = stepper.cache.kv[2][0][0].norm(dim=-1)  # [KV heads, cells]
     torch.testing.assert_close(lengths[:, 4], lengths[:, 1])
 
 

@@ -1,5 +1,6 @@
 """generate.py as a user runs it."""
 
+import csv
 import io
 import json
 import os
@@ -15,6 +16,8 @@ from helpers import command, json_lines, run
 from nanolook import generate
 from nanolook.cli.terminal import Printer
 from nanolook.decoding.generation import Completion, Token
+from nanolook.drafters.draft import Drafter
+from nanolook.errors import require
 
 LINES = '{"prompt": "def café(你好):", "note": 1}\n{"ids": [1, 300, 301]}\n'
 C_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -43,6 +46,51 @@ def test_prompt_files_modes_and_batches_agree(ask, tmp_path):
         assert all(word in printed.err for word in (name, "tokens/step", "tokens/s,", "cache"))
         outputs.append([(line["ids"], line["text"]) for line in lines])
     assert len(outputs[0]) == 2 and outputs[0] == outputs[1] == outputs[2]
+
+
+def test_a_record_has_its_own_sampling_settings(ask, tmp_path):
+    def texts(*flags):
+        return [line["ids"] for line in json_lines(ask("--json", *flags).out)]
+
+    stop = json_lines(ask("--prompt", "def", "--json").out)[0]["text"][-2:]
+    cases = [
+        ({}, []),
+        ({"max_tokens": 3}, ["--max-new-tokens", 3]),
+        ({"stop": stop}, ["--stop", stop]),
+        (
+            {"temperature": 2, "seed": 5, "top_k": 9},
+            ["--temperature", 2, "--seed", 5, "--top-k", 9],
+        ),
+        ({"temperature": 2, "num_samples": 2}, ["--temperature", 2, "--num-samples", 2]),
+        ({"repetition_penalty": 9.5, "top_p": None}, ["--repetition-penalty", 9.5]),
+    ]
+    wanted = [ids for _, flags in cases for ids in texts("--prompt", "def", *flags)]
+    assert len(set(map(tuple, wanted))) == len(wanted)
+    records = [{"prompt": "def"} | own for own, _ in cases]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, records)))
+    with (tmp_path / "p.csv").open("w", newline="", encoding="utf-8") as file:
+        table = csv.DictWriter(file, [*{key: None for record in records for key in record}])
+        table.writeheader()
+        table.writerows(each | {"stop": [stop]} if "stop" in each else each for each in records)
+    for name in ("p.jsonl", "p.csv"):
+        assert texts("--prompts", tmp_path / name, "--batch-size", 3) == wanted
+
+
+def test_a_prompt_that_fails_leaves_the_others_their_answers(
+    trained, tmp_path, capsys, monkeypatch
+):
+    def start(self, text):
+        require(len(text) != 3, "planted")
+
+    monkeypatch.setattr(Drafter, "start", start)
+    (tmp_path / "p.jsonl").write_text('{"ids": [1, 5]}\n{"ids": [1]}\n{"ids": [1, 6, 7]}')
+    flags = "--decode plain --json --max-new-tokens 4 --ignore-eos --batch-size 2".split()
+    with pytest.raises(SystemExit, match="error: planted"):
+        generate.main(["--ckpt", str(trained), "--prompts", str(tmp_path / "p.jsonl"), *flags])
+    out, err = capsys.readouterr()
+    ends = [(line["finish"], line.get("error")) for line in json_lines(out)]
+    assert ends == [("error", "planted"), ("length", None), ("length", None)]
+    assert "line 1 failed: planted" in err
 
 
 def test_any_locale(ask, trained, tmp_path):
@@ -93,6 +141,12 @@ def test_a_mistake_in_the_flags(trained, refusal, flags, named):
         (b'\n{"prompt": "caf\xe9"}', "line 2: not valid UTF-8"),
         (b"a plain line", "line 1: not valid JSON"),
         (b"\n", "holds no prompt"),
+        (b'{"prompt": "a", "max_tokens": "many"}', "line 1: max_tokens is 'many'"),
+        (b'{"prompt": "a", "max_tokens": 1, "max_new_tokens": 2}', "two values"),
+        (b'{"prompt": "a", "top_p": 2}', "line 1: top_p is 2"),
+        (b'{"prompt": "a", "num_samples": 0}', "num_samples is 0"),
+        (b'{"prompt": "a", "logprobs": 1}', "needs --json"),
+        (b'{"prompt": "a", "presence_penalty": 0.5}', "not implemented"),
     ],
 )
 def test_a_mistake_in_the_prompts(trained, refusal, tmp_path, content, named):

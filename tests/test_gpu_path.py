@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LAYOUTS, tiny_model
+from internals import Stepper, setup_cost
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -21,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from nanolook.benchmarks import gpu as gpu_check
 from nanolook.benchmarks import peers, race, timing
 from nanolook.config import TrainConfig
-from nanolook.decoding.decode import Decoder, Runner
+from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
@@ -32,7 +33,7 @@ from nanolook.errors import UserError, notice_once
 from nanolook.hardware import pick_dtype
 from nanolook.kernels import causal
 from nanolook.kernels.attention import tree_attention
-from nanolook.kernels.ops import TRITON_KERNELS, fast_paths
+from nanolook.kernels.fast_paths import TRITON_KERNELS, fast_paths
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
 from nanolook.training.optimize import is_half
@@ -50,7 +51,7 @@ def gpu(monkeypatch):
 def on(gpu, dtype=torch.float32, kernels="auto", **settings):
     shape = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 8192}
     model = tune(tiny_model(**shape | settings).to(dtype), kernels)
-    gpu.let_twins_answer(model.ops)
+    gpu.let_references_answer(model.ops)
     return model
 
 
@@ -81,22 +82,20 @@ def test_a_chat_builds_and_captures_next_to_nothing(gpu, drafter, keep_cache, fi
 def test_a_cache_takes_headroom_only_from_spare_memory(gpu):
     def length(free, keep=True, **settings):
         gpu.free = free
-        runner = Runner(on(gpu, **settings))
-        runner.reserve(1, 100, 50, keep)
-        return runner.cache.length
+        return Stepper(on(gpu, **settings)).start(100, keep=[0] * keep).cache.shape.length
 
     assert length(1 << 34) == 4096
     assert length(1 << 34, max_position_embeddings=512) == 512
     assert length(1 << 17) == length(1 << 34, keep=False) == 128
 
 
-def test_a_batchs_draft_caches_share_their_headroom_and_leave_the_model_its_graphs(gpu):
+def test_a_draft_model_takes_little_headroom_and_leaves_the_model_its_graphs(gpu):
     gpu.free = 1 << 24
     model = on(gpu, num_hidden_layers=1)
     decoder = Decoder(model, drafter=DraftModel(model, 3), batch_size=STREAMS + 1)
     ids_of(decoder, [text(5, seed) for seed in range(STREAMS + 1)])
-    assert decoder.runner.graphs.captured
-    assert sum(each.runner.cache.nbytes for each in decoder.drafter.followers) < gpu.free / 4
+    assert Stepper.of(decoder).graphs
+    assert Stepper.of_draft_model(decoder).nbytes < gpu.free / 4
 
 
 def test_a_users_attention_gets_no_sizes_that_only_tritons_can_bear(gpu):
@@ -104,15 +103,14 @@ def test_a_users_attention_gets_no_sizes_that_only_tritons_can_bear(gpu):
     model.ops.attention = lambda *args: tree_attention(*args)
     decoder = Decoder(model, keep_cache=True)
     assert prompt_calls(gpu, decoder, [text(1100)]) == [(1, 1024), (1, 76)]
-    assert decoder.runner.cache.length < 4096
+    assert Stepper.of(decoder).cache.shape.length < 4096
 
 
 @torch.inference_mode()
 def test_a_chunk_never_exceeds_the_room_of_its_ring(gpu):
-    runner = Runner(on(gpu, kernels="torch"), streaming=Streaming(4, 600))
-    runner.reserve(1, 1500, 256)
-    runner.prefill(0, text(1500))
-    assert max(call.plan.rows for call in gpu.calls) == runner.cache.room
+    stepper = Stepper(on(gpu, kernels="torch"), streaming=Streaming(4, 600))
+    stepper.read(text(1500))
+    assert max(call.plan.nodes for call in gpu.calls) == stepper.cache.shape.max_staged
 
 
 def test_graphs_warm_up_and_capture_on_a_stream_of_their_own(gpu):
@@ -131,28 +129,26 @@ def test_graphs_warm_up_and_capture_on_a_stream_of_their_own(gpu):
 
 
 @torch.inference_mode()
-def stepped(gpu, runner):
+def stepped(gpu, stepper):
     """How often the model's Python runs for one step."""
     gpu.calls.clear()
-    runner.step([Tree(1)])
+    stepper.step(Tree(1))
     return len(gpu.calls)
 
 
 def ready(model):
-    runner = Runner(model)
-    runner.reserve(1, 8, 1)
-    return runner
+    return Stepper(model).start(8)
 
 
 def test_no_stream_is_shared_when_pytorch_hands_it_out_again(gpu, capsys):
     model = on(gpu, kernels="graphs", num_hidden_layers=1)
-    runners = [ready(model) for _ in range(STREAMS + 1)]
-    for runner in runners:
-        runner.step([Tree(1)])
+    steppers = [ready(model) for _ in range(STREAMS + 1)]
+    for stepper in steppers:
+        stepper.step(Tree(1))
     assert len({call.stream for call in gpu.captures}) == len(gpu.captures) == STREAMS
     assert "without CUDA graphs" in capsys.readouterr().err
     freed = gpu.captures[7].stream
-    del runners[7]
+    del steppers[7]
     gc.collect()
     assert stepped(gpu, ready(model)) == 2 and gpu.captures[0].stream is freed
 
@@ -160,17 +156,17 @@ def test_no_stream_is_shared_when_pytorch_hands_it_out_again(gpu, capsys):
 def test_graphs_stand_aside_for_hooks_and_follow_the_model(gpu):
     model = tune(tiny_model(), "graphs")
     mlp = model.model.layers[0].mlp
-    runner = ready(model)
-    assert [stepped(gpu, runner), stepped(gpu, runner)] == [2, 0]
+    stepper = ready(model)
+    assert [stepped(gpu, stepper), stepped(gpu, stepper)] == [2, 0]
     for register in (mlp.register_forward_hook, nn.modules.module.register_module_forward_hook):
         with register(lambda *_: None):
-            assert stepped(gpu, runner) == 1
-    runner.reserve(1, 8, 1)
-    assert stepped(gpu, runner) == 0
+            assert stepped(gpu, stepper) == 1
+    stepper.start(8)
+    assert stepped(gpu, stepper) == 0
     for name, value in (("up_proj", copy.deepcopy(mlp.up_proj)), ("gain", 2.0)):
         setattr(mlp, name, value)
-        runner.reserve(1, 8, 1)
-        assert [stepped(gpu, runner), stepped(gpu, runner)] == [2, 0]
+        stepper.start(8)
+        assert [stepped(gpu, stepper), stepped(gpu, stepper)] == [2, 0]
 
 
 def test_a_step_that_cannot_be_captured_still_runs(gpu, capsys):
@@ -185,7 +181,7 @@ def test_a_step_that_cannot_be_captured_still_runs(gpu, capsys):
     model.ops.swiglu = waits
     decoder = Decoder(model)
     assert ids_of(decoder, [text(5)]) == wanted and gc.isenabled()
-    assert "not permitted" in capsys.readouterr().err and stepped(gpu, decoder.runner) == 1
+    assert "not permitted" in capsys.readouterr().err and stepped(gpu, Stepper.of(decoder)) == 1
 
 
 def test_captures_are_left_out_of_pacing_and_of_the_benchmark(gpu, monkeypatch):
@@ -193,7 +189,7 @@ def test_captures_are_left_out_of_pacing_and_of_the_benchmark(gpu, monkeypatch):
     decoder = Decoder(on(gpu), drafter=Adaptive(4))
     (done,) = race.in_lockstep({"": decoder}, [text(5)], Sampling(6))[""]
     assert decoder.decode_s >= 100 and done.decode_s == 0
-    assert decoder.drafter.pacer.setup_s == 100
+    assert setup_cost(decoder.drafter) == 100
 
 
 @pytest.mark.parametrize("drafter", [Drafter, Lookahead, partial(Adaptive, 8)])
@@ -208,16 +204,13 @@ def test_a_step_of_a_batch_reads_the_device_once(gpu, drafter, how):
             return func(*args, **kwargs or {})
 
     decoder = Decoder(on(gpu, num_hidden_layers=1), None, drafter(), batch_size=3)
-    step = decoder.step
-
-    def counted(active):
+    for seed in range(3):
+        decoder.add(text(4, seed), Sampling(10, **how))
+    decoder.step()  # the prefill
+    while decoder.busy:
         with Counting():
-            tokens = step(active)
+            decoder.step()
         reads.append(0)
-        return tokens
-
-    decoder.step = counted
-    decoder.generate([text(4, seed) for seed in range(3)], Sampling(10, **how))
     assert set(reads[:-1]) == {1}
 
 
@@ -241,7 +234,7 @@ def attended(monkeypatch):
     return run
 
 
-def test_only_training_on_whole_rows_may_use_cudnn(attended):
+def test_only_training_on_whole_sequences_may_use_cudnn(attended):
     assert all(call.cudnn for call in attended())
     with torch.no_grad():
         assert {call.cudnn for call in attended(True, **LAYOUTS["lckv"])} == {False}
@@ -266,7 +259,7 @@ def test_those_choices_break_no_compiled_graph():
 def prompt_calls(gpu, decoder, prompts):
     gpu.calls.clear()
     ids_of(decoder, prompts, 1)
-    return [(call.batch, call.plan.rows) for call in gpu.calls]
+    return [(call.batch, call.plan.nodes) for call in gpu.calls]
 
 
 def test_prompts_enter_in_calls_of_a_gpus_size(gpu):
@@ -287,14 +280,12 @@ def test_a_prompts_logits_are_those_on_a_cpu(monkeypatch, layout, sequential):
 
     @torch.inference_mode()
     def logits(model):
-        runner = Runner(model, prefill=Prefill(groups=1, sequential=sequential))
-        runner.reserve(1, len(ids), len(ids))
-        return torch.cat(list(runner.feed(0, ids, all_logits=True)))
+        return Stepper(model, prefill=Prefill(groups=1, sequential=sequential)).read(ids, True)
 
     model = tiny_model(max_position_embeddings=1024, **LAYOUTS[layout])
     wanted = logits(model)
     gpu = FakeGPU(monkeypatch)
-    gpu.let_twins_answer(tune(model).ops)
+    gpu.let_references_answer(tune(model).ops)
     torch.testing.assert_close(logits(model), wanted, atol=1e-4, rtol=0)
     assert len(gpu.captures) == (layout != "yoco")
 

@@ -1,4 +1,4 @@
-"""Each Triton kernel and its twin against float64: on a GPU, or else in Triton's interpreter."""
+"""Each Triton kernel and its reference against float64: on a GPU, or in Triton's interpreter."""
 
 import copy
 import gc
@@ -11,18 +11,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LAYOUTS, tiny_model
+from internals import Stepper, tree_mask
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanolook.config import ModelConfig
-from nanolook.decoding.decode import Decoder, Runner
+from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter, Tree
 from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, store, swiglu
-from nanolook.kernels.mask import Ring, Rule, TreeMask
-from nanolook.kernels.ops import FAST_PATHS, TRITON_KERNELS
-from nanolook.kvcache import Streaming, pack
+from nanolook.kernels.fast_paths import FAST_PATHS, TRITON_KERNELS
+from nanolook.kernels.kv import CachedKV
+from nanolook.kernels.mask import RingBuffer, Rule
+from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
 
 pytest.importorskip("triton")
@@ -108,13 +110,14 @@ def test_rope(dtype, size, last, sequences):
 )
 def test_rope_and_the_cache_write(dtype, rotate, write):
     k, v = strided(dtype, 2, 3, 3, 10), strided(dtype, 2, 3, 3, 10, last=2)
-    slots = torch.tensor([[6, 0, 1], [2, 3, 4]], device=DEVICE)
-    cache = torch.zeros(2, 2, 3, 7, 10, dtype=dtype, device=DEVICE)
-    cos_sin, wanted = rope.rotation(slots + 9, ModelConfig(head_dim=10)), cache.double()
-    write(rotate(k, cos_sin), v, cache[0], cache[1], slots)
-    for b in range(2):
-        wanted[0, b, :, slots[b]] = rotated(k.double(), slots + 9)[b].transpose(0, 1)
-        wanted[1, b, :, slots[b]] = v[b].double().transpose(0, 1)
+    cells = torch.tensor([[6, 0, 1], [2, 3, 4]], device=DEVICE)
+    slots = torch.tensor([[2, 9], [0, 9]], device=DEVICE)[:, :1]
+    cache = torch.zeros(2, 3, 3, 7, 10, dtype=dtype, device=DEVICE)
+    cos_sin, wanted = rope.rotation(cells + 9, ModelConfig(head_dim=10)), cache.double()
+    write(rotate(k, cos_sin), v, CachedKV(*cache, slots), cells)
+    for b, slot in enumerate((2, 0)):
+        wanted[0, slot, :, cells[b]] = rotated(k.double(), cells + 9)[b].transpose(0, 1)
+        wanted[1, slot, :, cells[b]] = v[b].double().transpose(0, 1)
     assert_close(cache, wanted, dtype)
 
 
@@ -133,35 +136,38 @@ def test_cross_entropy(dtype, vocabulary, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "rule, lengths, rows, queries, heads, kv_heads, size",
+    "rule, lengths, nodes, queries, heads, kv_heads, size",
     [
         (Rule(), [300, 3], 21, 12, 6, 2, 32),  # a prefix split over programs; fewer queries
         (Rule(), [0], 1, 1, 1, 1, 128),
         (Rule(), [37], 256, 256, 1, 1, 64),
-        (Rule(nodiag=True), [0, 9], 5, 5, 3, 1, 80),  # the first row sees nothing
+        (Rule(nodiag=True), [0, 9], 5, 5, 3, 1, 80),  # the first node sees nothing
         (Rule(reach=6), [50, 2], 11, 11, 2, 2, 48),
-        (Rule(nodiag=True, reach=0), [4], 3, 3, 2, 1, 32),  # no row sees anything
+        (Rule(nodiag=True, reach=0), [4], 3, 3, 2, 1, 32),  # no node sees anything
         (Rule(reach=5, sink=3), [41, 1, 7], 9, 4, 4, 2, 32),
         (Rule(nodiag=True, reach=200, sink=70), [1000], 7, 7, 2, 1, 96),
     ],
 )
-def test_tree_attention(dtype, rule, lengths, rows, queries, heads, kv_heads, size):
+def test_tree_attention(dtype, rule, lengths, nodes, queries, heads, kv_heads, size):
     draw, batch, trees = random.Random(0), len(lengths), []
     for _ in lengths:
         trees.append(Tree(0))
-        for row in range(1, rows):
-            trees[-1].scratch(draw.randrange(max(row - 3, 0), row), 0)
-    asked = sorted(draw.sample(range(rows), queries))
-    ring = Ring(rule.sink, rule.sink + (max(lengths) if rule.reach is None else rule.reach) + rows)
+        for node in range(1, nodes):
+            trees[-1].scratch(draw.randrange(max(node - 3, 0), node), 0)
+    asked = sorted(draw.sample(range(nodes), queries))
+    ring = RingBuffer(
+        rule.sink, rule.sink + (max(lengths) if rule.reach is None else rule.reach) + nodes
+    )
     q, q_sink = (strided(dtype, batch, queries, heads, size) for _ in range(2))
-    text = torch.randn(2, batch, kv_heads, max(lengths) + rows, size, device=DEVICE).to(dtype)
-    cache = strided(dtype, 2, batch, kv_heads, ring.size, size)
+    text = torch.randn(2, batch, kv_heads, max(lengths) + nodes, size, device=DEVICE).to(dtype)
+    cache = strided(dtype, 2, batch + 1, kv_heads, ring.size, size)
+    slots = draw.sample(range(batch + 1), batch)
     wanted = torch.zeros_like(q, dtype=torch.float64)
     for b, (tree, length) in enumerate(zip(trees, lengths, strict=True)):
-        for index, slot in enumerate(ring.slot(torch.arange(length + rows)).tolist()):
-            cache[:, b, :, slot] = text[:, b, :, index]
-        for i, row in enumerate(asked):
-            line = [row]
+        for index, cell in enumerate(ring.cell(torch.arange(length + nodes)).tolist()):
+            cache[:, slots[b], :, cell] = text[:, b, :, index]
+        for i, node in enumerate(asked):
+            line = [node]
             while line[0]:
                 line.insert(0, tree.parents[line[0]])
             past = [*range(length), *(length + each for each in line)]  # by position
@@ -181,12 +187,10 @@ def test_tree_attention(dtype, rule, lengths, rows, queries, heads, kv_heads, si
             scores[:, :sinks] = torch.einsum("hd,hsd->hs", q_sink[b, i].double(), k[:, :sinks])
             wanted[b, i] = torch.einsum("hs,hsd->hd", (scores / size**0.5).softmax(1), v)
 
-    packed = pack(trees, lengths, rows, 1).to(DEVICE)
-    _, depth, enter, leave, _, length = packed.split([rows] * 4 + [1, 1], 1)
-    at = length + depth
-    mask = TreeMask(rule, ring, length, at, enter, leave, at[:, asked], enter[:, asked])
+    mask = tree_mask(rule, ring, trees, lengths, asked, DEVICE)
+    kv = CachedKV(*cache, torch.tensor(slots, device=DEVICE)[:, None], dtype)
     for function in (attention.tree_attention_triton, attention.tree_attention):
-        assert_close(function(q, *cache, mask, q_sink if rule.sink else None), wanted, dtype)
+        assert_close(function(q, kv, mask, q_sink if rule.sink else None), wanted, dtype)
 
 
 def small(layout):
@@ -207,7 +211,7 @@ def loss_and_gradients(model, kernels, autocast=None):
 
 
 @pytest.mark.parametrize("layout", ["standard", "lckv"])
-def test_a_model_trains_alike_through_kernels_and_twins(layout, dtype):
+def test_a_model_trains_alike_through_kernels_and_references(layout, dtype):
     model, autocast = small(layout), None if dtype == torch.float32 else dtype
     wanted = loss_and_gradients(model, frozenset()).double()
     assert_close(loss_and_gradients(model, TRITON_KERNELS, autocast), wanted, dtype)
@@ -242,19 +246,18 @@ def test_replayed_graphs_give_the_logits_of_plain_pytorch(layout, dtype):
 
     def logits(model):
         draw = random.Random(0)
-        runner = Runner(model, 32)
-        runner.reserve(1, 256, 100)
-        found = [runner.prefill(0, draw.choices(range(1000), k=100))]
-        for rows in [1, 1, 5, 30, 1, 30, 5, 1] * 3:
-            tree = Tree.of(draw.sample(range(1000), rows), [-1, *(i // 2 for i in range(rows - 1))])
-            found.append(runner.step([tree])[0][0, :rows].clone())
-            runner.cache.commit([[0, 2][:rows]])
-        return torch.cat(found), runner.graphs.captured
+        stepper = Stepper(model, 32)
+        found = [stepper.read(draw.choices(range(1000), k=100), spare=156)]
+        for size in [1, 1, 5, 30, 1, 30, 5, 1] * 3:
+            tree = Tree.of(draw.sample(range(1000), size), [-1, *(i // 2 for i in range(size - 1))])
+            found.append(stepper.step(tree)[0, :size].clone())
+            stepper.commit([0, 2][:size])
+        return torch.cat(found), stepper
 
     wanted, _ = logits(copy.deepcopy(model).double())
-    found, graphs = logits(tune(model))
+    found, stepper = logits(tune(model))
     assert_close(found, wanted, dtype)
-    assert len(graphs) == 3 and found.equal(logits(model)[0])
+    assert len(stepper.graphs) == 3 and found.equal(logits(model)[0])
 
 
 @pytest.mark.skipif(not GPU, reason="only a GPU makes the host wait")
@@ -265,7 +268,7 @@ def test_a_step_under_graphs_waits_once(drafter, how):
     waits = []
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
-        decoder.on_step = lambda _: waits.append((len(heard), len(decoder.runner.graphs.captured)))
+        decoder.on_step = lambda _: waits.append((len(heard), len(Stepper.of(decoder).graphs)))
         torch.cuda.set_sync_debug_mode("warn")
         try:
             decoder.generate([[1, 2, 3], [4]], Sampling(60, **how))
@@ -293,7 +296,7 @@ def test_graphs_survive_a_failed_capture_and_the_end_of_other_graphs():
 
 
 @pytest.mark.skipif(GPU or not linear.ONEDNN, reason="for a CPU with oneDNN")
-def test_products_through_onednn():
+def test_matmuls_through_onednn():
     inputs = [strided(torch.float32, *shape) for shape in [(3, 67, 131), (101, 131), (101,)]]
     assert linear.onednn_is_faster(*inputs[:2])
     check([linear.linear_onednn], F.linear, inputs, torch.float32)
@@ -302,7 +305,7 @@ def test_products_through_onednn():
 @pytest.mark.parametrize("name", sorted(TRITON_KERNELS))
 def test_each_kernel_can_be_chosen_alone(name):
     ops = tune(small("standard"), name).ops
-    chosen = {key for key, f in ops._operations() if "triton" in str(f) or "CustomOp" in str(f)}
+    chosen = {key for key, f in ops.chosen.items() if "triton" in str(f) or "CustomOp" in str(f)}
     names = {"rmsnorm": {"rms_norm"}, "rope": {"rope", "store"}, "cross_entropy": {"head_loss"}}
     assert chosen == names.get(name, {name})
 

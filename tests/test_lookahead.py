@@ -6,16 +6,18 @@ from collections import Counter
 import pytest
 import torch
 from helpers import LAYOUTS, naive_logits, tiny_model
+from internals import Stepper
 
-from nanolook.decoding.decode import Decoder, Prefill
+from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
+from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.draft import Prediction, Tree
-from nanolook.kvcache import KVCache, Step, StepPlan, Streaming, pack
+from nanolook.kvcache import Streaming
 from nanolook.lookahead import POOLS, Lookahead, Window
 
 
-def test_the_21_row_example():
+def test_the_21_node_example():
     drafter = Lookahead(W=5, N=4, G=5)
     text = [1, 2, 3, 4, 1, 5, 6, 7, 1]
     drafter.start(text)
@@ -50,21 +52,22 @@ def test_the_21_row_example():
     """.split()
     assert [line.split()[-1] for line in tree.picture().splitlines()[1:]] == mask
 
-    model = tiny_model()
-    cache = KVCache(model.config, 1, 64, 21)
-    cache.lengths[0] = 8
-    step = Step(cache, model.ops, pack([tree], [8], 21, 12), StepPlan(21, 12, True))
-    assert model.step(step).shape == (1, 12, 12)
-    assert step.positions.tolist() == [[8 + position for position in positions]]
-    (used,) = step.masks.values()
-    seen = ["".join(".#"[bit] for bit in row) for row in used.dense[0][0].tolist()]
+    model, masks = tiny_model(), []
+    attention = model.ops.attention
+    stepper = Stepper(model, max_nodes=21)
+    stepper.read(text[:-1])
+    model.ops.attention = lambda q, kv, mask, *rest: masks.append(mask) or attention(q, kv, mask)
+    assert stepper.step(tree).shape == (1, 12, 12)
+    assert masks[0].query_positions.tolist() == [[8 + position for position in positions]]
+    assert masks[0] is masks[1] is masks[2]
+    seen = ["".join(".#"[bit] for bit in row) for row in masks[0].visible[0].tolist()]
     assert seen == ["#" * 8 + row for row in mask]
 
 
 def test_the_window_moves_up_and_leaves_its_columns_as_grams():
     window, tree = Window(2, 3, [0]), Tree(9)
     window.levels = [[0, 1], [2, 3]]
-    window.hang(tree)
+    window.add_to(tree)
     predicted = {2: Prediction([4], [1.0]), 3: Prediction([5], [1.0])}
     assert window.advance(predicted) == [(9, 2, 4), (1, 3, 5)]
     assert window.levels == [[2, 3], [4, 5]]
@@ -130,26 +133,23 @@ def test_lookahead_gives_plain_decodings_tokens():
 
 
 def worst_candidate_error(seed):
-    """Over all steps, how far a candidate row's logits are from the token-by-token ones."""
+    """Over all steps, how far a candidate's logits are from the token-by-token ones."""
     model, drafter, prompt, streaming, kernels = draw_case(seed)
     reference, rule = draw_case(seed)[0], vars(streaming) if streaming else {}
     decoder = Decoder(
         tune(model, kernels), None, drafter, streaming=streaming, prefill=Prefill(sequential=True)
     )
-    run_step, errors = decoder.runner.step, [0.0]
+    errors = [0.0]
 
-    def checked_step(trees, *how):
-        logits, passes = run_step(trees, *how)
-        (tree,) = trees
-        row = max(reversed(tree.candidates), key=tree.depths.__getitem__)
-        exact = naive_logits(reference, decoder.last_text + tree.path(row), **rule)
-        while row >= 0:
-            expected = exact[len(decoder.last_text) - 1 + tree.depths[row]]
-            errors.append(float((logits[0, tree.wanted.index(row)] - expected).abs().max()))
-            row = tree.parents[row]
-        return logits, passes
+    def check(cached, tree, logits):
+        node = max(reversed(tree.candidates), key=tree.depths.__getitem__)
+        exact = naive_logits(reference, [*cached, tree.tokens[0], *tree.path(node)], **rule)
+        while node >= 0:
+            expected = exact[len(cached) + tree.depths[node]]
+            errors.append(float((logits[tree.wanted.index(node)] - expected).abs().max()))
+            node = tree.parents[node]
 
-    decoder.runner.step = checked_step
+    Stepper.of(decoder).watch_steps(check)
     decoder.generate([prompt], Sampling(max_new_tokens=14))
     return max(errors)
 
@@ -165,7 +165,7 @@ def test_that_check_fails_with_one_pass_too_few(monkeypatch):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_unread_rows_leave_after_the_last_producer(name):
+def test_nodes_that_need_no_logits_leave_after_the_last_producer(name):
     model, rows = tiny_model(**LAYOUTS[name]), {}
     for i, block in enumerate(model.model.layers):
         block.mlp.register_forward_hook(lambda _, x, y, i=i: rows.update({i: y.shape[1]}))
@@ -200,7 +200,7 @@ def test_the_windows_grams_enter_the_pool_and_come_back_as_candidates():
     assert list(tree.candidates) == [0]
     drafter.observe([9, 1], tree, {2: Prediction([4], [1.0]), 3: Prediction([5], [1.0])})
     tree = drafter.propose([9, 1], max_depth=9)
-    assert [tree.path(row) for row in tree.candidates] == [[], [3], [3, 5]]
+    assert [tree.path(node) for node in tree.candidates] == [[], [3], [3, 5]]
 
 
 def test_the_window_alone_saves_steps():
@@ -214,4 +214,4 @@ def test_the_outputs_grams_enter_the_pool_too():
     tree = drafter.propose([9], max_depth=9)
     drafter.observe([9, 1, 2, 3, 1], tree, {row: Prediction([0], [1.0]) for row in tree.wanted})
     tree = drafter.propose([9, 1, 2, 3, 1], max_depth=9)
-    assert [tree.path(row) for row in tree.candidates] == [[], [2], [2, 3]]
+    assert [tree.path(node) for node in tree.candidates] == [[], [2], [2, 3]]

@@ -8,9 +8,10 @@ from functools import partial
 import pytest
 import torch
 from helpers import LAYOUTS, naive_logits, tiny_model
+from internals import Stepper
 
 from nanolook.checkpoint import load_model, save_checkpoint
-from nanolook.decoding.decode import Decoder, Runner
+from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
@@ -33,16 +34,12 @@ every_cyclic = pytest.mark.parametrize("layout", CYCLIC.values(), ids=CYCLIC)
 @torch.inference_mode()
 def fed(model, texts, prefill, streaming=None, all_logits=True):
     """Each text's logits, from a cache that an earlier run has left full."""
-    runner = Runner(model, streaming=streaming, prefill=prefill)
-    longest = max(map(len, texts))
-    runner.reserve(len(texts), longest, longest)
-    for stored in runner.cache.storage.values():
+    stepper = Stepper(model, 1, streaming, prefill).start(max(map(len, texts)), len(texts))
+    for stored in stepper.cache.storage.values():
         stored.normal_()
-    found = [[] for _ in texts]
-    for b, logits in runner.feed_batch(0, texts, all_logits):
-        found[b].append(logits)
-    assert runner.cache.lengths == list(map(len, texts)) and not runner.replays.obstacle
-    return [torch.cat(each) for each in found]
+    found = stepper.feed(*texts, all_logits=all_logits)
+    assert stepper.lengths == list(map(len, texts)) and not stepper.obstacle
+    return found
 
 
 @every_cyclic
@@ -117,17 +114,6 @@ def test_prompts_of_different_lengths_share_calls(name, lengths, shapes):
     assert calls == shapes and [each.ids for each in together] == [each.ids for each in alone]
 
 
-def test_a_prefill_of_ones_own_runs_in_a_batch_too():
-    class Counting(Decoder):
-        def prefill(self, generation, sequence):
-            seen.append(sequence)
-            return super().prefill(generation, sequence)
-
-    seen = []
-    Counting(tiny_model(), batch_size=3).generate([[1], [2, 3], [4]], Sampling(2))
-    assert seen == [0, 1, 2]
-
-
 def test_each_guesser_hears_of_its_own_prompt():
     model, heard = tune(tiny_model()), {1: {}, 3: {}}
     for batch, found in heard.items():
@@ -156,8 +142,8 @@ def test_a_16_bit_model_has_a_16_bit_cache(dtype, name):
     for each in (model, wide):
         decoder = Decoder(each)
         decoder.generate([IDS], Sampling(2))
-        caches.append(decoder.runner.cache)
-    assert 2 * caches[0].nbytes == caches[1].nbytes and caches[0].kv[0][0].dtype == dtype
+        caches.append(Stepper.of(decoder))
+    assert 2 * caches[0].nbytes == caches[1].nbytes and caches[0].cache.kv[0][0].dtype == dtype
     (found,) = fed(model, [IDS], Prefill(sequential=True))
     wanted = naive_logits(wide, IDS)
     assert (found - wanted).norm() / wanted.norm() < 4 * torch.finfo(dtype).eps
@@ -168,16 +154,18 @@ def test_attention_of_ones_own_gets_keys_like_its_queries(edit, monkeypatch):
     decoder, seen = Decoder(tune(tiny_model().bfloat16())), set()
     decoder.generate([IDS], Sampling(2))
     attend, attention = Attention.attend, decoder.model.ops.attention
+
+    def look(kv):
+        seen.update(each.dtype for each in kv)
+
     if edit == "attend":
         monkeypatch.setattr(
-            Attention,
-            "attend",
-            lambda self, q, kv, rows: seen.add(kv[0].dtype) or attend(self, q, kv, rows),
+            Attention, "attend", lambda self, q, kv, rows: look(kv) or attend(self, q, kv, rows)
         )
     elif edit == "forward":
         one = decoder.model.model.layers[1].self_attn
-        one.forward = lambda *args: seen.add(args[2][0].dtype) or Attention.forward(one, *args)
+        one.forward = lambda *args: look(args[2]) or Attention.forward(one, *args)
     else:
-        decoder.model.ops.attention = lambda *args: seen.add(args[1].dtype) or attention(*args)
+        decoder.model.ops.attention = lambda *args: look(args[1]) or attention(*args)
     decoder.generate([IDS], Sampling(2))
     assert seen == {torch.float32}

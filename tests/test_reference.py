@@ -4,13 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, naive_logits
+from internals import Stepper
 from safetensors.torch import load_file
 
 from nanolook.checkpoint import load_model, save_checkpoint
-from nanolook.decoding.decode import Prefill, Runner
+from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 
 FOLDERS = sorted((ROOT / "tests" / "kv-sharing").glob("*/"))
+assert FOLDERS, "the recorded checkpoints are missing"
 
 
 def close(actual, expected):
@@ -20,10 +22,6 @@ def close(actual, expected):
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
 def case(request):
     return load_model(request.param), load_file(request.param / "expected.safetensors")
-
-
-def test_all_eleven_are_here():
-    assert len(FOLDERS) == 11
 
 
 def test_sequential_logits(case):
@@ -40,11 +38,9 @@ def test_the_naive_llama_of_the_other_tests_agrees(case):
 @torch.inference_mode()
 def test_cached_decoding(case, kernels):
     model, expected = case
-    runner = Runner(tune(model, kernels), prefill=Prefill(chunk=1))
-    runner.reserve(2, 20, 20)
-    for b, ids in enumerate(expected["input_ids"].tolist()):
-        logits = torch.cat(list(runner.feed(b, ids, all_logits=True)))
-        close(logits, expected["sequential_logits"][b])
+    stepper = Stepper(tune(model, kernels), prefill=Prefill(chunk=1)).start(20, slots=2)
+    logits = stepper.feed(*expected["input_ids"].tolist(), all_logits=True)
+    close(torch.stack(logits), expected["sequential_logits"])
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)

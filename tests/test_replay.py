@@ -7,6 +7,7 @@ from types import MethodType, SimpleNamespace
 import pytest
 import torch
 from helpers import LAYOUTS, Oracle, tiny_model
+from internals import Stepper
 from torch import nn
 
 from nanolook.decoding.decode import Decoder
@@ -17,7 +18,7 @@ from nanolook.errors import notice_once
 from nanolook.kernels.runtime import launch, replay
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
-from nanolook.model import MLP, Linear
+from nanolook.model import MLP, Linear, Llama
 
 FORWARD = MLP.forward
 KEPT = []
@@ -33,16 +34,14 @@ def afresh():
 @torch.inference_mode()
 def logits(decoder, between=lambda: None):
     """Of four steps of one shape. `between` runs after the second."""
-    runner = decoder.runner
-    runner.reserve(1, 20, 3)
-    runner.cache.rewind(0, 0)
-    runner.prefill(0, [1, 2, 3])
+    stepper = Stepper.of(decoder)
+    stepper.read([1, 2, 3])
     found = []
     for token in range(4):
         if token == 2:
             between()
-        found.append(runner.step([Tree(token)])[0])
-        runner.cache.commit([[0]])
+        found.append(stepper.step(Tree(token)))
+        stepper.commit([0])
     return torch.cat(found)
 
 
@@ -61,17 +60,17 @@ def test_a_step_is_one_call_with_the_same_result(layout, streaming, monkeypatch,
     steps = []
     for kernels in ("auto", "pack,c"):
         model = tune(tiny_model(**LAYOUTS[layout]), kernels)
-        runner = Decoder(model, None, Lookahead(), 2, streaming).runner
+        stepper = Stepper(model, streaming=streaming)
         for length in (20, 100):  # the second cache is a new one
-            runner.reserve(2, length, 3)
+            stepper.start(length, slots=2)
             with torch.inference_mode():
                 for start in range(5):
                     trees = [Tree(start), Tree(2)]
                     trees[0].guess([start + 1, 4])
                     trees[1].scratch(0, start)
                     results.clear()
-                    steps.append((runner.step(trees, trim=3)[0], len(results)))
-                    runner.cache.commit([[0, 1, 2], [0]])
+                    steps.append((stepper.step(*trees, trim=3), len(results)))
+                    stepper.commit([0, 1, 2], [0])
     found, calls = zip(*steps, strict=True)
     assert torch.stack(found[:10]).equal(torch.stack(found[10:]))
     assert set(calls[1:10]) == {1} and min(calls[10:]) > 40
@@ -145,14 +144,14 @@ def test_an_edit_for_one_shape_sees_real_numbers(edit, monkeypatch):
     for decoder in decoders():
         logits(decoder)
         with torch.inference_mode():
-            results.append([decoder.runner.step([Tree.chain([4, 5], 2)])[0], *KEPT])
+            results.append([Stepper.of(decoder).step(Tree.chain([4, 5], 2)), *KEPT])
         KEPT.clear()
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def test_a_view_with_gaps_in_one_shape(monkeypatch):
     def fused(self, x):
-        gate, up = self.up_proj(x).chunk(2, -1)  # for one row, each half is contiguous
+        gate, up = self.up_proj(x).chunk(2, -1)  # for one token, each half is contiguous
         return FORWARD(self, x) + self.narrow(self.ops.swiglu(gate, up))
 
     monkeypatch.setattr(MLP, "forward", fused)
@@ -170,8 +169,8 @@ def test_a_view_with_gaps_in_one_shape(monkeypatch):
 def test_a_copy_of_the_cache_is_not_taken_for_it():
     decoder = decoders()[0]
     wanted = logits(decoder)
-    old = decoder.runner.cache
-    decoder.runner.cache = copy.deepcopy(old)
+    old = Stepper.of(decoder).cache
+    Stepper.of(decoder).cache = copy.deepcopy(old)
     for stored in old.storage.values():
         stored.zero_()
     assert logits(decoder).equal(wanted) and not any(s.any() for s in old.storage.values())
@@ -217,7 +216,7 @@ def test_recordings_are_bounded(monkeypatch):
     monkeypatch.setattr(replay, "MAX_RECORDINGS", 2)
     decoder = Decoder(tune(tiny_model()), None, Lookahead())
     decoder.generate([[1, 2, 3]], Sampling(30))
-    assert len(decoder.runner.replays.recordings) == 2
+    assert len(Stepper.of(decoder).recordings) == 2
 
 
 def test_an_edit_made_of_kernels_is_replayed(monkeypatch, capsys):
@@ -263,22 +262,22 @@ def test_replays_return_once_a_hook_is_gone():
     decoder = decoders()[0]
     with decoder.model.lm_head.register_forward_hook(lambda *_: None):
         logits(decoder)
-        assert not decoder.runner.replays.recordings
+        assert not Stepper.of(decoder).recordings
     logits(decoder)
-    assert decoder.runner.replays.recordings
+    assert Stepper.of(decoder).recordings
 
 
 def test_a_drafter_is_not_charged_for_a_recording(monkeypatch):
     clock, charged = SimpleNamespace(now=0.0), []
     monkeypatch.setattr("time.perf_counter", lambda: clock.now)
     model = tune(tiny_model())
-    walk = type(model).step
+    walk = Llama.evaluating
 
-    def slow(self, step):
+    def slow(self):
         clock.now += 1
-        return walk(self, step)
+        return walk(self)
 
-    monkeypatch.setattr(type(model), "step", slow)
+    monkeypatch.setattr(Llama, "evaluating", slow)
     monkeypatch.setattr(Drafter, "timed", lambda _, seconds, emitted: charged.append(seconds))
     decoder = Decoder(model, None, Oracle([]))
     decoder.generate([[1]], Sampling(9))

@@ -6,11 +6,12 @@ import torch
 import transformers
 from helpers import naive_logits, tiny_model
 
-from nanolook.decoding import decode
 from nanolook.decoding.decode import Decoder
-from nanolook.decoding.generation import Sampler, Sampling
-from nanolook.kernels.top_k import likeliest
+from nanolook.decoding.generation import Sampling
+from nanolook.decoding.sampler import Sampler
+from nanolook.kernels.top_k import top_k as top_tokens
 from nanolook.lookahead import Lookahead
+from nanolook.tree import Tree
 
 PROMPT, LENGTH, DRAWS = [0, 1, 2, 2, 1, 0, 0, 2, 1, 1, 2, 0, 1], 4, 1500
 
@@ -57,24 +58,24 @@ def test_sampled_sequences_have_the_models_distribution():
 
 
 def test_that_check_fails_for_a_verifier_that_favours_guesses(monkeypatch):
-    walk, turn = decode.walk, itertools.count()
+    walk, turn = Tree.walk, itertools.count()
 
     def biased(tree, choose):
-        def lenient(row):
-            guesses = list(tree.candidates[row])
-            return guesses[0] if guesses and next(turn) % 4 == 0 else choose(row)
+        def lenient(node):
+            guesses = list(tree.candidates[node])
+            return guesses[0] if guesses and next(turn) % 4 == 0 else choose(node)
 
         return walk(tree, lenient)
 
-    monkeypatch.setattr(decode, "walk", biased)
+    monkeypatch.setattr(Tree, "walk", biased)
     assert chi_square_excess() > 6
 
 
 @pytest.mark.parametrize("vocabulary", [5, 1000, 128 * 100])
-def test_likeliest_is_top_k(vocabulary):
+def test_top_k_by_blocks_is_torchs(vocabulary):
     torch.manual_seed(0)
     logits = torch.randn(2, 3, vocabulary)
-    tokens, shares = likeliest(logits, 8)
+    tokens, probs = top_tokens(logits, 8)
     expected = logits.topk(min(8, vocabulary))
     assert torch.equal(tokens, expected.indices)
-    torch.testing.assert_close(shares, expected.values.softmax(-1))
+    torch.testing.assert_close(probs, expected.values.softmax(-1))

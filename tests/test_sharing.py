@@ -11,8 +11,9 @@ from safetensors.torch import load_file
 
 from nanolook import convert, generate, train
 from nanolook.checkpoint import load_model, read_config, save_checkpoint
-from nanolook.decoding.decode import Decoder, Prefill
+from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
+from nanolook.decoding.prefill import Prefill
 from nanolook.storage.hf_config import MODELING_FILE
 from nanolook.text.tokenizer import load_tokenizer
 

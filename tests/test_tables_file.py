@@ -11,6 +11,7 @@ import safetensors.numpy
 from helpers import contents, json_lines, tiny_model
 
 from nanolook import generate
+from nanolook.cli import answers
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
@@ -77,7 +78,7 @@ def test_damage_is_refused_or_harmless(file):
             assert str(file) in str(error)
         else:  # only the tokenizer's name may differ
             assert found.tables.clock == wanted.tables.clock
-            assert (found.tables.shares == wanted.tables.shares).all()
+            assert (found.tables.probs == wanted.tables.probs).all()
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_it_is_saved_after_ctrl_c(trained, tmp_path, monkeypatch):
     def interrupted(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(generate, "answer", interrupted)
+    monkeypatch.setattr(answers, "answer", interrupted)
     with pytest.raises(SystemExit):
         generate.main(["--ckpt", str(trained), "--tables", str(tmp_path / "my.tables")])
     monkeypatch.undo()

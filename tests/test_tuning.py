@@ -34,7 +34,7 @@ def pair(request):
     return tune(copy.deepcopy(model)), model.float()
 
 
-def test_decoding_and_scoring_leave_every_product_packed(pair):
+def test_decoding_and_scoring_leave_every_matrix_packed(pair):
     tuned, plain = pair
     Decoder(tune(tuned)).generate(IDS.tolist(), Sampling(3))
     block_scores(tuned, IDS.tolist(), 2)
@@ -155,7 +155,7 @@ def test_the_chunked_loss_gives_the_plain_ones_gradients(extra, monkeypatch):
     assert widths == ([7, 3, 7] if extra == "a gradient hook" else [7, 3, 3, 1])
 
 
-def test_a_twin_replaced_at_run_time_is_what_runs(monkeypatch):
+def test_a_reference_replaced_at_run_time_is_what_runs(monkeypatch):
     def smoothed(head, hidden, targets, vocab_size):
         return F.cross_entropy(head(hidden).mT, targets, label_smoothing=0.5)
 

@@ -43,7 +43,7 @@ def chosen_variant() -> str:
     if asked := os.environ.get("NANOLOOK_VARIANT"):
         require(asked in names, f"NANOLOOK_VARIANT is {asked}; this chip runs {', '.join(names)}")
         return asked
-    # Intel's bfloat16 product is four micro-operations, so it gains nothing on two plain ones.
+    # Intel's bfloat16 matmul is four micro-operations, so it gains nothing on two plain ones.
     if names[0] == "avx512_bf16" and not torch.cpu.get_capabilities()["sse4a"]:  # AMD alone has it
         return names[1]
     return names[0]

@@ -1,4 +1,4 @@
-"""`triton.jit`, put off until the first launch, so that the PyTorch twins need no Triton."""
+"""`triton.jit`, put off until the first launch, so that nothing else needs Triton."""
 
 import os
 import tempfile

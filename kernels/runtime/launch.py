@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nanolook.kernels.kv import CachedKV
 from nanolook.kernels.runtime import build
 from nanolook.kernels.runtime.threads import Threads, openmp
 
 AXES = 4
-MAX_TENSORS = 12
+MAX_TENSORS = 14
 MAX_NUMBERS = 4
 TENSOR = struct.Struct(f"Pl{AXES}l{AXES}l")
 CALL = struct.Struct(f"Pii{MAX_TENSORS}i{MAX_NUMBERS}d")
@@ -24,6 +25,7 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3}
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 OUT_OF_RANGE = 1
 
+Function = Callable[..., Any]
 Operands = Sequence[Tensor | None]
 # Told of each launch while a step is recorded. It returns True if it will run that one later.
 listener: ContextVar[Callable[..., bool] | None] = ContextVar("listener", default=None)
@@ -49,13 +51,13 @@ def _address(library: Any, kernel: str) -> int | None:
     return ctypes.cast(library[kernel], ctypes.c_void_p).value
 
 
-def encode(kernel: str, places: Sequence[int], numbers: Sequence[float], waits: bool) -> bytes:
-    """A call of `kernel` on the tensors at these places in a table."""
-    unused_places = (0,) * (MAX_TENSORS - len(places))
+def encode(kernel: str, indices: Sequence[int], numbers: Sequence[float], waits: bool) -> bytes:
+    """A call of `kernel` on the tensors at these indices in a table."""
+    unused_indices = (0,) * (MAX_TENSORS - len(indices))
     unused_numbers = (0,) * (MAX_NUMBERS - len(numbers))
     address = _address(build.library(), kernel)
     return CALL.pack(
-        address, waits, len(places), *places, *unused_places, *numbers, *unused_numbers
+        address, waits, len(indices), *indices, *unused_indices, *numbers, *unused_numbers
     )
 
 
@@ -89,26 +91,35 @@ def is_supported(*tensors: Any, dtype: torch.dtype = torch.float32) -> bool:
     return True
 
 
-def is_supported_cache(keys: Tensor, values: Tensor) -> bool:
-    """These may have 16 bits, where all else is float32."""
-    return keys.dtype in FLOATS and is_supported(keys, values, dtype=keys.dtype)
+def is_supported_cache(kv: CachedKV, batch: int, head_size: int) -> bool:
+    """A cache may have 16 bits, where everything else is float32."""
+    keys = kv.keys
+    values = kv.values
+    if keys.dtype not in FLOATS or not is_supported(keys, values, dtype=keys.dtype):
+        return False
+    if not is_supported(kv.slots, dtype=torch.int64) or kv.slots.shape != (batch, 1):
+        return False
+    alike = keys.shape == values.shape and keys.stride() == values.stride()
+    return alike and keys.shape[3:] == (head_size,) and keys.stride(3) == 1
 
 
-def stands_in_for(twin: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorates a C kernel's caller, which gives NotImplemented for arguments that do not suit it.
-    The twin runs then, and whenever PyTorch must see the work: for gradients, casts or compiling.
+def stands_in_for(reference: Function) -> Callable[[Function], Function]:
+    """Decorates a C kernel's caller, which gives NotImplemented for unsupported arguments.
+
+    The reference implementation runs then, and whenever PyTorch must see the work, as it must for
+    gradients, autocast and compiling.
     """
 
-    def decorate(caller: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(caller: Function) -> Function:
         @wraps(caller)
         def call(*args: Any, **kwargs: Any) -> Any:
             watched = torch.is_grad_enabled() or torch.is_autocast_enabled("cpu")
             if not (watched or torch.compiler.is_compiling()):
-                with torch._C.DisableTorchFunction():  # a recording hears of the launch alone
+                with torch._C.DisableTorchFunction():  # a recording should see only the launch
                     result = caller(*args, **kwargs)
                 if result is not NotImplemented:
                     return result
-            return twin(*args, **kwargs)
+            return reference(*args, **kwargs)
 
         return call
 

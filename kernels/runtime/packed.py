@@ -1,6 +1,6 @@
-"""A weight kept only in the form that its product reads fastest: the panels of linear.c.
+"""A weight kept only in the form that its matmul reads fastest: the panels of linear.c.
 
-It stays the parameter that it was, under the same name. Any use but a product or a lookup first
+It stays the parameter that it was, under the same name. Any use but a matmul or a lookup first
 turns it back into a plain one, so code that reads, changes or trains it is right, and only slower.
 """
 
@@ -41,9 +41,7 @@ class Packed(nn.Parameter):
         cast(Packed, weight).panels = panels
 
     def unpack(self) -> nn.Parameter:
-        notice_once(
-            "note: a packed weight was used outside its product; it is unpacked, and slower"
-        )
+        notice_once("note: a packed weight was used outside its matmul; it is unpacked, and slower")
         Packed.unpacked += 1
         outputs, inputs = self.shape
         with torch.inference_mode(False):
@@ -92,7 +90,7 @@ def _panels_shape(weight: Tensor) -> tuple[int, int, int, int]:
     return cdiv(outputs, panel), cdiv(inputs, chunk) * chunk // together, panel, together
 
 
-def product_unit(weight: Tensor) -> str:
+def matmul_unit(weight: Tensor) -> str:
     """What multiplies by it: a CPU's bfloat16 "matrices" or "pairs", or else its kind of device."""
     if isinstance(weight, Packed) and weight.panels.dtype == torch.bfloat16:
         library: Any = build.library()

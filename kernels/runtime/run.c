@@ -14,7 +14,7 @@
 #include "../tables.c"
 #include "../top_k.c"
 
-enum { MAX_TENSORS = 12, MAX_NUMBERS = 4 };  // as in launch.py
+enum { MAX_TENSORS = 14, MAX_NUMBERS = 4 };  // as in launch.py
 enum { OK, OUT_OF_RANGE, OUT_OF_MEMORY };  // as in launch.py
 enum { NEIGHBOURS = 2 };  // a thread that has done its share helps this many others
 enum { SPINS = 2000 };  // a thread that has waited this long offers its core to others

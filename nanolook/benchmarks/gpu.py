@@ -28,7 +28,7 @@ from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.errors import first_line, notice, require
 from nanolook.hardware import pick_device, pick_dtype
-from nanolook.kvcache import bytes_per_slot
+from nanolook.kvcache import bytes_per_cell
 from nanolook.model import Llama
 
 Part = Callable[[Namespace, torch.device], Iterator[Row]]
@@ -64,7 +64,7 @@ def _tuned(config: ModelConfig, args: Namespace, device: torch.device) -> Llama:
 def _bytes_read(config: ModelConfig, dtype: torch.dtype, prefix: int) -> int:
     """A step reads the cache and all weights, except an embedding table that is not tied."""
     table = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    cache = prefix * config.num_hidden_layers * bytes_per_slot(config, dtype)
+    cache = prefix * config.num_hidden_layers * bytes_per_cell(config, dtype)
     return (count_parameters(config) - table) * dtype.itemsize + cache
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from nanolook.benchmarks.timing import Call
-from nanolook.decoding.decode import Runner
 from nanolook.decoding.prefill import Prefill
-from nanolook.drafters.draft import Tree
+from nanolook.decoding.runner import Runner
 from nanolook.model import Llama
+from nanolook.tree import Tree
 
 
 def prefiller(
@@ -21,24 +21,23 @@ def prefiller(
     It returns the logits after the last token, [1, V], or with `all_logits` after each, [T, V].
     """
     runner = Runner(model, prefill=prefill)
-    runner.reserve(1, length, length)
+    runner.reserve(1, length)
 
     @torch.inference_mode()
     def call(ids: list[int]) -> Tensor:
-        runner.cache.rewind(0, 0)
-        return torch.cat(list(runner.feed(0, ids, all_logits)))
+        return torch.cat(list(runner.read(ids, all_logits)))
 
     return call
 
 
 def step_calls(model: Llama, batch: int, prefix: int, sizes: Sequence[int]) -> dict[int, Call]:
     """For each tree size, one step and its GPU sync, after `prefix` cached tokens of zeros."""
-    runner = Runner(model, max_rows=max(sizes))
-    runner.reserve(batch, prefix, 1)
-    runner.cache.lengths[:batch] = [prefix] * batch
+    runner = Runner(model, max_nodes=max(sizes))
+    runner.reserve(batch, prefix)
+    runner.cache.tokens = [[0] * prefix for _ in range(batch)]
 
     def step(tree: Tree) -> None:
-        runner.step([tree] * batch)[0].argmax(-1).tolist()
+        runner.run(range(batch), [tree] * batch).logits.argmax(-1).tolist()
 
     calls: dict[int, Call] = {}
     for nodes in sizes:

@@ -18,7 +18,8 @@ from nanolook.errors import first_line
 from nanolook.hardware import pick_dtype
 from nanolook.kernels import cross_entropy, rmsnorm, rope, swiglu
 from nanolook.kernels.attention import tree_attention, tree_attention_triton
-from nanolook.kernels.mask import Ring, Rule, TreeMask
+from nanolook.kernels.kv import CachedKV
+from nanolook.kernels.mask import RingBuffer, Rule, TreeMask
 
 CALLS_PER_GRAPH = 10
 
@@ -103,26 +104,28 @@ def attention(args: Namespace, device: torch.device) -> Iterator[Row]:
     new = partial(torch.randn, dtype=pick_dtype(args.dtype, device), device=device)
     sizes = [(30, 2048, 32, 32, 128), (30, 2048, 32, 4, 64), (1, 2048, 32, 32, 128)]
     for nodes, prefix, heads, kv_heads, head_dim in [(3, 20, 2, 1, 16)] if args.small else sizes:
-        slots = prefix + nodes
+        cells = prefix + nodes
         q = new(1, nodes, heads, head_dim)
-        keys, values = new(2, 1, kv_heads, slots, head_dim)
+        keys, values = new(2, 1, kv_heads, cells, head_dim)
         depth = torch.arange(nodes, device=device)[None]  # [1, nodes]; the tree is a chain
         lengths = depth[:, :1] + prefix
         leave = torch.full_like(depth, nodes)
         positions = depth + prefix
-        mask = TreeMask(Rule(), Ring(0, slots), lengths, positions, depth, leave, positions, depth)
-        visible = mask.dense[0][0]
+        ring = RingBuffer(0, cells)
+        kv = CachedKV(keys, values, torch.zeros_like(lengths), q.dtype, consecutive=slice(1))
+        mask = TreeMask(Rule(), ring, lengths, positions, depth, leave, positions, depth)
+        visible = mask.visible[0]
         qkv = (q.transpose(1, 2), keys, values)
 
         def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor, prefix: int = prefix) -> Tensor:
             return j <= i + prefix
 
-        blocks = create_block_mask(sees, None, None, nodes, slots, device)
+        blocks = create_block_mask(sees, None, None, nodes, cells, device)
         flex: Any = flex_attention if args.small else compiled(flex_attention, args)
         calls: dict[str, Call] = {
-            "triton": partial(tree_attention_triton, q, keys, values, mask),
-            "eager": partial(tree_attention, q, keys, values, mask),
-            "compiled": partial(compiled(tree_attention, args), q, keys, values, mask),
+            "triton": partial(tree_attention_triton, q, kv, mask),
+            "eager": partial(tree_attention, q, kv, mask),
+            "compiled": partial(compiled(tree_attention, args), q, kv, mask),
             "masked SDPA": partial(F.scaled_dot_product_attention, *qkv, visible, enable_gqa=True),
             "FlexAttention": partial(flex, *qkv, block_mask=blocks, enable_gqa=True),
         }

@@ -21,7 +21,7 @@ WARM_UP_TOKENS = 8
 
 def _decode_s(decoder: Decoder) -> float:
     """Graph captures are left out: a user pays for them once, but every round here would."""
-    return decoder.decode_s - decoder.capture_s
+    return decoder.decode_s - (decoder.setup_s if decoder.runner.static else 0.0)
 
 
 def in_lockstep(

@@ -14,14 +14,13 @@ from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import MIB, MIN_SECONDS, now, ratio
 from nanolook.checkpoint import load_model
 from nanolook.cli.options import prefill_of, require_effect
-from nanolook.decoding.decode import CACHE_GRAIN, Decoder
+from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.prefill import Prefill
-from nanolook.decoding.tuning import cache_dtype, tune
+from nanolook.decoding.runner import Runner
+from nanolook.decoding.tuning import tune
 from nanolook.errors import require
 from nanolook.hardware import pick_dtype, require_memory
-from nanolook.kernels.runtime.jit import cdiv
-from nanolook.kvcache import KVCache
 from nanolook.model import Llama
 
 Serve = Callable[[], tuple[float, float]]  # runs a batch; returns its seconds, and those of a step
@@ -81,8 +80,7 @@ def _models(args: Namespace, device: torch.device) -> dict[str, Llama]:
 def largest_batch(model: Llama, length: int, mib: float) -> int:
     """How many sequences of `length` tokens fit in a cache of `mib` MiB."""
     budget = int(mib * MIB)
-    length = cdiv(length, CACHE_GRAIN) * CACHE_GRAIN
-    one = KVCache(model.config, batch=1, length=length, room=1, dtype=cache_dtype(model)).nbytes
+    one = Runner(model).cache_shape(1, length).nbytes
     require(budget >= one, f"one sequence's cache needs {one / MIB:.1f} MiB; raise --memory")
     require_memory(budget, model.device, "the cache's budget", "lower --memory")
     return budget // one
@@ -127,7 +125,9 @@ def throughput_table(
         row = {
             "layout": name,
             "batch": batch,
-            "cache MiB": decoders[name].runner.cache.nbytes / MIB if name in decoders else None,
+            "cache MiB": decoders[name].runner.cache.shape.nbytes / MIB
+            if name in decoders
+            else None,
             "latency s": median(seconds),
             "tokens/s": median(speeds[name]),
             "x first": ratio(speeds[name], speeds[first]),

@@ -26,7 +26,7 @@ from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
 from nanolook.errors import require
 from nanolook.hardware import pick_dtype
-from nanolook.kvcache import KV
+from nanolook.kernels.kv import KV
 from nanolook.lookahead import Lookahead
 from nanolook.model import Llama
 from nanolook.rows import Text
@@ -67,20 +67,24 @@ def convergence(model: Llama, split: Split) -> list[Row]:
     stack = model.model
     span = model.config.layout.spans[0]
     rows = []
-    text = Text.at(torch.arange(ids.shape[1], device=ids.device)[None], model.config, model.ops)
+    text = Text.of(ids, model.config, model.ops, sequential=False)
     x = stack.embed_tokens(ids)
     below = dict[int, KV]()
     for i in range(span[0]):
         x = stack.layer(i, x, text, below)
-    exact = dict(below)
-    stack.token_by_token(span, x, text, exact)
+
+    def top_kv(text: Text) -> KV:
+        kv = dict(below)
+        stack.span(span, x, text, kv)
+        return kv[span[-1]]
+
+    exact = top_kv(Text.of(ids, model.config, model.ops, sequential=True))
     for passes in range(1, sum(model.config.passes) + 1):
-        kv = stack.early_passes(span, x, replace(text, passes=passes + 1), dict(below))[span[-1]]
+        shortened = replace(text, passes=passes)
         row: Row = {"passes": passes}
-        for name, found, true in zip("KV", kv, exact[span[-1]], strict=True):
+        for name, found, true in zip("KV", top_kv(shortened), exact, strict=True):
             row[f"{name} error"] = float((found - true).norm() / true.norm())
-        hidden = stack(ids, replace(text, passes=passes))[0]
-        loss = F.cross_entropy(model(ids, hidden=hidden).mT, targets)
+        loss = F.cross_entropy(model(ids, rows=shortened).mT, targets)
         rows.append(row | {"perplexity": float(loss.exp())})
     return rows
 

@@ -14,7 +14,7 @@ from nanolook.benchmarks.random_models import random_ids, random_model, shape_of
 from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import MIB, Call, in_new_process, ratio, take_turns
 from nanolook.config import ModelConfig, TrainConfig
-from nanolook.kernels.ops import C_KERNELS, fast_paths
+from nanolook.kernels.fast_paths import C_KERNELS, fast_paths
 from nanolook.storage.files import read_lines
 from nanolook.text.tokenizer import PieceTokenizer
 from nanolook.training.corpus import standard_library, tokenizer_sample

@@ -12,11 +12,12 @@ from nanolook.benchmarks.race import Peer, Rounds
 from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.timing import ratio
 from nanolook.cli import options
-from nanolook.cli.inputs import read_requests, template_for
+from nanolook.cli.inputs import read_prompts, template_for
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import weight_dtype
 from nanolook.drafters.draft import Drafter
+from nanolook.errors import notice
 
 Drafters = dict[str, Callable[[], Drafter]]
 
@@ -24,15 +25,17 @@ Drafters = dict[str, Callable[[], Drafter]]
 class Workload:
     def __init__(self, args: Namespace) -> None:
         self.args = args
-        requests = read_requests(args.prompts)
+        records = read_prompts(args.prompts)
+        if any(record.settings for record in records):
+            notice("note: the records' sampling settings: no effect here; use the flags")
         self.model, self.tokenizer, eos = options.load(args, decoding=True)
         # The peers and the draft model load with the dtype that "auto" turned out to mean.
         args.dtype = str(weight_dtype(self.model)).removeprefix("torch.")
         self.settings = Sampling(args.max_new_tokens, args.temperature, eos=eos)
-        template = template_for(requests, self.tokenizer, args.chat)
+        template = template_for(records, self.tokenizer, args.chat)
         encode = self._decoder(Drafter).encode
-        self.prompts = [encode(each.wrapped(template, args.chat)) for each in requests]
-        self.categories = [each.category for each in requests]
+        self.prompts = [encode(each.wrapped(template, args.chat)) for each in records]
+        self.categories = [each.category for each in records]
 
     def _decoder(self, make_drafter: Callable[[], Drafter]) -> Decoder:
         return Decoder(self.model, self.tokenizer, make_drafter(), self.args.batch_size)

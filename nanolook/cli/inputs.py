@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nanolook.cli.record_settings import settings_in
 from nanolook.errors import UserError, naming, notice_once, require
 from nanolook.storage.files import require_readable, require_text
-from nanolook.storage.records import any_case, read_records
+from nanolook.storage.records import any_case, format_of, read_records
 from nanolook.text.conversations import Conversation, conversation_in
 
 if TYPE_CHECKING:
@@ -22,11 +23,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Request:
-    where: str  # for messages
+class PromptRecord:
+    where: str  # its file and line, for messages
     prompt: str | list[int] | Conversation
     category: str = "other"
     label: dict[str, Any] = field(default_factory=dict)  # its id, which --json gives back
+    settings: dict[str, Any] = field(default_factory=dict)  # for sampling, by their flags' names
 
     def wrapped(self, template: ChatTemplate | None, chat: bool) -> str | list[int]:
         """A conversation always goes through the template. Text does with `chat`."""
@@ -38,12 +40,12 @@ class Request:
 
 
 def template_for(
-    requests: list[Request], tokenizer: Tokenizer | None, chat: bool, system: str | None = None
+    records: list[PromptRecord], tokenizer: Tokenizer | None, chat: bool, system: str | None = None
 ) -> ChatTemplate | None:
     """None if nothing is a chat."""
     from nanolook.text.chat import ChatTemplate
 
-    if not (chat or any(isinstance(each.prompt, Conversation) for each in requests)):
+    if not (chat or any(isinstance(each.prompt, Conversation) for each in records)):
         return None
     if tokenizer is None:
         raise UserError("chat needs a tokenizer, and the checkpoint has none; give ids")
@@ -59,7 +61,7 @@ def is_piped() -> bool:
 
 
 def read_standard_input() -> str:
-    """Less one final newline, so that `echo` gives what --prompt would."""
+    """All of it but one final newline, so that `echo` gives what --prompt would."""
     require(sys.stdin, "--prompt - needs standard input, which is closed")
     content = io.BytesIO(sys.stdin.buffer.read())
     text = io.TextIOWrapper(content, "utf-8-sig", "surrogateescape").read().removesuffix("\n")
@@ -68,16 +70,18 @@ def read_standard_input() -> str:
     return text
 
 
-def read_requests(path: Path) -> list[Request]:
-    requests = []
+def read_prompts(path: Path) -> list[PromptRecord]:
+    records = []
     for where, record in read_records(path):
         record = any_case(record)
         with naming(where):
             prompt = _prompt_in(record)
+            settings = settings_in(record, is_csv=format_of(path) in (".csv", ".tsv"))
         label = {"id": record["id"]} if "id" in record else {}
-        requests.append(Request(where, prompt, str(record.get("category", "other")), label))
-    require(requests, f'{path} holds no prompt; write one {{"prompt": "..."}} a line')
-    return requests
+        category = str(record.get("category", "other"))
+        records.append(PromptRecord(where, prompt, category, label, settings))
+    require(records, f'{path} holds no prompt; write one {{"prompt": "..."}} a line')
+    return records
 
 
 def _prompt_in(record: dict[str, Any]) -> str | list[int] | Conversation:

@@ -103,9 +103,9 @@ def load(
     args: Namespace, decoding: bool = False
 ) -> tuple[Llama, Tokenizer | None, tuple[int, ...]]:
     """The tuned model, its tokenizer, and the ids that end a text."""
-    from nanolook.decoding.decode import ending_ids
+    from nanolook.decoding.prompts import ending_ids
     from nanolook.loaded import load_tuned
 
     name = checkpoint_of(args)
     model, tokenizer = load_tuned(name, args.dtype, args.device, args.kernels, decoding)
-    return model, tokenizer, ending_ids(model, tokenizer)
+    return model, tokenizer, ending_ids(model.config, tokenizer)

@@ -5,7 +5,7 @@ import torch
 from nanolook.checkpoint import meta_model
 from nanolook.config import ModelConfig
 from nanolook.hardware import format_bytes
-from nanolook.kvcache import bytes_per_slot
+from nanolook.kvcache import bytes_per_cell
 
 
 def count_parameters(config: ModelConfig) -> int:
@@ -16,7 +16,7 @@ def count_parameters(config: ModelConfig) -> int:
 def cache_bytes_per_token(config: ModelConfig, dtype: torch.dtype) -> int:
     """A producer whose readers all slide does not count, because its cache stops growing."""
     growing = {role.source for role in config.layout.roles if role.window is None}
-    return len(growing) * bytes_per_slot(config, dtype)
+    return len(growing) * bytes_per_cell(config, dtype)
 
 
 def describe(config: ModelConfig, dtype: torch.dtype) -> str:
@@ -27,8 +27,8 @@ def describe(config: ModelConfig, dtype: torch.dtype) -> str:
     standard_cache = cache_bytes_per_token(standard, dtype)
     all_layers_slide = not standard_cache
     if all_layers_slide:  # no cache keeps growing, so count a token inside the sliding window
-        cache = len(config.layout.producers) * bytes_per_slot(config, dtype)
-        standard_cache = len(standard.layout.producers) * bytes_per_slot(standard, dtype)
+        cache = len(config.layout.producers) * bytes_per_cell(config, dtype)
+        standard_cache = len(standard.layout.producers) * bytes_per_cell(standard, dtype)
     size = f"{weights / 1e6:,.2f}M parameters"
     memory = f"cache {format_bytes(cache)} a token in {str(dtype).removeprefix('torch.')}"
     if all_layers_slide:

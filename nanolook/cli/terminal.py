@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from nanolook.decoding.decode import Decoder
-from nanolook.decoding.generation import Completion, Token
-from nanolook.errors import notice
+from nanolook.decoding.generation import Completion, Event
+from nanolook.errors import first_line, notice
 from nanolook.hardware import format_bytes
 
 GREEN = "\x1b[32m"
@@ -37,10 +37,11 @@ class Printer:
         self.done: dict[int, Completion] = {}
         self.current = 0
 
-    def show(self, event: Token | Completion) -> None:
+    def show(self, event: Event) -> None:
         if isinstance(event, Completion):
             self.done[event.index] = event
             fields = self.labels[event.index] | {key: getattr(event, key) for key in JSON_KEYS}
+            fields |= {"error": first_line(event.error)} if event.error else {}
             line = json.dumps(fields | self._logprobs(event), default=str)
             self.waiting[event.index].append(line + "\n" if self.as_json else "\n")
         elif not self.as_json:
@@ -73,8 +74,8 @@ class Printer:
             if decoder.runner.cyclic:
                 figures.append(f"{sum(each.passes for each in done) / decoded:.2f} passes/token")
         figures.append(f"prefill {sum(each.prefill_s for each in done):.2f} s")
-        figures.append(f"cache {format_bytes(decoder.runner.cache.nbytes)}")
+        figures.append(f"cache {format_bytes(decoder.runner.cache.shape.nbytes)}")
         notice(
-            f"[{decoder.drafter.name}{', approximate' * bool(decoder.approximate)}] "
+            f"[{decoder.drafter.name}{', approximate' * bool(decoder.runner.approximate)}] "
             + ", ".join(figures)
         )

@@ -53,7 +53,7 @@ def sensitivities(layers: Layers, sequences: Sequence[Tensor], seed: int) -> lis
             for number, stream in enumerate(inputs.pop()):
                 x = stream.x.to(device).requires_grad_()
                 with outputs_of(block.self_attn) as outputs:
-                    out, _ = block(x.clone(), stream.rows, None, True)
+                    out, _ = block(x.clone(), stream.rows, None)
                 attended = outputs[0][0]
                 above[number], g = torch.autograd.grad(out, [x, attended], above[number].to(device))
                 scaled.append((g * rms(x + attended)).detach().cpu())

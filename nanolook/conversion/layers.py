@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from nanolook.checkpoint import meta_model
 from nanolook.config import ModelConfig
-from nanolook.kvcache import KV
 from nanolook.model import Block
 from nanolook.rows import Text
 
+Pair = tuple[Tensor, Tensor]  # keys and values
 FAST = frozenset({"onednn", "chunked_loss"})
 TINY = 1e-12  # keeps a division by a mean square finite
 
@@ -27,9 +27,9 @@ class Stream:
 
     x: Tensor  # [B, T, C]
     rows: Text
-    kv: dict[int, KV] = field(default_factory=dict)  # of the producers that later layers read
+    kv: dict[int, Pair] = field(default_factory=dict)  # of the producers that later layers read
 
-    def source(self, block: Block, device: torch.device) -> KV | None:
+    def source(self, block: Block, device: torch.device) -> Pair | None:
         pair = self.kv.get(block.role.source)
         return pair and (pair[0].to(device), pair[1].to(device))
 
@@ -90,7 +90,7 @@ class Layers:
         """
         x = stream.x.to(self.device, copy=True)  # a hook may change it in place
         with outputs_of(block.self_attn) as attended:
-            out, own = block(x, stream.rows, stream.source(block, self.device), block.role.produces)
+            out, own = block(x, stream.rows, stream.source(block, self.device))
         kv = stream.kv | ({block.role.index: (own[0].cpu(), own[1].cpu())} if own else {})
         after = Stream(out.cpu(), stream.rows, {i: kv[i] for i in kv.keys() & keep})
         return after, stream.x + attended[0][0].cpu()
@@ -101,7 +101,7 @@ class Layers:
         source = stream.source(block, self.device)
         heads: list[Tensor] = []
         with block.self_attn.o_proj.register_forward_pre_hook(lambda _, x: heads.extend(x)):
-            attended, _ = block.self_attn(normed, stream.rows, source, block.role.reads_itself)
+            attended, _ = block.self_attn(normed, stream.rows, source)
         return heads[0], attended
 
 

@@ -18,7 +18,7 @@ from nanolook.conversion.samples import write_samples
 from nanolook.conversion.text import FitText, file_text, own_text
 from nanolook.errors import UserError, notice, require
 from nanolook.hardware import pick_device
-from nanolook.kvcache import plan_rings
+from nanolook.kvcache import CacheShape
 from nanolook.loaded import load_tuned
 from nanolook.model import Llama
 from nanolook.storage.paths import making, output_file, require_new_folder
@@ -149,13 +149,13 @@ def _save(
             file.rename(args.out / file.name)
 
 
-def _cache_slots(config: ModelConfig, context: int) -> int:
-    return sum(ring.size for ring in plan_rings(config, context, room=1, spare=0).values())
+def _cache_bytes(config: ModelConfig, context: int) -> int:
+    return CacheShape(config, torch.float32, slots=1, length=context, max_nodes=0).nbytes
 
 
 def _report(old: ModelConfig, new: ModelConfig, fitted: Fitted) -> None:
     context = new.max_position_embeddings
-    saved = 1 - _cache_slots(new, context) / _cache_slots(old, context)
+    saved = 1 - _cache_bytes(new, context) / _cache_bytes(old, context)
     print(f"layer_types {new.layout} (sharing: index)")
     print(f"cache saved {saved:.0%} at {context:,} tokens")
     print(f"KL {fitted.kl:.3f} nats a token from the original, on held-out text")

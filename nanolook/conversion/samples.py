@@ -14,7 +14,7 @@ from nanolook.config import MAX_SIZE
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling, Token
 from nanolook.errors import UserError, notice
-from nanolook.kvcache import bytes_per_slot
+from nanolook.kvcache import bytes_per_cell
 from nanolook.model import Llama
 from nanolook.storage.files import replacing
 from nanolook.text.chat import ChatTemplate, has_template
@@ -43,7 +43,7 @@ class SampleMaker:
         bos = model.config.bos_token_id
         self.bos = [bos] if bos is not None and 0 <= bos < model.config.vocab_size else []
         layers = len(model.config.layout.producers)
-        one_cache = 2 * length * layers * bytes_per_slot(model.config, model.dtype)
+        one_cache = 2 * length * layers * bytes_per_cell(model.config, model.dtype)
         self.decoder = Decoder(model, batch_size=max(1, min(BATCH, CACHE_BYTES // one_cache)))
         self.template: ChatTemplate | None = None
         self.before_question: list[int] = []

@@ -1,37 +1,46 @@
 """How prompts become model calls: their chunks, their passes, and which of them go together.
 
-A sequence's chunks and groups follow from its own tokens alone, so its batch cannot change its
-result. A longer neighbour may change them, but only where the tokens end up exact either way.
+A sequence's chunks and groups depend only on its own tokens, so its batch cannot change its result.
+A longer prompt in the same call may change them, but only where the tokens are exact either way.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from nanolook.config import ModelConfig, at_least
-from nanolook.drafters.draft import Tree
 from nanolook.errors import require
-from nanolook.kvcache import StepPlan, Streaming
+from nanolook.kvcache import Streaming
 from nanolook.model import Llama
+from nanolook.step import StepPlan
+from nanolook.tree import Tree
 
-CALL_ROWS = 1024  # that the prompts of one call have between them, at most
-PADDING_ROWS = 64  # of those, at most; more would cost more than another call
-# A GPU waits for the host's launches unless a call is this large. Logits limit it, if all are made.
-_GPU_ROWS = 8192
-_GPU_PADDING_ROWS = 1024
-_GPU_LOGITS = 1 << 27
+CALL_TOKENS = 1024  # at most, over all the prompts of one call
+PADDING_TOKENS = 64  # of those, at most; more would cost more than another call
+# A GPU waits for the host's launches unless a call is this large.
+_GPU_CALL_TOKENS = 8192
+_GPU_PADDING_TOKENS = 1024
+_GPU_LOGITS = 1 << 27  # in one call, at most
 CPU_GROUPS = 8  # docs/benchmarks.md has the times and errors behind it
+
+
+class PrefillCall(NamedTuple):
+    slots: list[int]
+    chains: list[Tree]  # a chunk of each slot's prompt
+    plan: StepPlan
+    is_full: bool  # its chunks have the full size, so its shape is likely to come again
 
 
 @dataclass(frozen=True)
 class Prefill:
-    """How a prompt enters the cache. It changes the result on cyclic layouts only."""
+    """How a prompt enters the cache. It changes the result only on cyclic layouts."""
 
     chunk: int = 256  # on a GPU, the default grows where that cannot change the result
     sequential: bool = False  # token by token, which is exact, in place of the passes
-    tolerance: float = 0.0  # end the passes once K/V move by less than this share
+    tolerance: float = 0.0  # end the passes once K/V move by less than this fraction
     groups: int | None = None  # that take turns in a pass; default: CPU_GROUPS, where that pays
-    passes: int | None = None  # default: as many as come close to the model's m + b
+    passes: int | None = None  # default: as many as are worth the model's own
 
     def __post_init__(self) -> None:
         require(self.chunk >= 1, f"the prefill chunk is {self.chunk}; use 1 or more")
@@ -43,82 +52,81 @@ class Prefill:
         layout = model.config.layout
         if model.device.type == "cpu" or layout.spans or self.chunk != Prefill.chunk:
             return self.chunk
-        # A ring holds a chunk beside its window, and should at most double.
-        windows = [role.window for role in layout.roles if role.window]
-        windows += [streaming.window] if streaming else []
-        most = _GPU_ROWS if model.ops.attends_in_triton else CALL_ROWS
-        return max(self.chunk, min([most, *windows]))
+        # A ring buffer holds a chunk beside the tokens that are seen, and should at most double.
+        reaches = [role.window for role in layout.roles if role.window]
+        reaches += [streaming.window] if streaming else []
+        most = _GPU_CALL_TOKENS if model.ops.attends_in_triton else CALL_TOKENS
+        return max(self.chunk, min([most, *reaches]))
 
-    def schedule(self, model: Llama, rows: int) -> tuple[int, int]:
-        """The groups and the passes for a chunk of so many rows."""
+    def schedule(self, model: Llama, tokens: int) -> tuple[int, int]:
+        """The groups and the passes for a chunk of so many tokens."""
         if not model.config.layout.spans:
             return 1, 1
         groups = self.groups or self._default_groups(model)
         passes = self.passes or _equal_passes(model.config, 1 if self.tolerance else groups)
-        if groups > 1 and rows <= groups * passes:  # they would all end up exact: this is less work
-            return rows, 1
-        return groups, min(passes, rows)
+        if groups > 1 and tokens <= groups * passes:  # all would end up exact; this is less work
+            return tokens, 1
+        return groups, min(passes, tokens)
 
     def _default_groups(self, model: Llama) -> int:
-        # Groups multiply the calls from Python, and only a replay hides those.
+        # Groups multiply the kernel calls, and only the CPU's replay makes those cheap.
         if self.tolerance or model.device.type != "cpu":
             return 1
         saves_passes = _equal_passes(model.config, CPU_GROUPS) < sum(model.config.passes)
         return CPU_GROUPS if saves_passes or self.passes else model.config.pass_groups
 
     def calls(
-        self, model: Llama, first: int, texts: Sequence[Sequence[int]], all_logits: bool,
-        chunk: int = 0,
-    ) -> Iterator[tuple[list[Tree], StepPlan, bool]]:  # fmt: skip
-        """For each call: a chain for each of its sequences, its plan, and if that will recur."""
+        self, model: Llama, texts: Mapping[int, Sequence[int]], all_logits: bool, chunk: int
+    ) -> Iterator[PrefillCall]:
+        """The calls that read each slot's text, in chunks of at most `chunk` tokens."""
         config = model.config
-        one_by_one = config.layout.spans and (self.sequential or config.use_sequential)
-        on_cpu = model.device.type == "cpu"
-        limit, padding = (CALL_ROWS, PADDING_ROWS) if on_cpu else (_GPU_ROWS, _GPU_PADDING_ROWS)
-        if all_logits:  # they take much memory
-            limit = max(self.chunk, 0 if on_cpu else min(limit, _GPU_LOGITS // config.vocab_size))
-        size = 1 if one_by_one else max(min(chunk, limit), self.chunk)
-        if self.tolerance:  # it stops each sequence at its own pass
+        limit, padding = self._call_limits(model, all_logits)
+        size = max(min(chunk, limit), self.chunk)
+        if config.layout.spans and (self.sequential or config.use_sequential):
+            size = 1
+        if self.tolerance:  # each sequence stops at its own pass, so each has a call to itself
             limit = 1
-        for start in range(0, max(map(len, texts)), size):
-            chunks = [text[start : start + size] for text in texts]
-            for together in _neighbours([len(each) for each in chunks], limit, padding):
-                chains = []
-                for b in together:
-                    last = int(len(texts[b]) <= start + size)  # only a text's end has logits
-                    chains.append(Tree.chain(chunks[b], len(chunks[b]) if all_logits else last))
-                rows = max(map(len, chains))
-                wanted = max(len(chain.wanted) for chain in chains)
-                groups, passes = self.schedule(model, rows)
-                plan = StepPlan(
-                    rows=rows,
-                    wanted=wanted,
-                    has_unread=wanted < rows,
-                    passes=passes,
-                    first=first + together[0],
-                    tolerance=self.tolerance,
-                    groups=groups,
-                )
-                yield chains, plan, rows == size
+        for start in range(0, max(map(len, texts.values())), size):
+            chains = {}
+            for slot, text in texts.items():
+                if tokens := text[start : start + size]:
+                    is_last = len(text) <= start + size
+                    chains[slot] = Tree.chain(tokens, len(tokens) if all_logits else int(is_last))
+            for slots in _batches({slot: len(chains[slot]) for slot in chains}, limit, padding):
+                together = [chains[slot] for slot in slots]
+                plan = self._plan(model, together)
+                yield PrefillCall(slots, together, plan, is_full=plan.nodes == size)
+
+    def _call_limits(self, model: Llama, all_logits: bool) -> tuple[int, int]:
+        """The most tokens in a call, and the most padding. All their logits take much memory."""
+        if model.device.type == "cpu":
+            return self.chunk if all_logits else CALL_TOKENS, PADDING_TOKENS
+        limit = _GPU_CALL_TOKENS
+        if all_logits:
+            limit = max(self.chunk, min(limit, _GPU_LOGITS // model.config.vocab_size))
+        return limit, _GPU_PADDING_TOKENS
+
+    def _plan(self, model: Llama, chains: list[Tree]) -> StepPlan:
+        nodes = max(map(len, chains))
+        wanted = max(len(chain.wanted) for chain in chains)
+        groups, passes = self.schedule(model, nodes)
+        return StepPlan(nodes, wanted, wanted < nodes, passes, groups, self.tolerance)
 
 
 def _equal_passes(config: ModelConfig, groups: int) -> int:
-    """A pass after the first is worth about 1 + log2(groups) plain ones."""
+    """A pass after the first is worth about 1 + log2(groups) passes in one group."""
     worth = (1 + math.log2(config.pass_groups)) / (1 + math.log2(groups))
     return 1 + math.ceil((sum(config.passes) - 1) * worth)
 
 
-def _neighbours(lengths: list[int], limit: int, padding: int) -> Iterator[range]:
-    """Runs of chunks that share a call of up to `limit` rows, each padded to the longest."""
-    start = 0
-    while start < len(lengths):
-        stop = start + 1
-        while stop < len(lengths) and lengths[start] and lengths[stop]:
-            joined = lengths[start : stop + 1]
-            rows = len(joined) * max(joined)
-            if rows > limit or rows - sum(joined) > padding:
-                break
-            stop += 1
-        if lengths[start]:
-            yield range(start, stop)
-        start = stop
+def _batches(lengths: dict[int, int], limit: int, padding: int) -> Iterator[list[int]]:
+    """The slots whose chunks share each call. Taking the longest first needs the least padding."""
+    batch: list[int] = []
+    for slot in sorted(lengths, key=lengths.__getitem__, reverse=True):
+        joined = [lengths[each] for each in (*batch, slot)]
+        padded = len(joined) * max(joined)
+        if batch and (padded > limit or padded - sum(joined) > padding):
+            yield sorted(batch)
+            batch = []
+        batch.append(slot)
+    yield sorted(batch)

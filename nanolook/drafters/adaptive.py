@@ -1,34 +1,32 @@
 """The adaptive drafter, `--decode auto`.
 
-It grows one tree, likeliest row first, from what followed the same few tokens before: in this
-text, and in the model's predictions at any row computed so far, rejected ones too (evidence.py).
-The tree stops at the size with the most expected tokens a second (pacing.py).
+It grows one tree, likeliest node first, from what has followed the same few tokens before. That
+evidence comes from the text, and from the model's predictions at every node that was computed,
+rejected ones included (evidence.py). The tree stops at the size that is expected to give the most
+tokens a second (pacing.py).
 """
 
 import time
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from nanolook.drafters.draft import MAX_ROWS, Drafter, Prediction, Predictions, Tree
+from nanolook.decoding.sampler import Sampler
+from nanolook.drafters.draft import DecoderView, Drafter, Prediction, Predictions, RequestView
 from nanolook.drafters.evidence import Evidence
-from nanolook.drafters.pacing import FREE_ROWS, SIZES, Pacer, Shape
+from nanolook.drafters.pacing import FREE_NODES, SIZES, Pacer, Shape
 from nanolook.errors import require
-from nanolook.kernels.ops import Ops
-from nanolook.kernels.runtime.packed import product_unit
-from nanolook.kernels.tables import CONTEXT, ROW, TEXT, Guesses, View
-
-if TYPE_CHECKING:
-    from nanolook.decoding.decode import Decoder
-    from nanolook.decoding.generation import Generation, Sampler
+from nanolook.kernels.runtime.packed import matmul_unit
+from nanolook.kernels.tables import CONTEXT, NODE, TEXT, Guesses, View, table_ops
+from nanolook.tree import MAX_NODES, Tree
 
 TOP_K = 8
-LARGE = 32  # rows; trees of this size repay the logits of a whole prompt
+LARGE = 32  # nodes; trees of this size repay the logits of a whole prompt
 MAX_READ = 10_000  # tokens of a prompt, from its end; the tables hold no more
-HORIZON = 4  # positions whose noise is asked for; deeper rows gain next to nothing from it
+HORIZON = 4  # positions whose noise is asked for; deeper nodes gain next to nothing from it
 MAX_TEMPERATURE = 2.0  # it scales the noise, so a larger one would spoil the weights that are kept
 NO_TOKEN = -1  # stands before a text's start
 
@@ -39,34 +37,35 @@ class Adaptive(Drafter):
     def __init__(
         self, rows: int | None = None, keep: bool = True, evidence: Evidence | None = None
     ) -> None:
-        """`rows` fixes the tree's size. With `keep`, what is learned serves later prompts too.
+        """`rows` fixes the number of nodes. With `keep`, what is learned serves later prompts too.
+
         Given `evidence`, it starts from that, and adds to it even where drafting does not pay.
         """
-        require(rows is None or 1 <= rows <= MAX_ROWS, f"rows is {rows}; use 1 to {MAX_ROWS:,}")
-        self.rows = rows
+        require(rows is None or 1 <= rows <= MAX_NODES, f"rows is {rows}; use 1 to {MAX_NODES:,}")
+        self.fixed_nodes = rows
         self.keep = keep
         self.max_rows = rows or SIZES[-1]
-        self.may_rest = not (rows or evidence)
+        self.may_pause = not (rows or evidence)
         self.evidence = evidence or Evidence()
         self.pacer = Pacer()
         self.prompt_top_k = TOP_K if rows and rows >= LARGE else 0
         self.guessers: Sequence[Adaptive] = ()  # that drafted for the step under way
         self.proposing_s = 0.0
-        # A guesser's, which a decoder replaces.
-        self.ops = Ops()
+        # `on_generation` replaces these in each guesser.
+        self.ops = table_ops(frozenset())
         self.sampler: Sampler | None = None
         self.vocabulary = np.iinfo(np.int32).max
 
     def forget(self) -> None:
         self.evidence.forget()
 
-    def on_generation(self, decoder: "Decoder", generation: "Generation") -> None:
-        self.ops = decoder.model.ops
+    def on_generation(self, decoder: DecoderView, generation: RequestView) -> None:
+        self.ops = table_ops(decoder.model.ops.fast)
         self.sampler = generation.sampler if generation.sampler.settings.temperature else None
         config = decoder.model.config
         self.vocabulary = config.vocab_size
-        self.pacer.pass_share = sum(map(len, config.layout.spans)) / config.num_hidden_layers
-        self.pacer.free_rows = FREE_ROWS[product_unit(next(decoder.model.parameters()))]
+        self.pacer.pass_fraction = sum(map(len, config.layout.spans)) / config.num_hidden_layers
+        self.pacer.free_nodes = FREE_NODES[matmul_unit(next(decoder.model.parameters()))]
 
     def on_setup(self, seconds: float) -> None:
         self.pacer.setup_s = seconds
@@ -90,33 +89,33 @@ class Adaptive(Drafter):
 
     def observe_prompt(self, text: list[int], predicted: list[Prediction]) -> None:
         if latest := predicted[-MAX_READ:]:
-            tokens, shares = map(np.array, zip(*latest, strict=True))
-            self.ops.record(self.view, ROW, _contexts(text, len(latest)), tokens, shares)
+            tokens, probs = map(np.array, zip(*latest, strict=True))
+            self.ops.record(self.view, NODE, _contexts(text, len(latest)), tokens, probs)
 
     def propose_batch(
-        self, drafters: Sequence[Any], texts: Sequence[list[int]], max_depths: Sequence[int]
+        self, guessers: Sequence[Any], texts: Sequence[list[int]], max_depths: Sequence[int]
     ) -> list[Tree]:
-        batch = len(drafters)
-        if self.may_rest and self.pacer.should_rest(batch):
+        batch = len(guessers)
+        if self.may_pause and self.pacer.should_pause(batch):
             self.top_k = 0
             return [Tree(text[-1], depth) for text, depth in zip(texts, max_depths, strict=True)]
-        for guesser in drafters:  # no cost of drafting: plain decoding makes the same noise
+        for guesser in guessers:  # not timed, since plain decoding makes the same noise
             guesser._fetch_noise()
         started = time.perf_counter()
-        self.guessers = drafters
-        most = self.rows or min(self.pacer.most_rows(batch), self.max_rows)
-        for guesser, text, depth in zip(drafters, texts, max_depths, strict=True):
+        self.guessers = guessers
+        most = self.fixed_nodes or min(self.pacer.most_nodes(batch), self.max_rows)
+        for guesser, text, depth in zip(guessers, texts, max_depths, strict=True):
             guesser.catch_up(text)
             guesser.guesses = guesser.grow(text, most, depth)
-        grown = [guesser.guesses for guesser in drafters]
-        rows = self._choose_rows(grown, most)
+        grown = [guesser.guesses for guesser in guessers]
+        nodes = self._choose_size(grown, most)
         self.top_k = TOP_K
-        self.prompt_top_k = TOP_K if rows >= LARGE else 0
+        self.prompt_top_k = TOP_K if nodes >= LARGE else 0
         trees = [
-            Tree.of(guesses.contexts[:rows, -1].tolist(), guesses.parents[:rows], depth)
+            Tree.of(guesses.contexts[:nodes, -1].tolist(), guesses.parents[:nodes], depth)
             for guesses, depth in zip(grown, max_depths, strict=True)
         ]
-        trees[0].padded = 1 if self.rows or self.cyclic else rows
+        trees[0].padded = 1 if self.fixed_nodes or self.cyclic else nodes
         self.proposing_s = time.perf_counter() - started
         return trees
 
@@ -126,37 +125,39 @@ class Adaptive(Drafter):
             temperature = min(sampler.settings.temperature, MAX_TEMPERATURE)
             self.view = self.view._replace(noise=noise, temperature=temperature)
 
-    def grow(self, text: list[int], rows: int, max_depth: int) -> Guesses:
-        return self.ops.grow(self.view, _last(text, CONTEXT), rows, max_depth)
+    def grow(self, text: list[int], nodes: int, max_depth: int) -> Guesses:
+        return self.ops.grow(self.view, _last(text, CONTEXT), nodes, max_depth)
 
-    def _choose_rows(self, grown: list[Guesses], most: int) -> int:
+    def _choose_size(self, grown: list[Guesses], most: int) -> int:
         """Every tree of a batch gets the same size, because a smaller one would be padded."""
-        trust = self.pacer.trust
-        tokens = [0.0] * most  # that each row adds
+        calibration = self.pacer.calibration
+        tokens = [0.0] * most  # that each node adds
         for each in grown:
-            for row, depth in enumerate(each.depths):
-                tokens[row] += each.chances[row] * trust**depth
-        promises = {}
-        for rows in [most] if self.rows else SIZES[: bisect_right(SIZES, most)]:
+            for node, depth in enumerate(each.depths):
+                tokens[node] += each.chances[node] * calibration**depth
+        expected = {}
+        for nodes in [most] if self.fixed_nodes else SIZES[: bisect_right(SIZES, most)]:
             passes = 1
-            if self.cyclic and rows > 1:
-                passes += max(1, *(max(each.depths[:rows]) for each in grown))
-            promises[Shape(len(grown), rows, passes)] = sum(tokens[:rows])
-        return self.pacer.choose(promises).rows
+            if self.cyclic and nodes > 1:
+                passes += max(1, *(max(each.depths[:nodes]) for each in grown))
+            expected[Shape(len(grown), nodes, passes)] = sum(tokens[:nodes])
+        return self.pacer.choose(expected).nodes
 
-    def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
-        guesses, self.guesses = self.guesses, None
-        if guesses is None:  # a resting step
+    def observe(self, text: list[int], tree: Tree, predicted: Predictions) -> None:
+        guesses = self.guesses
+        if guesses is None:  # drafting is paused
             return
+        self.guesses = None
         started = time.perf_counter()
         new = text[self.read :]
         self.read = len(text)
         path = [0]
         for token in new[:-1]:
             path.append(tree.candidates[path[-1]][token])
-        rows = len(tree.candidates)
-        tokens, shares = Predictions.arrays(predicted)  # [rows and padding, K]
-        self.ops.absorb(self.view, guesses.contexts[:rows], tokens[:rows], shares[:rows], path, new)
+        nodes = len(tree.candidates)
+        tokens = predicted.tokens[:nodes]  # without the padding
+        probs = predicted.probs[:nodes]
+        self.ops.absorb(self.view, guesses.contexts[:nodes], tokens, probs, path, new)
         self.view.tables.clock += 1
         self.observing_s = time.perf_counter() - started
 

@@ -1,91 +1,84 @@
 """`--draft`: a smaller model's predictions, as one more source of evidence for `auto`.
 
-The tables propose a tree, the small model predicts after all its rows in one call, and the tree is
-grown again. So text that the tables foresee costs one call however long it is. Calls go on while
-the tokens that they should add are worth their time.
+The tables propose a tree, the small model predicts after all its nodes in one call, and the tree is
+grown again. So text that the tables foresee costs one call, however long it is. Calls go on for as
+long as the tokens that they are expected to add are worth their time.
 """
 
 import time
-import weakref
-from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
-from nanolook.decoding.decode import Decoder, Runner, walk
-from nanolook.decoding.generation import Generation
+from nanolook.decoding.runner import Runner
 from nanolook.drafters.adaptive import TOP_K, Adaptive
-from nanolook.drafters.draft import Tree
+from nanolook.drafters.draft import DecoderView, RequestView
 from nanolook.drafters.evidence import Evidence
 from nanolook.drafters.pacing import SIZES
 from nanolook.errors import naming
 from nanolook.kernels.tables import DRAFT, Guesses
 from nanolook.model import Llama
+from nanolook.tree import Tree
 
-MIN_ROWS = 3  # of a call; fewer cost no less
-MAX_BEHIND = 11  # tokens that a call catches up on; more enter as a prompt does
+MIN_NODES = 3  # in a call; fewer cost no less
+MAX_BEHIND = 11  # tokens that a call catches up on; more are read as a prompt is
 NOISY_TOP_K = 32  # tokens that the sampler's noise may raise to the top
 FIRST_YIELD = 0.5
 OPTIMISM = 0.01  # a step; a model that is never called would never be found to have become useful
 
 
 class _Follower:
-    """The small model's cache, which follows one text at a time."""
+    """One slot of the small model's cache, which follows one sequence's text."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, slot: int) -> None:
         self.runner = runner
-        self.vocabulary = runner.model.config.vocab_size
-        self.cached: list[int] = []
+        self.slot = slot
         self.staged: Tree | None = None
-        self.user: Any = lambda: None  # a weak reference to its guesser
 
     def _known(self, tokens: list[int]) -> list[int]:
         """The large model may have more padding ids."""
-        return [min(token, self.vocabulary - 1) for token in tokens]
+        last = self.runner.model.config.vocab_size - 1
+        return [min(token, last) for token in tokens]
 
-    def start(self, text: list[int], end: int) -> None:
-        """Keeps what it has of this text's start, as in a chat."""
-        self.staged = None
-        self.runner.reserve(1, end, len(text), keep=True)
-        pairs = enumerate(zip(self.cached, self._known(text[:-1]), strict=False))
-        shared = next((i for i, (a, b) in pairs if a != b), min(len(self.cached), len(text) - 1))
-        del self.cached[self.runner.cache.rewind(0, shared) :]
-        self._feed(self._known(text[len(self.cached) : -1]))
+    def start(self, text: list[int]) -> None:
+        """Keeps what the slot already holds of this text's start, as in a chat."""
+        cached = self._known(text[:-1])
+        self._feed(cached[self.runner.cache.keep_prefix(self.slot, cached) :])
 
     def _feed(self, tokens: list[int]) -> None:
-        if tokens:
-            self.runner.prefill(0, tokens)
-            self.cached += tokens
+        list(self.runner.feed({self.slot: tokens}))
 
     def catch_up(self, text: list[int]) -> list[int]:
-        """Keeps the staged rows that came true. Returns what the cache still lacks of the text."""
-        behind = self._known(text[len(self.cached) :])
+        """Commits the staged nodes that came true. Returns the tokens that are still not cached."""
+        behind = self._known(text[self.runner.cache.length(self.slot) :])
         if (tree := self.staged) and len(behind) > 1:
             following = [*behind[1:-1], -1]  # the current token is always run again
-            rows, _ = walk(tree, lambda row: following[tree.depths[row]])
-            self.runner.cache.commit([rows])
-            self.cached += behind[: len(rows)]
-            behind = behind[len(rows) :]
+            path, _ = tree.walk(lambda node: following[tree.depths[node]])
+            self.runner.cache.commit([self.slot], [tree], [path])
+            behind = behind[len(path) :]
         self.staged = None
         if len(behind) > MAX_BEHIND:
             self._feed(behind[:-1])
             behind = behind[-1:]
         return behind
 
-    def predict(self, text: list[int], guesses: Guesses, rows: int) -> torch.Tensor:
-        """Logits [some, V] after as many of the first guesses as fit in a call of `rows`."""
+    def predict(self, text: list[int], guesses: Guesses, nodes: int) -> torch.Tensor:
+        """Logits [some, V] after as many of the first guesses as fit in a call of `nodes`."""
         behind = self.catch_up(text)
         lag = len(behind) - 1
-        rows = max(rows, min(size for size in SIZES if size > lag))
-        tokens = self._known(guesses.contexts[1 : rows - lag, -1].tolist())
-        parents = [*range(-1, lag), *(lag + parent for parent in guesses.parents[1 : rows - lag])]
-        self.staged = tree = Tree.of(behind + tokens, parents)
-        tree.padded = rows
-        return self.runner.step([tree])[0][0, lag : len(parents)]
+        nodes = max(nodes, min(size for size in SIZES if size > lag))
+        tokens = self._known(guesses.contexts[1 : nodes - lag, -1].tolist())
+        parents = [*range(-1, lag), *(lag + parent for parent in guesses.parents[1 : nodes - lag])]
+        tree = Tree.of(behind + tokens, parents)
+        tree.padded = nodes
+        logits = self.runner.run([self.slot], [tree]).logits
+        self.staged = tree
+        return logits[0, lag : len(parents)]
 
 
 class _Worth:
-    """What a call of the small model costs, and the share of its doubt that it turns to tokens."""
+    """What a call of the small model costs, and the tokens that it gains per unit of `_doubt`."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -118,71 +111,67 @@ class DraftModel(Adaptive):
         """`model` must have the tokenizer of the one that it drafts for."""
         super().__init__(rows, keep, evidence)
         self.model = model
-        self.followers: list[_Follower] = []
+        self.runners = WeakKeyDictionary[Runner, Runner]()  # one beside each decoder's
         self.worth = _Worth()
 
-    def on_generation(self, decoder: Decoder, generation: Generation) -> None:
+    def on_generation(self, decoder: DecoderView, generation: RequestView) -> None:
+        """A sequence has the same slot in the small model's cache as in the large one's."""
         super().on_generation(decoder, generation)
-        self.end = generation.end
-        streaming = decoder.runner.streaming
-        idle = [f for f in self.followers if not f.user() and f.runner.streaming == streaming]
-        if not idle:
-            with naming("the draft model"):
-                runner = Runner(self.model, max(self.max_rows, SIZES[-1]), streaming)
-            runner.spare_share /= decoder.batch_size  # each sequence has a cache of its own
-            if self.followers:
-                runner.replays = self.followers[0].runner.replays
-            idle = [_Follower(runner)]
-            self.followers += idle
-        self.follower = idle[0]
-        self.follower.user = weakref.ref(self)
+        large = decoder.runner
+        with naming("the draft model"):
+            if large not in self.runners:
+                max_nodes = max(self.max_rows, SIZES[-1])
+                self.runners[large] = Runner(self.model, max_nodes, large.streaming)
+            runner = self.runners[large]
+            slots = large.cache.shape.slots
+            runner.reserve(slots, generation.end, keep=range(slots))
+        self.follower = _Follower(runner, generation.slot)
 
     def start(self, text: list[int]) -> None:
         super().start(text)
-        with naming("the draft model"):
-            self.follower.start(text, self.end)
+        self.follower.start(text)
 
-    def grow(self, text: list[int], rows: int, max_depth: int) -> Guesses:
-        guesses = super().grow(text, rows, max_depth)
-        usual = self.rows or self.pacer.usual_rows(MIN_ROWS)  # of the tree that will be verified
-        runner = self.follower.runner
+    def grow(self, text: list[int], nodes: int, max_depth: int) -> Guesses:
+        guesses = super().grow(text, nodes, max_depth)
+        usual = self.fixed_nodes or self.pacer.usual_nodes(MIN_NODES)  # in the verified tree
+        executor = self.follower.runner.executor
         self.worth.age()
         asked: set[bytes] = set()
         for _ in range(min(usual - 1, max_depth)):
             doubt = _doubt(guesses, usual, max_depth, asked)
             if not self.worth.pays(doubt, self.pacer.rate):
                 break
-            started = time.perf_counter() - runner.setup_s
+            started = time.perf_counter() - executor.setup_s
             logits = self.follower.predict(text, guesses, usual)
             contexts = guesses.contexts[: len(logits)]
-            self.ops.record(self.view, DRAFT, contexts, *self._likeliest(logits, guesses.depths))
+            self.ops.record(self.view, DRAFT, contexts, *self._top_k(logits, guesses.depths))
             asked.update(map(np.ndarray.tobytes, contexts))
             before = sum(guesses.chances[:usual])
-            guesses = self.ops.grow(self.view, contexts[0].tolist(), rows, max_depth)
-            seconds = time.perf_counter() - runner.setup_s - started
+            guesses = self.ops.grow(self.view, contexts[0].tolist(), nodes, max_depth)
+            seconds = time.perf_counter() - executor.setup_s - started
             self.worth.record(seconds, doubt, abs(sum(guesses.chances[:usual]) - before))
         return guesses
 
-    def _likeliest(self, logits: torch.Tensor, depths: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens and shares [rows, K], as they stand once the sampler has added its noise."""
+    def _top_k(self, logits: torch.Tensor, depths: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens and probs [nodes, K], as they stand once the sampler has added its noise."""
         view = self.view
-        found = self.model.ops.likeliest(logits, NOISY_TOP_K if view.noise else TOP_K)
-        tokens, shares = (each.cpu().numpy() for each in found)
-        for row, depth in enumerate(depths[: len(tokens)]):
+        found = self.model.ops.top_k(logits, NOISY_TOP_K if view.noise else TOP_K)
+        tokens, probs = (each.cpu().numpy() for each in found)
+        for node, depth in enumerate(depths[: len(tokens)]):
             if depth < len(view.noise):
-                noise = view.noise[depth].take(tokens[row], mode="clip")
-                shares[row] *= np.exp(np.minimum(view.temperature, 1.0) * noise)
-                shares[row] /= shares[row].sum()
-        return tokens, shares
+                noise = view.noise[depth].take(tokens[node], mode="clip")
+                probs[node] *= np.exp(np.minimum(view.temperature, 1.0) * noise)
+                probs[node] /= probs[node].sum()
+        return tokens, probs
 
 
-def _doubt(guesses: Guesses, rows: int, max_depth: int, asked: set[bytes]) -> float:
-    """The chance of reaching a row that the small model has not seen, but not its best child."""
+def _doubt(guesses: Guesses, nodes: int, max_depth: int, asked: set[bytes]) -> float:
+    """The chance of reaching a node that the small model has not seen, but not its best child."""
     best: dict[int, float] = {}
-    for parent, chance in zip(guesses.parents[:rows], guesses.chances, strict=False):
+    for parent, chance in zip(guesses.parents[:nodes], guesses.chances, strict=False):
         best.setdefault(parent, chance)
     return sum(
-        chance - best.get(row, 0.0)
-        for row, chance in enumerate(guesses.chances[: rows - 1])  # the last has no room for one
-        if guesses.depths[row] < max_depth and guesses.contexts[row].tobytes() not in asked
+        chance - best.get(node, 0.0)
+        for node, chance in enumerate(guesses.chances[: nodes - 1])  # the last has no room for one
+        if guesses.depths[node] < max_depth and guesses.contexts[node].tobytes() not in asked
     )

@@ -1,4 +1,4 @@
-"""What `auto` keeps of the past, and how far it trusts each part before it has learned better.
+"""What `auto` keeps of the past, and the weight that each kind of evidence starts with.
 
 To try an idea, add a line to SOURCES. kernels/tables.py has the arithmetic.
 """
@@ -16,7 +16,7 @@ from nanolook.kernels.tables import (
     CONTEXT,
     DRAFT,
     MAX_SOURCES,
-    ROW,
+    NODE,
     TEXT,
     WAYS,
     WIDTH,
@@ -29,7 +29,7 @@ BUCKETS = 1 << 15  # 36 MiB
 class Source(NamedTuple):
     """What followed `length` tokens, which end `skip` tokens before the one to be guessed."""
 
-    # TEXT: the token that really did. ROW: what the model predicted, at any row that it computed.
+    # TEXT: the token that really did. NODE: what the model predicted, at any node that it computed.
     # ACCEPTED: the same, at accepted rows alone. DRAFT: what a draft model predicted.
     kind: int
     length: int
@@ -50,22 +50,22 @@ SOURCES = {
     Source(TEXT, 2): (0.7, 1.5, -0.3, 0.2, -0.2, 0.4),
     Source(TEXT, 4): (0.2, 1.5, 0.2, -0.7, -0.7, 0.5),
     Source(TEXT, 8): (0.4, 1.6, 0.3, -0.7, -0.5, 0.0),
-    Source(ROW, 0, memory=16): (-0.4, 2.8, 0.2, 0.2, 2.5, 0.1),  # what the last tree had in mind
-    Source(ROW, 1): (0.7, 2.5, 0.3, 0.2, 2.0, 0.1),
-    Source(ROW, 2): (0.6, -1.3, 0.0, 0.1, -1.0, 0.3),
-    Source(ROW, 2, skip=1, memory=2): (0.2, 1.8, -0.1, 0.2, 0.0, 0.1),  # after a wrong guess
+    Source(NODE, 0, memory=16): (-0.4, 2.8, 0.2, 0.2, 2.5, 0.1),  # what the last tree had in mind
+    Source(NODE, 1): (0.7, 2.5, 0.3, 0.2, 2.0, 0.1),
+    Source(NODE, 2): (0.6, -1.3, 0.0, 0.1, -1.0, 0.3),
+    Source(NODE, 2, skip=1, memory=2): (0.2, 1.8, -0.1, 0.2, 0.0, 0.1),  # after a wrong guess
     Source(ACCEPTED, 0, memory=1): (0.4, -1.0, -0.1, 0.5, -0.9, 0.0),  # runners-up come late
     Source(ACCEPTED, 1): (0.4, -2.8, -0.1, 0.4, -1.0, 0.2),
     Source(ACCEPTED, 3): (-0.4, -3.9, 0.0, -0.4, -0.3, 0.2),
-    Source(ROW, 1, memory=32, kept=True): (0.5, 0.9, -0.2, -0.1, 0.6, 0.3),
-    Source(ROW, 2, memory=16, kept=True): (0.4, 1.0, 0.2, -0.2, 1.3, 0.1),
+    Source(NODE, 1, memory=32, kept=True): (0.5, 0.9, -0.2, -0.1, 0.6, 0.3),
+    Source(NODE, 2, memory=16, kept=True): (0.4, 1.0, 0.2, -0.2, 1.3, 0.1),
     Source(ACCEPTED, 3, memory=16, kept=True): (0.9, 0.8, 0.0, -0.4, 1.2, -0.1),
     Source(ACCEPTED, 6, kept=True): (0.1, 3.2, 0.9, -1.2, -0.1, 0.5),
     Source(DRAFT, CONTEXT, memory=1): (2.5, 5.0, 0.0, 0.0, 0.0, 0.0),
 }
 NOISE_WEIGHT = 0.5
 NONE_WEIGHT = 3.2
-BESIDE_DRAFT = 0.25  # of their usual weights, what the others start with where a draft has spoken
+BESIDE_DRAFT = 0.25  # of their usual weights, what the others start with beside a draft model
 
 
 class Evidence:
@@ -84,7 +84,7 @@ class Evidence:
             keys=_zeros(np.uint64),
             counts=_zeros(np.uint32, 2),
             tokens=_zeros(np.int32, WIDTH),
-            shares=_zeros(np.float32, WIDTH),
+            probs=_zeros(np.float32, WIDTH),
         )
         self.weights = _first_weights()
         self.sequences = 0

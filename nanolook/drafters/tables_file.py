@@ -27,6 +27,7 @@ _ENTRIES = {
     "tokens": ("int32", (WIDTH,)),
     "shares": ("float32", (WIDTH,)),
 }
+_FIELDS = {"keys": "keys", "counts": "counts", "tokens": "tokens", "shares": "probs"}  # of Tables
 _WEIGHTS = {"seeds": ("int64", ()), "weights": ("float32", (2, 2, 3))}
 _CLOCK = {"clock": ("uint32", ())}
 
@@ -60,8 +61,8 @@ def save_tables(path: str | Path, evidence: Evidence, vocabulary: Vocabulary) ->
     path = as_path(path)
     tables = evidence.tables
     used = tables.counts[:, :KEPT_WAYS, 0].nonzero()  # Ctrl-C may leave a key with no count
-    arrays = {name: getattr(tables, name)[used] for name in _ENTRIES}
-    arrays["tokens"] *= arrays["shares"] > 0  # a free place may still hold an evicted token
+    arrays = {name: getattr(tables, field)[used] for name, field in _FIELDS.items()}
+    arrays["tokens"] *= arrays["shares"] > 0  # a free entry may still hold an evicted token
     arrays["clock"] = np.array([tables.clock % 2**32], np.uint32)
     arrays["seeds"] = np.array(_seeds(evidence), np.int64)
     arrays["weights"] = evidence.weights.swapaxes(0, 1).copy()
@@ -94,11 +95,11 @@ def load_tables(path: str | Path, vocabulary: Vocabulary) -> Evidence:
     buckets = buckets[order]
     ways = np.arange(len(order)) - np.searchsorted(buckets, buckets)
     fits = ways < KEPT_WAYS
-    for name in _ENTRIES:
-        getattr(tables, name)[buckets[fits], ways[fits]] = arrays[name][order[fits]]
+    for name, field in _FIELDS.items():
+        getattr(tables, field)[buckets[fits], ways[fits]] = arrays[name][order[fits]]
     stored = dict(zip(arrays["seeds"].tolist(), arrays["weights"], strict=True))
-    for place, seed in enumerate(_seeds(evidence)):
-        evidence.weights[:, place] = stored.get(seed, evidence.weights[:, place])
+    for row, seed in enumerate(_seeds(evidence)):
+        evidence.weights[:, row] = stored.get(seed, evidence.weights[:, row])
     return evidence
 
 

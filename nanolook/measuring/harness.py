@@ -66,7 +66,7 @@ class HarnessModel(TemplateLM):
             )
         blocks = [(context + answer)[-self.max_length - 1 :] for _, context, answer in requests]
         order = sorted(range(len(blocks)), key=lambda i: -len(blocks[i]))  # for less padding
-        sequential = self.decoder.runner.settings.sequential or None
+        sequential = self.decoder.runner.prefill.sequential or None
         scores = block_scores(
             self.decoder.model, [blocks[i] for i in order], self.decoder.batch_size, sequential
         )

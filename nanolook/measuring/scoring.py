@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanolook.decoding.decode import Runner
 from nanolook.decoding.generation import NOT_FINITE
+from nanolook.decoding.runner import Runner
 from nanolook.errors import require
 from nanolook.model import Llama
 
@@ -41,11 +41,10 @@ def _losses(logits: Tensor, targets: Tensor) -> Tensor:
 @torch.inference_mode()
 def stream_losses(runner: Runner, ids: Sequence[int]) -> Tensor:
     """The loss of every token but the first, when the text enters the cache as a prompt does."""
-    runner.reserve(1, len(ids), len(ids))
-    runner.cache.rewind(0, 0)
+    runner.reserve(1, len(ids))
     losses = torch.empty(len(ids) - 1)
     done = 0
-    for logits in runner.feed(0, ids[:-1], all_logits=True):
+    for logits in runner.read(ids[:-1], all_logits=True):
         stop = done + len(logits)
         targets = torch.tensor(ids[done + 1 : stop + 1], device=logits.device)
         losses[done:stop] = _losses(logits, targets)

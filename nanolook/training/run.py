@@ -10,7 +10,7 @@ from typing import Any
 from nanolook.checkpoint import read_config
 from nanolook.config import FORMAT_VERSION, Config, ModelConfig
 from nanolook.errors import require
-from nanolook.kernels.ops import C_KERNELS, fast_paths
+from nanolook.kernels.fast_paths import C_KERNELS, fast_paths
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
 from nanolook.storage.paths import user_path

@@ -1,0 +1,39 @@
+"""How a step's model call is run: directly, from a recording (replay.py) or a graph (graphs.py)."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Call(NamedTuple):
+    """A model call that is ready to run."""
+
+    run: Callable[[], Tensor]  # gives the logits
+    inputs: Callable[[], Sequence[Tensor]]  # every tensor but the weights that a kernel may get
+
+
+Prepare = Callable[[Tensor], Call]  # from a step's integers, packed into one tensor
+
+
+class Executor:
+    """Runs model.py at every step. Its subclasses run it once for each shape of step."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.setup_s = 0.0  # spent so far on recording or capturing
+
+    def check_model(self) -> None:
+        """Before a request starts: drops what was recorded, if the model has changed."""
+
+    def cache_replaced(self) -> None:
+        """Drops whatever holds the addresses of the old cache."""
+
+    def run(
+        self, prepare: Prepare, packed: Tensor, shape: Hashable, keep_recording: bool
+    ) -> Tensor:
+        """The call's logits. Calls of one `shape` may differ in nothing but their inputs."""
+        return self.run_directly(prepare, packed)
+
+    def run_directly(self, prepare: Prepare, packed: Tensor) -> Tensor:
+        return prepare(packed.to(self.model.device, non_blocking=True)).run()

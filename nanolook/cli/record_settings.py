@@ -1,0 +1,54 @@
+"""The sampling settings that a record of --prompts may carry, in place of the flags' values."""
+
+from typing import Any, TypedDict
+
+from nanolook.errors import require
+from nanolook.storage.files import require_text
+from nanolook.storage.records import spelled_list
+from nanolook.storage.typed import typed
+
+MAX_SAMPLES = 1 << 16
+
+
+class Settings(TypedDict, total=False):
+    """Each has the name and the meaning of a flag of generate.py."""
+
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    seed: int
+    stop: tuple[str, ...]
+    ignore_eos: bool
+    logprobs: int
+    num_samples: int
+
+
+_OPENAI_NAMES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
+_NOT_IMPLEMENTED = ("frequency_penalty", "presence_penalty")
+
+
+def settings_in(record: dict[str, Any], is_csv: bool) -> dict[str, Any]:
+    """A null, or an empty cell, leaves the flag's value as it is."""
+    settings: dict[str, Any] = {}
+    for key, value in record.items():
+        name = key.replace("-", "_")
+        name = _OPENAI_NAMES.get(name, name)
+        if value is None or value == "":
+            continue
+        if name in _NOT_IMPLEMENTED:
+            is_off = typed(value, float, key) == 0
+            require(is_off, f"{key} is not implemented; use repetition_penalty, or drop it")
+        if name == "stop" and is_csv and (listed := spelled_list(value)) is not None:
+            value = listed
+        if name in Settings.__annotations__:
+            value = typed(value, Settings.__annotations__[name], key)
+            require(settings.get(name, value) == value, f"has two values for {name}; keep one")
+            settings[name] = value
+    for text in settings.get("stop", ()):
+        require_text(text, "stop")
+    samples = settings.get("num_samples", 1)
+    require(1 <= samples <= MAX_SAMPLES, f"num_samples is {samples}; use 1 to {MAX_SAMPLES:,}")
+    return settings

@@ -1,0 +1,222 @@
+"""Runs the model against one cache, on prompts and on trees."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nanolook.decoding.approximate import warm_start
+from nanolook.decoding.prefill import Prefill
+from nanolook.decoding.tuning import cache_dtype
+from nanolook.errors import require
+from nanolook.hardware import free_memory, require_memory
+from nanolook.kernels.kv import CachedKV
+from nanolook.kernels.runtime.executor import Call, Executor
+from nanolook.kernels.runtime.graphs import Graphs, padded_size
+from nanolook.kernels.runtime.jit import cdiv
+from nanolook.kernels.runtime.replay import Replays
+from nanolook.kvcache import CacheShape, KVCache, Streaming, bytes_per_cell
+from nanolook.model import Llama
+from nanolook.step import Batch, Step, StepPlan, pack
+from nanolook.tree import Tree
+
+LENGTH_MULTIPLE = 64  # a cache's length is rounded up to this, so that similar prompts reuse it
+_MIN_GROWN_LENGTH = 4096  # of a cache that grows under CUDA graphs
+_HEADROOM_FRACTION = 0.2  # of the free memory, which such a cache may take before it is needed
+_MEMORY_HINT = "lower --batch-size or --max-new-tokens, or set --window"
+
+
+class Output(NamedTuple):
+    logits: Tensor  # [B, wanted, V]
+    passes: int  # over each cyclic span
+
+
+def _executor_class(model: Llama) -> type[Executor]:
+    if "graphs" in model.ops.fast and model.device.type == "cuda":
+        return Graphs
+    return Replays if "replay" in model.ops.fast else Executor
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Llama,
+        max_nodes: int = 1,
+        streaming: Streaming | None = None,
+        prefill: Prefill | None = None,
+        approximate: int = 0,
+    ) -> None:
+        """`approximate` limits a step's passes over a cyclic span, and so changes the output."""
+        self.model = model
+        self.streaming = streaming
+        self.prefill = prefill or Prefill()
+        self.approximate = approximate
+        self.cyclic = bool(model.config.layout.spans)
+        self.static = "graphs" in model.ops.fast  # steps are padded to a few fixed shapes
+        self.max_nodes = padded_size(max_nodes) if self.static else max_nodes
+        self.max_staged = max(self.max_nodes, self.prefill.chunk_for(model, streaming))
+        self.cache = KVCache(self.cache_shape(slots=0, length=0))
+        self.executor = _executor_class(model)(model)
+        require(approximate >= 0, f"approximate is {approximate}; use 1 or more passes")
+        require(
+            self.cyclic or not approximate,
+            "approximate decoding is for cyclic layouts; this one is exact in one pass, so drop it",
+        )
+        if streaming:
+            is_valid = streaming.sink >= 0 and streaming.window >= 1
+            require(is_valid, "use a sink of 0 or more and a window of 1 or more")
+            seen = streaming.sink + streaming.window
+            require(
+                seen < self.context,
+                f"sink + window is {seen}; keep it below the model's context of {self.context}",
+            )
+
+    @property
+    def context(self) -> int:
+        return self.model.config.context
+
+    def cache_shape(self, slots: int, length: int) -> CacheShape:
+        return CacheShape(
+            self.model.config,
+            cache_dtype(self.model),
+            slots,
+            length=cdiv(length, LENGTH_MULTIPLE) * LENGTH_MULTIPLE,
+            max_nodes=self.max_nodes,
+            max_staged=self.max_staged,
+            streaming=self.streaming,
+        )
+
+    def require_fits(self, slots: int, length: int) -> None:
+        """Refuses a cache that the device cannot hold, before any of it is allocated."""
+        if not self._holds(slots, length):
+            nbytes = self.cache_shape(slots, length).nbytes
+            require_memory(nbytes, self.model.device, "the KV cache", _MEMORY_HINT)
+
+    def _holds(self, slots: int, length: int) -> bool:
+        return slots <= self.cache.shape.slots and length <= self.cache.shape.length
+
+    def reserve(self, slots: int, length: int, keep: Collection[int] = ()) -> None:
+        """Call this before new sequences start. It makes sure of `slots` slots of that `length`.
+
+        If the cache must be replaced, only the slots in `keep` keep their contents.
+        """
+        if type(self.executor) is not _executor_class(self.model):  # it has been tuned again
+            self.executor = _executor_class(self.model)(self.model)
+        if not self._holds(slots, length) or self.cache.shape.dtype != cache_dtype(self.model):
+            self._replace_cache(slots, length, keep)
+        self.executor.check_model()
+
+    def _replace_cache(self, slots: int, length: int, keep: Collection[int]) -> None:
+        held = self.cache.shape
+        if self.static and length > held.length and (keep or held.length):
+            length = self._with_headroom(slots, length)
+        self.executor.cache_replaced()
+        kept = [slot for slot in keep if slot < held.slots]
+        if kept:
+            slots = max(slots, held.slots)
+            length = max(length, held.length)
+        else:  # this frees the old memory first
+            self.cache = KVCache(self.cache_shape(slots=0, length=0))
+        self.require_fits(slots, length)
+        cache = KVCache(self.cache_shape(slots, length), self.model.device)
+        cache.copy_from(self.cache, kept)
+        self.cache = cache
+
+    def _with_headroom(self, slots: int, length: int) -> int:
+        """CUDA graphs are lost with their cache, so one that is likely to grow does so in leaps."""
+        model = self.model
+        wanted = max(4 * length, _MIN_GROWN_LENGTH) if model.ops.attends_in_triton else 2 * length
+        if not self.streaming:
+            wanted = min(wanted, self.context)
+        per_token = len(model.config.layout.producers) * bytes_per_cell(model.config, model.dtype)
+        affordable = int(_HEADROOM_FRACTION * free_memory(model.device)) // (slots * per_token)
+        return max(length, min(wanted, affordable))
+
+    def feed(
+        self, texts: Mapping[int, Sequence[int]], all_logits: bool = False
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Appends each slot's text to the cache, a chunk at a time.
+
+        Yields a slot and logits [tokens, V]: after its last token, or after all those of a chunk.
+        """
+        chunk = min(self.prefill.chunk_for(self.model, self.streaming), self.max_staged)
+        for call in self.prefill.calls(self.model, texts, all_logits, chunk):
+            # Of a prompt's calls, only the many small launches of a cyclic span repay a graph.
+            keep_recording = call.is_full and (self.cyclic or not self.static)
+            logits = self._call(call.slots, call.chains, call.plan, keep_recording)
+            if self.static and keep_recording:  # a graph overwrites its output when it next runs
+                logits = logits.clone()
+            self.cache.commit(call.slots, call.chains, [range(len(each)) for each in call.chains])
+            for b, (slot, chain) in enumerate(zip(call.slots, call.chains, strict=True)):
+                if chain.wanted:
+                    yield slot, logits[b, : len(chain.wanted)]
+
+    def read(self, text: Sequence[int], all_logits: bool = False) -> Iterator[Tensor]:
+        """`feed` for one whole text in the first slot, on a runner that no decoder is using."""
+        self.cache.keep_prefix(0, [])
+        return (logits for _, logits in self.feed({0: text}, all_logits))
+
+    def run(self, slots: Sequence[int], trees: Sequence[Tree], trim: int = 0) -> Output:
+        """Stages a tree in each slot. It is for the caller to commit the accepted paths."""
+        nodes = max(max(len(tree), tree.padded) for tree in trees)
+        wanted = max(max(len(tree.wanted), tree.padded) for tree in trees)
+        require(nodes <= self.max_nodes, f"a tree has {nodes} nodes; raise the drafter's max_rows")
+        passes = max(tree.passes for tree in trees) if self.cyclic else 1
+        if self.approximate:
+            passes = min(passes, self.approximate)
+            warm_start(self.cache, self.model.ops, slots, trees)
+        plan = StepPlan(
+            nodes=padded_size(nodes) if self.static else nodes,
+            wanted=padded_size(wanted) if self.static else wanted,
+            skips_logits=any(len(tree.wanted) < len(tree) for tree in trees),
+            passes=passes,
+            warm_start=bool(self.approximate),
+            trim=trim,
+        )
+        return Output(self._call(slots, trees, plan, keep_recording=True), passes)
+
+    def _call(
+        self, slots: Sequence[int], trees: Sequence[Tree], plan: StepPlan, keep_recording: bool
+    ) -> Tensor:
+        if self.static and keep_recording:
+            plan = replace(plan, static=True)
+        lengths = [self.cache.length(slot) for slot in slots]
+        packed = pack(trees, slots, lengths, plan)
+        # PyTorch's attention reads less if it is told where the batch's K/V lie. A CUDA graph can
+        # rely on that only where it holds at every step: for a batch that fills the cache.
+        end = None if plan.static else max(lengths) + plan.nodes
+        consecutive = _as_slice(slots)
+        if plan.static and len(slots) < self.cache.shape.slots:
+            consecutive = None
+        prepare = partial(self._prepare, plan, end, consecutive)
+        if plan.tolerance:  # its passes depend on the values, so it cannot be replayed
+            return self.executor.run_directly(prepare, packed)
+        pinned = [ring.pinned for ring in self.cache.storage]
+        shape = len(slots), plan, plan.static and bool(consecutive), *pinned
+        return self.executor.run(prepare, packed, shape, keep_recording)
+
+    def _prepare(
+        self, plan: StepPlan, end: int | None, consecutive: slice | None, packed: Tensor
+    ) -> Call:
+        batch = Batch(packed, plan)
+        dtype = self.model.dtype
+        kv = {
+            i: CachedKV(keys, values, batch.slots, dtype, end, consecutive)
+            for i, (keys, values) in self.cache.kv.items()
+        }
+        step = Step.of(self.cache, self.model.ops, plan, batch, kv)
+        return Call(partial(self._forward, step), step.tensors)
+
+    @torch.no_grad()
+    def _forward(self, step: Step) -> Tensor:
+        with self.model.evaluating():
+            return self.model(step.batch.tokens, rows=step)
+
+
+def _as_slice(slots: Sequence[int]) -> slice | None:
+    first = slots[0]
+    is_consecutive = list(slots) == list(range(first, first + len(slots)))
+    return slice(first, first + len(slots)) if is_consecutive else None

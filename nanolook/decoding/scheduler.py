@@ -1,0 +1,51 @@
+"""Which requests wait, and which run in which slot of the cache. They start in order of arrival."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from nanolook.decoding.request import Request
+from nanolook.kernels.runtime.jit import power_of_two
+
+
+class Scheduler:
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self.waiting = OrderedDict[int, Request]()  # by index
+        self.running: dict[int, Request] = {}
+        self._longest = 0  # none of them can grow longer than this
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def cache_needed(self, more: Sequence[Request] = ()) -> tuple[int, int]:
+        """The slots and the length of a cache for all these requests, and for some more."""
+        # The slots are rounded up, since a cache that grows under running requests is copied.
+        slots = min(power_of_two(len(self) + len(more)), self.batch_size)
+        slots = max([slots, *(request.slot + 1 for request in self.running.values())])
+        length = max([self._longest if len(self) else 0, *(request.end for request in more)])
+        return slots, length
+
+    def add(self, request: Request) -> None:
+        self._longest = max(self._longest if len(self) else 0, request.end)
+        self.waiting[request.index] = request
+
+    def remove(self, index: int) -> Request | None:
+        """Its slot is then free. No other request moves."""
+        return self.waiting.pop(index, None) or self.running.pop(index, None)
+
+    def admit(self) -> list[Request]:
+        """Moves waiting requests into the lowest free slots, and returns them."""
+        taken = {request.slot for request in self.running.values()}
+        free = (slot for slot in itertools.count() if slot not in taken)
+        admitted = []
+        while self.waiting and len(self.running) < self.batch_size:
+            index, request = self.waiting.popitem(last=False)
+            request.slot = next(free)
+            self.running[index] = request
+            admitted.append(request)
+        return admitted
+
+    def batch(self) -> list[Request]:
+        """The running requests, in the order of their slots."""
+        return sorted(self.running.values(), key=lambda request: request.slot)

@@ -1,0 +1,209 @@
+"""A batch of trees that follow a cache, as the `rows` that model.py asks for."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from nanolook.kernels.kv import KV, CachedKV
+from nanolook.kernels.mask import RingBuffer, Rule, TreeMask
+from nanolook.kernels.ops import Ops
+from nanolook.kvcache import KVCache
+from nanolook.layout import Role
+from nanolook.rows import Rows
+from nanolook.tree import Tree
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """Everything that shapes a step's work, apart from the numbers in its tensors."""
+
+    nodes: int  # in each tree, after padding
+    wanted: int  # nodes whose logits are needed, after padding
+    skips_logits: bool  # if not, every node's logits are needed, in order
+    passes: int = 1  # over each cyclic span
+    groups: int = 1  # that take turns in a pass
+    tolerance: float = 0.0  # passes end early once K/V move by less than this fraction
+    warm_start: bool = False  # the staged cells already hold a guess, for a span's first pass
+    trim: int = 0  # in this many last layers, only the nodes that need logits attend
+    static: bool = False  # no tensor's shape may depend on the cache's contents, as in a CUDA graph
+
+
+def pack(
+    trees: Sequence[Tree], slots: Sequence[int], lengths: Sequence[int], plan: StepPlan
+) -> Tensor:
+    """A step's integers as one tensor, so that one copy takes them to the device."""
+    packed = []
+    for tree, slot, length in zip(trees, slots, lengths, strict=True):
+        # A padding node repeats the current token, and neither sees another node nor is seen.
+        padding = range(len(tree), plan.nodes)
+        enter, leave = tree.intervals()
+        tokens = tree.tokens + tree.tokens[:1] * len(padding)
+        depths = tree.depths + [0] * len(padding)
+        enter = enter + list(padding)
+        leave = leave + [node + 1 for node in padding]
+        wanted = tree.wanted + [0] * (plan.wanted - len(tree.wanted))
+        packed.append(tokens + depths + enter + leave + wanted + [slot, length])
+    return torch.tensor(packed)
+
+
+class Batch:
+    """The tensors of a step's whole trees, taken apart again after `pack`."""
+
+    def __init__(self, packed: Tensor, plan: StepPlan) -> None:
+        parts = packed.split([plan.nodes] * 4 + [plan.wanted, 1, 1], dim=1)
+        self.tokens, depths, self.enter, self.leave = parts[:4]  # [B, nodes]
+        self.wanted = parts[4]  # [B, wanted]
+        self.slots, self.lengths = parts[5:]  # [B, 1]
+        self.positions = self.lengths + depths  # [B, nodes]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Step(Rows):
+    """Some nodes of each tree: all of them, one interleaved group, or those that need logits."""
+
+    kv: Mapping[int, CachedKV]
+    cache: KVCache
+    ops: Ops
+    plan: StepPlan
+    batch: Batch
+    nodes: Tensor  # [B, T]
+    enter: Tensor  # [B, T]: their depth-first numbers, which the mask compares
+    cells: dict[RingBuffer, Tensor]  # [B, T]: where their K/V are staged
+    needing_logits: "Step | None" = None
+    parts: Sequence["Step"] = ()  # the interleaved groups
+    at_sinks: "Step | None" = None  # what `near_sinks` gives
+    masks: dict[tuple[Rule, RingBuffer, bool], TreeMask] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, cache: KVCache, ops: Ops, plan: StepPlan, batch: Batch, kv: Mapping[int, CachedKV]
+    ) -> "Step":
+        """All the nodes. Its subsets are built now, since a replay runs none of this code."""
+
+        def subset(nodes: Tensor, kv_written: bool = False) -> Step:
+            positions = batch.positions.gather(1, nodes)
+            rings = () if kv_written else cache.storage
+            step = cls(
+                positions=positions,
+                cos_sin=ops.rotation(positions, cache.shape.config),
+                kv=kv,
+                kv_written=kv_written,
+                passes=plan.passes,
+                groups=plan.groups,
+                cache=cache,
+                ops=ops,
+                plan=plan,
+                batch=batch,
+                nodes=nodes,
+                enter=batch.enter.gather(1, nodes),
+                cells={ring: ring.cell(batch.lengths + nodes) for ring in rings},
+            )
+            return step._with_sinks()
+
+        nodes = torch.arange(plan.nodes, device=batch.enter.device).expand_as(batch.enter)
+        groups = range(plan.groups) if plan.groups > 1 else ()
+        parts = [subset(nodes[:, number :: plan.groups]) for number in groups]
+        needing_logits = subset(batch.wanted, kv_written=True) if plan.skips_logits else None
+        return replace(subset(nodes), parts=parts, needing_logits=needing_logits)
+
+    def _with_sinks(self) -> "Step":
+        """StreamingLLM counts positions within the cache, so no query is far from the sinks."""
+        streaming = self.cache.shape.streaming
+        if not (streaming and streaming.sink):
+            return self
+        positions = self.positions.clamp(max=streaming.sink + streaming.window)
+        cos_sin = self.ops.rotation(positions, self.cache.shape.config)
+        return replace(self, at_sinks=replace(self, positions=positions, cos_sin=cos_sin))
+
+    def tensors(self) -> list[Tensor]:
+        """Every tensor that it may hand to a kernel. A replay takes these from the new step."""
+        batch = self.batch
+        found = [batch.tokens, batch.enter, batch.leave, batch.wanted]
+        found += [batch.slots, batch.lengths, batch.positions]
+        for kv in self.kv.values():
+            found += [kv.keys, kv.values]
+        return found + self._subset_tensors()
+
+    def _subset_tensors(self) -> list[Tensor]:
+        found = [self.positions, self.cos_sin, self.nodes, self.enter, *self.cells.values()]
+        for subset in (*self.parts, self.needing_logits, self.at_sinks):
+            if subset:
+                found += subset._subset_tensors()
+        return found
+
+    def write(self, role: Role, k: Tensor, v: Tensor) -> KV:
+        self.ops.store(k, v, self.kv[role.index], self._cells_of(role.index))
+        return self.kv[role.index]
+
+    def _cells_of(self, producer: int) -> Tensor:
+        return self.cells[self.cache.shape.rings[producer]]
+
+    def mask(self, role: Role) -> TreeMask:
+        shape = self.cache.shape
+        rule = shape.rules[role.index]
+        ring = shape.rings[role.source]
+        trims = bool(self.needing_logits) and role.index >= len(shape.rules) - self.plan.trim
+        if (rule, ring, trims) not in self.masks:  # many layers share one
+            self.masks[rule, ring, trims] = TreeMask(
+                rule,
+                ring,
+                lengths=self.batch.lengths,
+                positions=self.batch.positions,
+                enter=self.batch.enter,
+                leave=self.batch.leave,
+                query_positions=self.positions,
+                query_enter=self.enter,
+                end=self.kv[role.source].end,
+                only=self.batch.wanted if trims else None,
+            )
+        return self.masks[rule, ring, trims]
+
+    def group(self, number: int, x: Tensor, kv: Mapping[int, KV]) -> tuple["Step", Tensor]:
+        if self.groups == 1:
+            return self, x.clone()
+        group = self.parts[number]
+        return group, self.ops.pick(x, group.nodes)
+
+    def pick(self, x: Tensor) -> Tensor:
+        return self.ops.pick(x, self.batch.wanted) if self.needing_logits else x
+
+    def near_sinks(self, role: Role) -> "Step | None":
+        return self.at_sinks if self.cache.shape.rules[role.index].sink else None
+
+    def countdown(self, span: range) -> Iterator[int]:
+        """With a tolerance, it skips to the last pass once the K/V have converged."""
+        layout = self.cache.shape.config.layout
+        if self.plan.nodes > 1 and not self.plan.warm_start:
+            self._stage_zeros([i for i in span if layout.roles[i].produces])
+        previous = None
+        for remaining in range(self.passes, 1, -1):
+            yield remaining
+            if self.plan.tolerance:
+                staged = self._staged(layout.read_from_below[span])
+                if previous is not None and _change(previous, staged) < self.plan.tolerance:
+                    break
+                previous = staged
+        yield 1
+
+    def _stage_zeros(self, producers: list[int]) -> None:
+        """A first pass must not read what an earlier step has left in the staged cells."""
+        config = self.cache.shape.config
+        zeros = self.cos_sin.new_zeros(*self.nodes.shape, config.kv_heads, config.head_size)
+        for i in producers:
+            self.ops.store(zeros, zeros, self.kv[i], self._cells_of(i))
+
+    def _staged(self, producers: list[int]) -> Tensor:
+        """One flat row for each producer's staged K, and one for its V."""
+        staged = [
+            stored[self.batch.slots, :, self._cells_of(i)].flatten()
+            for i in producers
+            for stored in (self.kv[i].keys, self.kv[i].values)
+        ]
+        return torch.stack(staged).float()
+
+
+def _change(previous: Tensor, current: Tensor) -> float:
+    """The largest relative change of any row."""
+    return float(((current - previous).norm(dim=1) / current.norm(dim=1)).max())
