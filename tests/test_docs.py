@@ -7,7 +7,6 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from helpers import ROOT, TINY_RUN
@@ -15,12 +14,12 @@ from helpers import ROOT, TINY_RUN
 from nanolook import train
 from nanolook.checkpoint import load_model
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 CHECKPOINT = re.compile(r"HuggingFaceTB/[\w.-]+|out/tiny_lckv|out/chat|(?<!--out )out/fitted")
 
 
-def blocks(language):
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+def blocks(language, pages=PAGES):
+    text = "".join(page.read_text(encoding="utf-8") for page in pages)
     return re.findall(f"```{language}\n(.*?)```", text.replace("\\\n", ""), re.DOTALL)
 
 
@@ -32,14 +31,14 @@ def users_files(tmp_path, monkeypatch, corpus, trained):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
     Path("corpus.txt").write_bytes(corpus.read_bytes()[:4000])
-    Path("prompts.jsonl").write_text('{"prompt": "def"}\n{"ids": [1, 5]}\n')
-    shutil.copy(ROOT / "config.yaml", "config.yaml")
+    for name in ("config.yaml", "README.md"):
+        shutil.copy(ROOT / name, name)
     shutil.copytree(trained, "model")
     Path("examples").symlink_to(ROOT / "examples")
 
 
 @pytest.mark.parametrize("line", COMMANDS)
-def test_a_command(line, capsys, monkeypatch):
+def test_a_command(line, capsys):
     name, *args = shlex.split(CHECKPOINT.sub("model", line), comments=True)
     script = importlib.import_module(f"nanolook.{name.removesuffix('.py')}")
     if name == "bench.py":  # test_bench.py runs each subcommand
@@ -57,10 +56,7 @@ def test_a_command(line, capsys, monkeypatch):
     elif name == "generate.py":
         args += ["--max-new-tokens", "8"]
     elif name == "eval.py" and "--runs" not in args:
-        text = args[args.index("--text") + 1] if "--text" in args else None
-        args = ["corpus.txt" if arg == text else arg for arg in args] + ["--max-blocks", "2"]
-        # Public tasks need the network. test_eval.py runs local ones.
-        monkeypatch.setattr(script, "run_tasks", lambda args, *_: {args.tasks: {"perplexity": 1}})
+        args += ["--max-blocks", "2"]
     if "--producers" in args:  # the tiny model has four layers
         args += ["--producers", "2", "--tokens", "2048"]
     if "--samples" in args:
@@ -73,13 +69,21 @@ def test_a_command(line, capsys, monkeypatch):
 
 
 @pytest.mark.parametrize("source", blocks("python"), ids=lambda source: source.split()[1])
-def test_a_python_example(source, capsys, monkeypatch):
-    rows = SimpleNamespace(to_json=print)
-    monkeypatch.setitem(
-        sys.modules, "datasets", SimpleNamespace(load_dataset=lambda *_, **__: rows)
-    )
+def test_a_python_example(source, capsys):
     exec(CHECKPOINT.sub("model", source), {})
     assert capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_name_only_what_a_fresh_clone_has_or_they_have_made(page):
+    made = {"out/tiny_lckv"}  # by `make demo`
+    for line in "".join(blocks("(?:sh|console|yaml)", [page])).splitlines():
+        made.update(re.findall(r"(?:--out |--plot |--tables |out_dir=)(\S+)", line))
+        made.update(f"out/{name}" for name in re.findall(r"train.py \S*?(\w+)\.yaml", line))
+        for name in re.findall(
+            r"\bout/[\w-]+|[\w/-]+\.(?:txt|jsonl?|md|yaml|py|gguf|tables)\b", line
+        ):
+            assert name in made or ((ROOT / name).exists() and not name.startswith("out/")), line
 
 
 def test_the_fine_tuning_config():
