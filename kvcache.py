@@ -79,6 +79,10 @@ class CacheShape:
         """The ring buffers that are too short for a whole sequence, and so do wrap around."""
         return {ring for ring in self.rings.values() if ring.size < self.length + self.max_nodes}
 
+    def cells(self, ring: RingBuffer, index: Tensor) -> Tensor:
+        """Where the tokens with these indices in their sequences are stored."""
+        return ring.cell(index) if ring in self.wrapping else index
+
     @property
     def nbytes(self) -> int:
         cells = self.slots * sum(ring.size for ring in self.rings.values())

@@ -81,15 +81,14 @@ class Step(Rows):
         cls, cache: KVCache, ops: Ops, plan: StepPlan, batch: Batch, kv: Mapping[int, CachedKV]
     ) -> "Step":
         """All the nodes. Its subsets are built now, since a replay runs none of this code."""
+        shape = cache.shape
 
-        def subset(nodes: Tensor, kv_written: bool = False) -> Step:
-            positions = batch.positions.gather(1, nodes)
-            rings = () if kv_written else cache.storage
+        def subset(nodes: Tensor, positions: Tensor, enter: Tensor) -> Step:
+            index = batch.lengths + nodes
             step = cls(
                 positions=positions,
-                cos_sin=ops.rotation(positions, cache.shape.config),
+                cos_sin=ops.rotation(positions, shape.config),
                 kv=kv,
-                kv_written=kv_written,
                 passes=plan.passes,
                 groups=plan.groups,
                 cache=cache,
@@ -97,16 +96,22 @@ class Step(Rows):
                 plan=plan,
                 batch=batch,
                 nodes=nodes,
-                enter=batch.enter.gather(1, nodes),
-                cells={ring: ring.cell(batch.lengths + nodes) for ring in rings},
+                enter=enter,
+                cells={ring: shape.cells(ring, index) for ring in cache.storage},
             )
             return step._with_sinks()
 
+        def some(nodes: Tensor) -> Step:
+            return subset(nodes, batch.positions.gather(1, nodes), batch.enter.gather(1, nodes))
+
         nodes = torch.arange(plan.nodes, device=batch.enter.device).expand_as(batch.enter)
-        groups = range(plan.groups) if plan.groups > 1 else ()
-        parts = [subset(nodes[:, number :: plan.groups]) for number in groups]
-        needing_logits = subset(batch.wanted, kv_written=True) if plan.skips_logits else None
-        return replace(subset(nodes), parts=parts, needing_logits=needing_logits)
+        step = subset(nodes, batch.positions, batch.enter)
+        if plan.groups > 1:
+            parts = [some(nodes[:, number :: plan.groups]) for number in range(plan.groups)]
+            step = replace(step, parts=parts)
+        if plan.skips_logits:
+            step = replace(step, needing_logits=replace(some(batch.wanted), kv_written=True))
+        return step
 
     def _with_sinks(self) -> "Step":
         """StreamingLLM counts positions within the cache, so no query is far from the sinks."""

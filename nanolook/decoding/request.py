@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nanolook.decoding.generation import NOT_FINITE, Completion, Event, Sampling, Token
-from nanolook.decoding.sampler import NO_TOKEN, Sampler, argmax
+from nanolook.decoding.sampler import NO_TOKEN, Sampler, argmax, argmax_on_cpu
 from nanolook.drafters.draft import Guesser
 from nanolook.errors import require
 from nanolook.text.tokenizer import TextStream, Tokenizer
@@ -126,10 +126,10 @@ def sample(
     if not in_advance:
         return [_sample_on_demand(*each) for each in batch]
     scores = [request.scores(tree, own, list(tree.candidates)) for request, tree, own in batch]
-    tokens = iter(argmax(torch.cat(scores)).tolist())
+    tokens = iter(argmax(torch.cat(scores)))
     sampled = [{node: next(tokens) for node in tree.candidates} for tree in trees]
     return [each.__getitem__ for each in sampled]
 
 
 def _sample_on_demand(request: Request, tree: Tree, logits: Tensor) -> Callable[[int], int]:
-    return lambda node: int(argmax(request.scores(tree, logits, [node])))
+    return lambda node: argmax_on_cpu(request.scores(tree, logits, [node]))

@@ -19,15 +19,17 @@ MIN_TEMPERATURE = 1e-30  # float32 can still divide by it
 NO_TOKEN = -1  # stands for scores that are not finite; checking for them apart would sync a GPU
 
 
-def argmax(scores: Tensor) -> Tensor:
-    """The best token in each row of scores [R, V], or NO_TOKEN."""
-    if scores.is_cpu:  # numpy's is many times faster, and needs no threads
-        array = scores.numpy()
-        tokens = array.argmax(1)  # NaN wins, here and below
-        tokens[~np.isfinite(array[range(len(tokens)), tokens])] = NO_TOKEN
-        return torch.from_numpy(tokens)
+def argmax(scores: Tensor) -> list[int]:
+    """The best token in each row of scores [R, V], or NO_TOKEN. A NaN counts as the best."""
     best = scores.max(1)
-    return best.indices.where(best.values.isfinite(), NO_TOKEN)
+    return best.indices.where(best.values.isfinite(), NO_TOKEN).tolist()
+
+
+def argmax_on_cpu(scores: Tensor) -> int:
+    """The same for scores [1, V]. numpy's argmax is many times faster, and needs no threads."""
+    array = scores.numpy()
+    token = int(array.argmax())
+    return token if math.isfinite(array.item(token)) else NO_TOKEN
 
 
 def _digest(*parts: object) -> int:
