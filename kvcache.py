@@ -3,9 +3,10 @@
 Each sequence has a *slot* of the cache, and a slot has a *cell* for each token's K and V.
 
 A decode step runs a tree of guessed tokens for each sequence (nanolook/tree.py). The model
-*stages* the K/V of all the tree's nodes in the cells right after the sequence's last token, in the
-order of the nodes. Only one path through the tree turns out to be right. `commit` moves that
-path's K/V down until they follow on from the sequence, and the next step overwrites the rest.
+*stages* the K/V of all the tree's nodes: through `Step.write`, it puts them in the cells right
+after the sequence's last token, in the order of the nodes. Only one path through the tree turns out
+to be right. `commit` moves that path's K/V down until they follow on from the sequence, and the
+next step overwrites the rest.
 
 With a sliding window or StreamingLLM, no layer looks further back than some distance. A slot is
 then a ring buffer, just long enough for that distance and for the staged nodes, and a token is
@@ -36,11 +37,15 @@ class Streaming:
 
 
 def attention_rule(role: Role, streaming: Streaming | None) -> Rule:
-    """How far back a layer's queries see (`reach`), and how many attention sinks they have."""
-    if role.window is not None:  # a layer with a sliding window gets no sinks
-        reach = min(role.window - 1, streaming.window) if streaming else role.window - 1
-        return Rule(role.nodiag, reach)
-    return Rule(role.nodiag, streaming.window, streaming.sink) if streaming else Rule(role.nodiag)
+    """How far back a layer's queries see (`reach`), and how many attention sinks they have.
+
+    `nodiag` means that a token does not see itself.
+    """
+    reach = streaming.window if streaming else None
+    if role.window is None:
+        return Rule(role.nodiag, reach, sink=streaming.sink if streaming else 0)
+    sliding_reach = role.window - 1  # a sliding window counts the token itself, and has no sinks
+    return Rule(role.nodiag, min(sliding_reach, reach or sliding_reach), sink=0)
 
 
 def bytes_per_cell(config: ModelConfig, dtype: torch.dtype) -> int:
@@ -52,9 +57,9 @@ class CacheShape:
     config: ModelConfig
     dtype: torch.dtype
     slots: int
-    length: int  # the most tokens that a sequence may reach
-    max_nodes: int = 1  # in a decode step's tree, which may be staged past that length
-    max_staged: int = 1  # in any model call: a tree, or a chunk of a prompt
+    max_length: int  # the most tokens that a sequence may reach
+    max_nodes: int = 1  # the largest tree, which may be staged past that length
+    max_staged: int = 1  # the most tokens that one call stages, for a tree or a chunk of a prompt
     streaming: Streaming | None = None
 
     @cached_property
@@ -69,18 +74,21 @@ class CacheShape:
         for producer in layout.producers:
             rules = [self.rules[role.index] for role in layout.roles if role.source == producer]
             sink = max(rule.sink for rule in rules)
-            reach = max(self.length if rule.reach is None else rule.reach for rule in rules)
-            size = min(sink + reach + self.max_staged, self.length + self.max_nodes)
-            rings[producer] = RingBuffer(pinned=min(sink, self.length), size=size)
+            reach = max(self.max_length if rule.reach is None else rule.reach for rule in rules)
+            # What a reader sees and what a call stages, or a whole sequence if that is less.
+            size = min(sink + reach + self.max_staged, self.max_length + self.max_nodes)
+            rings[producer] = RingBuffer(pinned=min(sink, self.max_length), size=size)
         return rings
 
     @cached_property
     def wrapping(self) -> set[RingBuffer]:
         """The ring buffers that are too short for a whole sequence, and so do wrap around."""
-        return {ring for ring in self.rings.values() if ring.size < self.length + self.max_nodes}
+        return {
+            ring for ring in self.rings.values() if ring.size < self.max_length + self.max_nodes
+        }
 
     def cells(self, ring: RingBuffer, index: Tensor) -> Tensor:
-        """Where the tokens with these indices in their sequences are stored."""
+        """`ring.cell(index)`, without its arithmetic where a cell is simply the index."""
         return ring.cell(index) if ring in self.wrapping else index
 
     @property
@@ -103,7 +111,7 @@ class KVCache:
             producers = [i for i in shape.rings if shape.rings[i] == ring]
             sizes = (len(producers), 2, shape.slots, config.kv_heads, ring.size, config.head_size)
             # Zeros, because a NaN would spread through attention even from a masked cell.
-            self.storage[ring] = big_zeros(sizes, shape.dtype, device)
+            self.storage[ring] = big_zeros(sizes, shape.dtype, device)  # on huge pages
             for i, pair in zip(producers, self.storage[ring], strict=True):
                 self.kv[i] = pair[0], pair[1]
 
@@ -165,7 +173,10 @@ class KVCache:
             stored[:, :, slot, :, :used] = 0
 
     def copy_from(self, smaller: "KVCache", slots: Iterable[int]) -> None:
-        """Takes over some slots of the cache that this one replaces."""
+        """Takes over some slots of the cache that this one replaces.
+
+        Tokens keep their cells, because a ring buffer that wraps has the same size in both caches.
+        """
         for slot in slots:
             used = smaller._cells_used(slot)
             for i, pair in self.kv.items():
@@ -175,5 +186,5 @@ class KVCache:
             self.tokens[slot] = smaller.tokens[slot]
 
     def _cells_used(self, slot: int) -> int:
-        """At most. Staged nodes take cells too, whether or not they were committed."""
+        """An upper bound on the cells that were written, by staged nodes too."""
         return self.length(slot) + self.shape.max_staged

@@ -10,6 +10,17 @@ kinds of branches:
   accepts a candidate's tokens for as long as they are what the model itself would choose, so the
   output is the same as with no guessing.
 
+Each node sees only the text and its own ancestors. This is the tree for W = 3, N = 3 and G = 1:
+
+    (0,0) ── (0,1) ── (0,2)      level 0, where (0,0) is the current token
+     │ │       │        │
+     │ (1,0) (1,1)    (1,2)      the top level, which predicts a new token for each column
+     │
+     c1 ── c2                    a candidate
+
+The guesses start as random tokens. Each step replaces a level of them by the model's predictions,
+as in Jacobi iteration, so that the columns become N-grams that the model would really write.
+
 The decoder calls `start` once for each sequence, and `propose` and `observe` around each step.
 """
 
@@ -81,12 +92,12 @@ class Window:
     def __init__(self, W: int, N: int, text: Sequence[int]) -> None:
         generator = random.Random(0)  # of its own, so that drafting never disturbs sampling
         self.levels = [generator.choices(text, k=W) for _ in range(N - 1)]
-        self.top_nodes: list[int | None] = []  # None where the text must end before that node
+        self.top_nodes: list[int | None] = []  # None for a node deeper than the tree's max_depth
 
     def add_to(self, tree: Tree) -> None:
         """(0, j) is the child of (0, j - 1), and (l, j) is the child of (l - 1, j).
 
-        Only the top level needs logits, since it alone predicts new tokens.
+        `scratch` adds a node that is never accepted. Its logits are `wanted` only at the top level.
         """
         self.levels[0][0] = tree.tokens[0]
         nodes: list[int | None] = [0]
@@ -99,10 +110,13 @@ class Window:
         self.top_nodes = nodes
 
     def advance(self, predicted: Mapping[int, Prediction]) -> list[NGram]:
-        """Drops level 0, and adds the predictions as the top. Returns each column's N-gram."""
+        """Drops level 0, and adds the predictions as the top. Returns each column's N-gram.
+
+        It moves by one level even if the step emitted several tokens, which only shifts guesses.
+        """
         new = [predicted[node].tokens[0] for node in self.top_nodes if node is not None]
-        ngrams = list(zip(*self.levels, new, strict=False))
-        # The last columns may have been cut off by the end of the text, and keep their top token.
+        ngrams = list(zip(*self.levels, new, strict=False))  # the columns that have a new token
+        # Near the token limit, the last columns are too deep to run, and keep their top token.
         self.levels = [*self.levels[1:], new + self.levels[-1][len(new) :]]
         return ngrams
 
@@ -122,8 +136,9 @@ class Lookahead(Drafter):
     ) -> None:
         """The pool keeps `pool_size` N-grams for each token (default G), and G of them are tried.
 
-        With `seed_pool`, the N-grams of the prompt and the output enter the pool too. In the last
-        `trim` layers, the window's lower levels skip attention, which makes cheaper guesses.
+        With `seed_pool`, the N-grams of the prompt and the output enter the pool too. In the
+        model's last `trim` layers, the decoder skips attention for the window's lower levels.
+        That makes the guesses cheaper and worse, and leaves the output as it is.
         """
         self.W = W
         self.N = N
@@ -141,10 +156,10 @@ class Lookahead(Drafter):
             nodes <= MAX_NODES,
             f"(W + G)(N - 1) is {nodes:,} nodes, over the limit of {MAX_NODES:,}; lower them",
         )
-        self.max_rows = nodes  # of the largest tree
+        self.max_rows = nodes  # the largest tree's size, for which the cache keeps room
 
     def start(self, text: list[int]) -> None:
-        """Each sequence has a copy of this object, so its window and its pool are its own."""
+        """`Drafter.guesser` gives each sequence a copy of this object, for its window and pool."""
         self.window = Window(self.W, self.N, text)
         self.pool = self.make_pool(self.pool_size)
         self.seeded = 0  # the text's N-grams that start before this position are in the pool
@@ -159,7 +174,7 @@ class Lookahead(Drafter):
         tree = Tree(text[-1], max_depth)
         self.window.add_to(tree)
         for tail in self.pool.choose(self.pool.entries.get(text[-1], {}), self.G):
-            tree.guess(tail)
+            tree.guess(tail)  # a chain from the root, merged with others that start alike
         return tree
 
     def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:

@@ -6,11 +6,13 @@ Each layer reads the K/V of one layer, its *source*. A layer that is someone's s
 *producer*, and only producers compute K/V. In a standard Llama, every layer is its own source.
 A layer whose source lies above it sees only earlier tokens, so one token at a time there is no
 cycle. To take many tokens at once, the layers from such a reader up to its source, a *span*, are
-run several times, and each *pass* reads the K/V of the pass before.
+run several times, and each *pass* reads the K/V of the pass before. With the sources 0, 2, 2, 3,
+for example, layers 0, 2 and 3 are producers, and layers 1 and 2 are a span.
 
 Two objects reach every layer. `ops` (kernels/ops.py) holds the fastest implementation of each
-operation. `rows` (nanolook/rows.py) describes the rows of x, one for each token of this call: their
-positions, what they may attend to, and where their K/V go.
+operation. `rows` (nanolook/rows.py) describes the rows of x, one for each token of this call. It
+hides all that differs between training and decoding: the tokens' positions, their attention mask,
+where their K/V are written, which of them need logits, and how many passes a span takes.
 
 Shapes: B sequences, T tokens, C hidden size, H heads, D head size, V vocabulary.
 """
@@ -112,9 +114,9 @@ class Attention(nn.Module):
     def attend(self, q: Tensor, source: KV, rows: Rows) -> Tensor:
         """softmax(q keys / sqrt(D)) values, over the keys that the mask lets each token see."""
         mask = rows.mask(self.role)
-        # StreamingLLM scores the attention sinks with queries rotated to a nearer position.
-        near = rows.near_sinks(self.role)
-        q_sink = self.rotate(q, near) if near else None
+        # StreamingLLM scores the first tokens, its sinks, as if evicted tokens had never been.
+        sink_rows = rows.for_sinks(self.role)
+        q_sink = self.rotate(q, sink_rows) if sink_rows else None
         return self.ops.attend(self.rotate(q, rows), source, mask, q_sink)  # [B, T, H, D]
 
     def forward(self, x: Tensor, rows: Rows, source: KV | None) -> tuple[Tensor, KV | None]:
@@ -122,7 +124,7 @@ class Attention(nn.Module):
         own = None
         if self.role.produces and not rows.kv_written:
             k, v = self.kv(x)
-            own = rows.write(self.role, self.rotate(k, rows), v)  # of all the tokens so far
+            own = rows.write(self.role, self.rotate(k, rows), v)  # with the earlier tokens' K/V
             source = own if self.role.reads_itself else source
         if rows.kv_only:
             return torch.zeros_like(x), own
@@ -171,11 +173,11 @@ class Stack(nn.Module):
             top = stage[-1]
             if len(stage) > 1:
                 x = self.span(stage, x, rows, kv)
-            if top == self.layout.producers[-1] and rows.needing_logits:
-                # Once the last K/V are written, a token matters only if its logits are needed.
+            if top == self.layout.producers[-1] and rows.needing_logits is not None:
+                # In decoding, some tokens are needed only for their K/V, and those end here.
                 self.write_kv(top, x, rows, kv)
                 x = rows.pick(x)
-                rows = rows.needing_logits
+                rows = rows.needing_logits  # for these rows, kv_written is true
                 if x.numel() == 0:  # as in the middle of a long prompt
                     return x
             x = self.layer(top, x, rows, kv)
@@ -194,19 +196,21 @@ class Stack(nn.Module):
         return x
 
     def write_kv(self, i: int, x: Tensor, rows: Rows, kv: dict[int, KV]) -> None:
-        """Runs layer i only as far as its K/V. It gets a copy, as a hook may change x in place."""
+        """Runs layer i only as far as its K/V, on a copy, since a user's hook may change x."""
         self.layer(i, x.clone(), rows.for_kv(), kv)
 
     def span(self, span: range, x: Tensor, rows: Rows, kv: dict[int, KV]) -> Tensor:
         """Repeats passes over a span, each from the same x. Returns its top layer's input."""
-        _, backward_passes = self.config.passes  # only this many last passes have a gradient
+        _, backward_passes = self.config.passes  # the passes before these have no gradient
         backward_passes = backward_passes if torch.is_grad_enabled() else 0
         for remaining in rows.countdown(span):  # from the number of passes down to 1
             previous = dict(kv)
             with torch.set_grad_enabled(remaining <= backward_passes):
                 top_inputs = self.one_pass(span, x, rows, kv)
             if remaining == backward_passes + 1:
-                torch.clear_autocast_cache()  # weights cast without gradient would never get one
+                # Autocast must not reuse weights that it cast under no_grad: they get no gradient.
+                torch.clear_autocast_cache()
+        # The train_kv loss compares the K/V before and after the last pass.
         rows.trace.record_last_passes(self.layout.read_from_below[span], previous, kv)
         return self.ops.interleave(top_inputs)
 
@@ -254,8 +258,8 @@ class Llama(nn.Module):
     ) -> Any:
         """The logits [B, T, V] of ids [B, T], or with targets, what `loss` returns.
 
-        `sequential` takes spans token by token, which is exact. The decoder gives `rows`, to say
-        that the ids follow a cache. Without them, the ids are whole texts.
+        The ids are whole texts, unless the decoder gives `rows` to say that they follow a cache.
+        For whole texts, `sequential` (default: the config's) takes spans token by token.
         """
         rows = rows or Text.of(ids, self.config, self.ops, sequential, trace_for(targets))
         hidden = self.model(ids, rows)
@@ -270,7 +274,12 @@ class Llama(nn.Module):
     def loss(
         self, hidden: Tensor, targets: Tensor | SoftTargets, trace: Trace
     ) -> tuple[Tensor, Tensor]:
-        """The mean loss and an auxiliary one. Targets are next tokens, or come from `teach`."""
+        """The mean loss and an auxiliary one.
+
+        For next tokens as targets, the loss is the cross-entropy. For what `teach` returns, it is
+        the KL from the teacher. The auxiliary loss penalises K/V that have not converged over the
+        passes (`train_kv`), and layer outputs that differ from the teacher's.
+        """
         vocab_size = self.config.vocab_size
         aux_loss = hidden.new_zeros(())
         if self.config.train_kv:

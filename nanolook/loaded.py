@@ -82,7 +82,7 @@ def load_tuned(
     device = pick_device(device)
     fast = fast_paths(kernels, device)  # a mistake fails before any download
     folder = find_folder(name)
-    # Only packed weights: PyTorch's own 16-bit products are slow on most CPUs, and round more.
+    # 16 bits pay only when packed: PyTorch's own 16-bit matmuls are slow on most CPUs.
     as_stored = decoding and dtype == "auto" and "pack" in usable(fast)
     model = load_model(folder, None if as_stored else pick_dtype(dtype, device), device)
     tokenizer = load_tokenizer(folder)

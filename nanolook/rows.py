@@ -66,13 +66,13 @@ class Rows(ABC):
 
     @abstractmethod
     def group(self, number: int, x: Tensor, kv: Mapping[int, KV]) -> tuple["Rows", Tensor]:
-        """One of the interleaved groups, and a copy of its part of x [B, T, C]."""
+        """One of the interleaved groups, and a copy of its part of x. `kv` is the latest K/V."""
 
     def pick(self, x: Tensor) -> Tensor:
         """The part of x [B, T, C] whose logits are needed."""
         return x
 
-    def near_sinks(self, role: Role) -> "Rows | None":
+    def for_sinks(self, role: Role) -> "Rows | None":
         """If the layer sees attention sinks: these rows, at the positions that score them."""
         return None
 

@@ -73,7 +73,7 @@ class Step(Rows):
     cells: dict[RingBuffer, Tensor]  # [B, T]: where their K/V are staged
     needing_logits: "Step | None" = None
     parts: Sequence["Step"] = ()  # the interleaved groups
-    at_sinks: "Step | None" = None  # what `near_sinks` gives
+    at_sinks: "Step | None" = None  # what `for_sinks` gives
     masks: dict[tuple[Rule, RingBuffer, bool], TreeMask] = field(default_factory=dict)
 
     @classmethod
@@ -174,7 +174,7 @@ class Step(Rows):
     def pick(self, x: Tensor) -> Tensor:
         return self.ops.pick(x, self.batch.wanted) if self.needing_logits else x
 
-    def near_sinks(self, role: Role) -> "Step | None":
+    def for_sinks(self, role: Role) -> "Step | None":
         return self.at_sinks if self.cache.shape.rules[role.index].sink else None
 
     def countdown(self, span: range) -> Iterator[int]:

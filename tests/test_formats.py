@@ -9,7 +9,7 @@ import torch
 from helpers import ROOT, json_lines
 
 from nanolook import generate, train
-from nanolook.checkpoint import load_model
+from nanolook.checkpoint import load_model, read_config
 from nanolook.errors import UserError
 from nanolook.text.tokenizer import load_tokenizer
 from nanolook.training.data import Tokens
@@ -33,6 +33,13 @@ def test_a_checkpoint(expected, folder):
     assert load_tokenizer(Path(folder)).encode(expected["text"]) == expected["ids"]
     logits = load_model(folder)(torch.tensor([expected["ids"]]))[0, -1, :8]
     assert logits.tolist() == pytest.approx(expected["last_logits"], abs=1e-4)
+
+
+def test_a_shared_layouts_config_in_version_2(tmp_path):
+    shutil.copy(ROOT / "tests/config-2.json", tmp_path / "config.json")
+    config = read_config(tmp_path)
+    assert (str(config.layout), config.sliding_window) == ("0s_2s_2_2", 5)
+    assert (config.passes, config.pass_groups, config.kv_heads) == ((3, 2), 2, 2)
 
 
 def test_a_config_and_its_run(expected):

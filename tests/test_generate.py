@@ -56,6 +56,7 @@ def test_a_record_has_its_own_sampling_settings(ask, tmp_path):
     cases = [
         ({}, []),
         ({"max_tokens": 3}, ["--max-new-tokens", 3]),
+        ({"Max New Tokens": 4}, ["--max-new-tokens", 4]),
         ({"stop": stop}, ["--stop", stop]),
         (
             {"temperature": 2, "seed": 5, "top_k": 9},

@@ -82,7 +82,7 @@ def test_a_chat_builds_and_captures_next_to_nothing(gpu, drafter, keep_cache, fi
 def test_a_cache_takes_headroom_only_from_spare_memory(gpu):
     def length(free, keep=True, **settings):
         gpu.free = free
-        return Stepper(on(gpu, **settings)).start(100, keep=[0] * keep).cache.shape.length
+        return Stepper(on(gpu, **settings)).start(100, keep=[0] * keep).cache.shape.max_length
 
     assert length(1 << 34) == 4096
     assert length(1 << 34, max_position_embeddings=512) == 512
@@ -103,7 +103,7 @@ def test_a_users_attention_gets_no_sizes_that_only_tritons_can_bear(gpu):
     model.ops.attention = lambda *args: tree_attention(*args)
     decoder = Decoder(model, keep_cache=True)
     assert prompt_calls(gpu, decoder, [text(1100)]) == [(1, 1024), (1, 76)]
-    assert Stepper.of(decoder).cache.shape.length < 4096
+    assert Stepper.of(decoder).cache.shape.max_length < 4096
 
 
 @torch.inference_mode()

@@ -256,6 +256,16 @@ def test_an_interrupted_step_ends_its_requests_and_no_waiting_one():
     assert done[waiting].ids == Decoder(model).generate([[2]], Sampling(9))[0].ids
 
 
+def test_a_request_whose_tokens_could_not_be_cached_goes_no_further(monkeypatch):
+    decoder = Decoder(make_model("standard"), batch_size=2)
+    for prompt in ([1], [2]):
+        decoder.add(prompt, Sampling(9))
+    decoder.step()
+    commit = KVCache.commit
+    monkeypatch.setattr(KVCache, "commit", lambda c, slots, *rest: commit(c, slots[:1], *rest))
+    assert [(len(done.ids), done.finish) for done in finish(decoder).values()] == [(2, "error")] * 2
+
+
 def test_a_fault_that_only_a_batch_has_is_not_kept_quiet(capsys):
     class Single(Drafter):
         def propose_batch(self, guessers, texts, max_depths):

@@ -1,5 +1,6 @@
 """The sampling settings that a record of --prompts may carry, in place of the flags' values."""
 
+import re
 from typing import Any, TypedDict
 
 from nanolook.errors import require
@@ -34,7 +35,7 @@ def settings_in(record: dict[str, Any], is_csv: bool) -> dict[str, Any]:
     """A null, or an empty cell, leaves the flag's value as it is."""
     settings: dict[str, Any] = {}
     for key, value in record.items():
-        name = key.replace("-", "_")
+        name = re.sub("[- ]", "_", key)
         name = _OPENAI_NAMES.get(name, name)
         if value is None or value == "":
             continue

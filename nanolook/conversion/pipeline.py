@@ -150,7 +150,7 @@ def _save(
 
 
 def _cache_bytes(config: ModelConfig, context: int) -> int:
-    return CacheShape(config, torch.float32, slots=1, length=context, max_nodes=0).nbytes
+    return CacheShape(config, torch.float32, slots=1, max_length=context, max_nodes=0).nbytes
 
 
 def _report(old: ModelConfig, new: ModelConfig, fitted: Fitted) -> None:

@@ -1,1 +1,1 @@
-"""The decode loop, and what it draws, stops on and runs with."""
+"""The decode loop and its parts: requests, sampling, prefill, and running the model."""

@@ -9,7 +9,8 @@ prefill), which gives its first token. From there on, each step does this for al
 4. The cache keeps the K/V of the nodes that were walked.
 5. The drafter sees what the model predicted, so that it can guess better.
 
-In plain decoding, a tree is only its root.
+In plain decoding, a tree is only its root. The decoder has one drafter, which gives each request a
+*guesser* to hold that request's own drafting state.
 """
 
 import itertools
@@ -24,7 +25,7 @@ from torch import Tensor
 from nanolook.decoding.generation import Completion, Event, Sampling, Token
 from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.prompts import Prompt, ending_ids, prompt_ids, sampling_for_each
-from nanolook.decoding.request import Request, sample
+from nanolook.decoding.request import Request, token_choosers
 from nanolook.decoding.runner import Runner
 from nanolook.decoding.scheduler import Scheduler
 from nanolook.drafters.draft import NO_PREDICTIONS, Drafter, Prediction, Predictions
@@ -49,10 +50,10 @@ class Decoder:
         keep_cache: bool = False,
         approximate: int = 0,
     ) -> None:
-        """Up to `batch_size` requests run at once.
+        """Up to `batch_size` requests run at once. `prefill` says how prompts are cut into chunks.
 
         With `keep_cache`, a prompt reuses the K/V of as much of the last text as it starts with.
-        `approximate` limits a step's passes over a cyclic span, and so changes the output.
+        A nonzero `approximate` limits a step's passes over a span of layers, and changes the text.
         """
         require(batch_size >= 1, f"the batch size is {batch_size}; use 1 or more")
         require(batch_size == 1 or not keep_cache, "a kept cache needs a batch size of 1")
@@ -68,11 +69,11 @@ class Decoder:
         self.drafter.cyclic = self.runner.cyclic and not approximate
         self.on_step: Callable[[Tree], None] | None = None  # called with each tree, after its step
         self.decode_s = 0.0  # spent in all decode steps so far
-        self.setup_s = 0.0  # the part of that which went to recording new shapes of step
+        self.setup_s = 0.0  # the part of that which went to recording replays and CUDA graphs
         self._indices = itertools.count()
         self._events: list[Event] = []  # that `step` has yet to return
-        self._current_run: dict[int, int] = {}  # the prompt number of each unfinished request
-        self._stepping = threading.Lock()
+        self._current_run: dict[int, int] = {}  # from an unfinished request to its prompt's number
+        self._stepping = threading.Lock()  # refuses a step from inside another, or beside one
 
     # Requests that come and go.
 
@@ -113,7 +114,8 @@ class Decoder:
     ) -> Iterator[Event]:
         """Yields tokens and completions as they come, with their prompt's number as the index.
 
-        If a prompt fails, its error is raised once the others have finished.
+        If a prompt fails, its error is raised once the others have finished. Starting a run
+        cancels what is left of the previous one, which raises an error if it is read again.
         """
         require(not isinstance(prompts, str), "give a list of prompts, or call stream() for one")
         require(not self._stepping.locked(), _ONE_RUN)
@@ -134,7 +136,8 @@ class Decoder:
                         del unfinished[event.index]
                         error = error or event.error
                     yield replace(event, index=number)
-                    require(self._current_run is unfinished or not unfinished, _ONE_RUN)
+                    was_replaced = self._current_run is not unfinished
+                    require(not (was_replaced and unfinished), _ONE_RUN)
         finally:
             for index in unfinished:
                 self.cancel(index)
@@ -195,29 +198,32 @@ class Decoder:
 
     def _isolate(self, work: Callable[[list[Request]], None], requests: list[Request]) -> None:
         """If the work fails on a batch, each request tries it alone, and ends if it fails again."""
+        lengths = [len(request.text) for request in requests]
         try:
             work(requests)
         except Exception as error:
-            if len(requests) == 1:
-                requests[0].fail(error)
-                return
-            for request in requests:
-                if not request.finished:
+            for request, length in zip(requests, lengths, strict=True):
+                # Until a token is emitted, the work has changed nothing that a retry depends on.
+                if len(requests) > 1 and len(request.text) == length and not request.finished:
                     self._isolate(work, [request])
+                else:
+                    request.fail(error)
             if not any(request.result.error for request in requests):
                 notice_once(f"note: a batch failed ({first_line(error)}), and ran one by one")
 
     def _prefill(self, requests: list[Request]) -> None:
         """Reads the prompts into their slots, and emits each one's first token."""
-        in_use = [request.slot for request in self.scheduler.batch() if request.result.ids]
+        # A cache that is too small is replaced, and keeps only the K/V that are still needed.
+        in_use = [each.slot for each in self.scheduler.batch() if each.result.ids]
         self.runner.reserve(*self.scheduler.cache_needed(), keep=[0] if self.keep_cache else in_use)
         started = time.perf_counter()
-        unread = {}
+        texts = {}
         for request in requests:
-            reusable = request.text[:-1] if self.keep_cache else []  # the last must give logits
+            # The last token is always read again, since its logits are needed.
+            reusable = request.text[:-1] if self.keep_cache else []
             kept = self.runner.cache.keep_prefix(request.slot, reusable)
-            unread[request.slot] = request.text[kept:]
-        last_logits, predicted = self._read_prompts(unread)
+            texts[request.slot] = request.text[kept:]
+        last_logits, predicted = self._read_prompts(texts)
 
         logits = torch.stack([last_logits[request.slot] for request in requests])  # [B, 1, V]
         self._accept(requests, [Tree(request.text[-1]) for request in requests], logits)
@@ -288,15 +294,17 @@ class Decoder:
     ) -> list[list[int]]:
         """Each request emits its tokens. Returns each one's path of accepted nodes."""
         each = logits.float().unbind()  # [wanted, V] for each request
-        samplers = sample(requests, trees, each, in_advance=logits.is_cuda or self.runner.static)
+        # Sampling node by node would sync a GPU at each node, so it samples all of them at once.
+        all_at_once = logits.is_cuda or self.runner.static
+        token_after = token_choosers(requests, trees, each, all_at_once)
         paths: list[list[int]] = [[] for _ in requests]
         for b, request in enumerate(requests):
             with request.failing_alone():
-                paths[b] = request.accept(trees[b], each[b], samplers[b])
+                paths[b] = request.accept(trees[b], each[b], token_after[b])
         return paths
 
     def _record_time(self, seconds: float, setup_s: float, emitted: int) -> None:
-        """A drafter sizes its trees by what steps cost, so it is told of one-off costs apart."""
+        """A drafter sizes its trees by what steps cost, so setup time is reported separately."""
         self.decode_s += seconds
         self.setup_s += setup_s
         if setup_s:
@@ -310,7 +318,8 @@ class Decoder:
             if request.finished:
                 self.scheduler.remove(request.index)
                 request.events.append(request.result)
-            if isinstance(request.result.error, Exception) and request.slot < cache.shape.slots:
+            has_slot = request.slot < cache.shape.slots  # not if the cache itself has failed
+            if has_slot and isinstance(request.result.error, Exception):
                 cache.clear(request.slot)  # the failure may have left NaN there
 
 

@@ -114,16 +114,16 @@ def _logprobs(logits: Tensor, token: int, k: int) -> tuple[float, tuple[tuple[in
     return own, tuple((int(i), value) for i, value in pairs if value > -math.inf)
 
 
-def sample(
-    requests: Sequence[Request], trees: Sequence[Tree], logits: Sequence[Tensor], in_advance: bool
+def token_choosers(
+    requests: Sequence[Request], trees: Sequence[Tree], logits: Sequence[Tensor], all_at_once: bool
 ) -> list[Callable[[int], int]]:
     """For each request, a function from a candidate node to the token that is sampled after it.
 
-    A CPU samples only at the nodes that the walk reaches. A GPU samples `in_advance` at every
+    A CPU samples only at the nodes that the walk reaches. A GPU samples `all_at_once` at every
     candidate of the batch, so that a step needs only one sync. Both give the same tokens.
     """
     batch = list(zip(requests, trees, logits, strict=True))
-    if not in_advance:
+    if not all_at_once:
         return [_sample_on_demand(*each) for each in batch]
     scores = [request.scores(tree, own, list(tree.candidates)) for request, tree, own in batch]
     tokens = iter(argmax(torch.cat(scores)))

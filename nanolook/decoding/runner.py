@@ -83,7 +83,7 @@ class Runner:
             self.model.config,
             cache_dtype(self.model),
             slots,
-            length=cdiv(length, LENGTH_MULTIPLE) * LENGTH_MULTIPLE,
+            max_length=cdiv(length, LENGTH_MULTIPLE) * LENGTH_MULTIPLE,
             max_nodes=self.max_nodes,
             max_staged=self.max_staged,
             streaming=self.streaming,
@@ -96,7 +96,7 @@ class Runner:
             require_memory(nbytes, self.model.device, "the KV cache", _MEMORY_HINT)
 
     def _holds(self, slots: int, length: int) -> bool:
-        return slots <= self.cache.shape.slots and length <= self.cache.shape.length
+        return slots <= self.cache.shape.slots and length <= self.cache.shape.max_length
 
     def reserve(self, slots: int, length: int, keep: Collection[int] = ()) -> None:
         """Call this before new sequences start. It makes sure of `slots` slots of that `length`.
@@ -111,13 +111,13 @@ class Runner:
 
     def _replace_cache(self, slots: int, length: int, keep: Collection[int]) -> None:
         held = self.cache.shape
-        if self.static and length > held.length and (keep or held.length):
+        if self.static and length > held.max_length and (keep or held.max_length):
             length = self._with_headroom(slots, length)
         self.executor.cache_replaced()
         kept = [slot for slot in keep if slot < held.slots]
         if kept:
             slots = max(slots, held.slots)
-            length = max(length, held.length)
+            length = max(length, held.max_length)
         else:  # this frees the old memory first
             self.cache = KVCache(self.cache_shape(slots=0, length=0))
         self.require_fits(slots, length)

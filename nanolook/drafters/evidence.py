@@ -30,7 +30,7 @@ class Source(NamedTuple):
     """What followed `length` tokens, which end `skip` tokens before the one to be guessed."""
 
     # TEXT: the token that really did. NODE: what the model predicted, at any node that it computed.
-    # ACCEPTED: the same, at accepted rows alone. DRAFT: what a draft model predicted.
+    # ACCEPTED: the same, at accepted nodes alone. DRAFT: what a draft model predicted.
     kind: int
     length: int
     skip: int = 0

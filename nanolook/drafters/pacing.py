@@ -108,7 +108,7 @@ class Pacer:
         self.costs: dict[int, Costs] = {}
         self.regrets = defaultdict[Shape, float](float)  # tokens that each could have added
         self.shape = Shape(1, 1)  # of the step under way
-        self.expected_tokens = 1.0  # tokens, by that step's tree
+        self.expected_tokens = 1.0  # from that step's tree
         self.paused = False
         self.credit = FIRST_CREDIT
         # Deep guesses are accepted less often than predicted, so each level is scaled by this.
