@@ -203,7 +203,7 @@ def main(argv: list[str] | None = None) -> None:
         if args.interactive and template:
             converse(decoder, template, sampling_of(args.sampling, eos), args.json)
         else:
-            answer(decoder, jobs, args.json, pieces=[])
+            answer(decoder, jobs, args.json)
     finally:  # after Ctrl-C too
         if evidence:
             save_tables(args.tables, evidence, vocabulary)

@@ -66,15 +66,21 @@ class CacheShape:
     def rules(self) -> list[Rule]:
         return [attention_rule(role, self.streaming) for role in self.config.layout.roles]
 
+    def _rules_of_readers(self, producer: int) -> list[Rule]:
+        return [self.rules[r.index] for r in self.config.layout.roles if r.source == producer]
+
+    def reach(self, producer: int) -> int:
+        """How far back the furthest-seeing of a producer's readers looks."""
+        reaches = [rule.reach for rule in self._rules_of_readers(producer)]
+        return max(self.max_length if each is None else each for each in reaches)
+
     @cached_property
     def rings(self) -> dict[int, RingBuffer]:
-        """For each producer, the cells that the furthest-seeing of its readers needs."""
-        layout = self.config.layout
+        """The cells of each producer's slots."""
         rings = {}
-        for producer in layout.producers:
-            rules = [self.rules[role.index] for role in layout.roles if role.source == producer]
-            sink = max(rule.sink for rule in rules)
-            reach = max(self.max_length if rule.reach is None else rule.reach for rule in rules)
+        for producer in self.config.layout.producers:
+            sink = max(rule.sink for rule in self._rules_of_readers(producer))
+            reach = self.reach(producer)
             # What a reader sees and what a call stages, or a whole sequence if that is less.
             size = min(sink + reach + self.max_staged, self.max_length + self.max_nodes)
             rings[producer] = RingBuffer(pinned=min(sink, self.max_length), size=size)
@@ -172,18 +178,18 @@ class KVCache:
         for stored in self.storage.values():
             stored[:, :, slot, :, :used] = 0
 
-    def copy_from(self, smaller: "KVCache", slots: Iterable[int]) -> None:
+    def copy_from(self, old: "KVCache", slots: Iterable[int]) -> None:
         """Takes over some slots of the cache that this one replaces.
 
         Tokens keep their cells, because a ring buffer that wraps has the same size in both caches.
         """
         for slot in slots:
-            used = smaller._cells_used(slot)
+            used = old._cells_used(slot)
             for i, pair in self.kv.items():
-                for mine, theirs in zip(pair, smaller.kv[i], strict=True):
-                    cells = min(used, theirs.shape[2])
+                for mine, theirs in zip(pair, old.kv[i], strict=True):
+                    cells = min(used, mine.shape[2], theirs.shape[2])
                     mine[slot, :, :cells] = theirs[slot, :, :cells]
-            self.tokens[slot] = smaller.tokens[slot]
+            self.tokens[slot] = old.tokens[slot]
 
     def _cells_used(self, slot: int) -> int:
         """An upper bound on the cells that were written, by staged nodes too."""

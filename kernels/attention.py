@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nanolook.kernels.causal import sdpa
 from nanolook.kernels.copies import zeros
-from nanolook.kernels.kv import KV, CachedKV
+from nanolook.kernels.kv import KV, CachedKV, in_pieces
 from nanolook.kernels.mask import Mask, TreeMask
 from nanolook.kernels.runtime.jit import Kernel, cdiv, dense_last, power_of_two
 from nanolook.kernels.runtime.launch import (
@@ -41,18 +41,23 @@ def tree_attention(q: Tensor, kv: KV, mask: Mask, q_sink: Tensor | None = None) 
     sees nothing gives zeros.
     """
     batch, queries, heads, size = q.shape
-    keys, values = (each.to(q.dtype) for each in kv)  # [B, KV heads, S, D]
+    kv_heads = (kv.keys if isinstance(kv, CachedKV) else kv[0]).shape[1]
     # With a group's query heads folded into the query axis, its K/V are read once.
-    fold = heads // keys.shape[1] if queries <= MAX_FOLDED else 1
+    fold = heads // kv_heads if queries <= MAX_FOLDED else 1
     bias = mask.bias(fold, q.dtype)
     if q_sink is not None:  # twice the features: sinks meet q_sink, and the other keys meet q
-        assert isinstance(mask, TreeMask)
-        is_sink = mask.is_sink[..., None]
         q = torch.cat([q, q_sink], dim=3)
-        keys = torch.cat([keys * ~is_sink, keys * is_sink], dim=3)
-        values = F.pad(values, (0, size))  # the flash path needs equal widths
     q = q.transpose(1, 2).reshape(batch, heads // fold, fold * queries, -1)
-    out = sdpa(q, keys, values, bias, scale=size**-0.5)
+    outs = []
+    for part, pair in in_pieces(kv):
+        keys, values = (each.to(q.dtype) for each in pair)  # [sequences, KV heads, S, D]
+        if q_sink is not None:
+            assert isinstance(mask, TreeMask)
+            is_sink = mask.is_sink[part, ..., None]
+            keys = torch.cat([keys * ~is_sink, keys * is_sink], dim=3)
+            values = F.pad(values, (0, size))  # the flash path needs equal widths
+        outs.append(sdpa(q[part], keys, values, bias[part], scale=size**-0.5))
+    out = torch.cat(outs)
     out = out if q_sink is None else out[..., :size]
     out = out.view(batch, -1, fold, queries, size).permute(0, 3, 1, 2, 4)
     return out.reshape(batch, queries, heads, size)

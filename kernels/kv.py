@@ -1,6 +1,6 @@
 """One producer's keys and values, as the attention and cache-write kernels take them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,13 +19,39 @@ class CachedKV:
     slots: Tensor  # [B, 1]
     dtype: torch.dtype = torch.float32  # of the queries; the cache may have fewer bits
     end: int | None = None  # no cell from here on is in use, if the host knows that
-    consecutive: slice | None = None  # the same slots, if a view can reach them
+    runs: Sequence[range] = ()  # the same slots, in consecutive runs, if the host knows them
 
     def __iter__(self) -> Iterator[Tensor]:
-        batch = self.consecutive or self.slots[:, 0]
-        for stored in (self.keys, self.values):
-            yield stored[batch, :, : self.end].to(self.dtype)
+        """These are views if the batch's slots are consecutive, and copies if they are not."""
+        index = _as_slice(self.runs[0]) if len(self.runs) == 1 else self.slots[:, 0]
+        return self.at(index)
+
+    def at(self, slots: slice | Tensor) -> Iterator[Tensor]:
+        return (stored[slots, :, : self.end].to(self.dtype) for stored in (self.keys, self.values))
 
 
 # With no cache, K/V are two tensors [B, KV heads, tokens, D]. Keys are stored after RoPE.
 KV = tuple[Tensor, Tensor] | CachedKV
+
+
+def in_pieces(kv: KV) -> Iterator[tuple[slice, Iterable[Tensor]]]:
+    """Parts of the batch, each with its keys and values, such that no K/V need to be copied."""
+    if not (isinstance(kv, CachedKV) and kv.runs):
+        yield slice(None), kv
+        return
+    first = 0
+    for run in kv.runs:
+        yield slice(first, first + len(run)), kv.at(_as_slice(run))
+        first += len(run)
+
+
+def consecutive_runs(slots: Iterable[int]) -> list[range]:
+    runs: list[range] = []
+    for slot in slots:
+        start = runs.pop().start if runs and runs[-1].stop == slot else slot
+        runs.append(range(start, slot + 1))
+    return runs
+
+
+def _as_slice(run: range) -> slice:
+    return slice(run.start, run.stop)

@@ -62,7 +62,7 @@ def test_a_record_has_its_own_sampling_settings(ask, tmp_path):
             {"temperature": 2, "seed": 5, "top_k": 9},
             ["--temperature", 2, "--seed", 5, "--top-k", 9],
         ),
-        ({"temperature": 2, "num_samples": 2}, ["--temperature", 2, "--num-samples", 2]),
+        ({"temperature": 2, "n": 2}, ["--temperature", 2, "--num-samples", 2]),
         ({"repetition_penalty": 9.5, "top_p": None}, ["--repetition-penalty", 9.5]),
     ]
     wanted = [ids for _, flags in cases for ids in texts("--prompt", "def", *flags)]
@@ -75,6 +75,13 @@ def test_a_record_has_its_own_sampling_settings(ask, tmp_path):
         table.writerows(each | {"stop": [stop]} if "stop" in each else each for each in records)
     for name in ("p.jsonl", "p.csv"):
         assert texts("--prompts", tmp_path / name, "--batch-size", 3) == wanted
+
+
+def test_a_records_logprobs_as_openai_and_as_our_output_spell_them(ask, tmp_path):
+    records = [{"ids": [1], "logprobs": value} for value in (True, False, [-0.5], 2)]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, records)))
+    lines = json_lines(ask("--prompts", tmp_path / "p.jsonl", "--json").out)
+    assert [sum("logprobs" in key for key in line) for line in lines] == [1, 0, 0, 2]
 
 
 def test_a_prompt_that_fails_leaves_the_others_their_answers(

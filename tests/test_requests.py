@@ -16,7 +16,9 @@ from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
 from nanolook.drafters.draft_model import DraftModel
-from nanolook.errors import UserError, notice_once
+from nanolook.drafters.pacing import Pacer
+from nanolook.errors import UserError, notice_once, require
+from nanolook.kernels import attention
 from nanolook.kvcache import KVCache, Streaming
 from nanolook.lookahead import Lookahead
 from nanolook.text.tokenizer import load_tokenizer
@@ -169,9 +171,10 @@ def test_a_finished_request_moves_no_others_kv(kernels, monkeypatch):
     cache = Stepper.of(decoder).cache
     prompts = cache.kv[0][0][:, :, :3].clone()
     monkeypatch.setattr(KVCache, "copy_from", None)
-    while len(cache.tokens[0]) != 4 + 2 and decoder.busy:  # until the fourth has ended, in slot 0
-        decoder.step()
-    assert Stepper.of(decoder).cache is cache and Stepper.of(decoder).lengths == [6, 7, 7]
+    done = finish(decoder)
+    assert [each.finish for each in done.values()] == ["length"] * 4
+    assert Stepper.of(decoder).cache is cache
+    assert Stepper.of(decoder).lengths == [3 + 3, 3 + 8, 3 + 8]  # the fourth took the first's slot
     assert cache.kv[0][0][1:, :, :3].equal(prompts[1:])
 
 
@@ -215,7 +218,7 @@ def test_add_cancel_and_step_work_during_a_run_and_inside_a_step():
     streamed += [token.id for token in stream]
     done = finish(decoder)
     assert [streamed, *(done[index].ids for index in added)] == wanted
-    assert doomed not in done and sum(event.index == doomed for event in events) == 1
+    assert doomed not in done and doomed not in {event.index for event in events}
 
 
 def test_a_run_raises_a_failure_after_the_other_prompts_have_finished():
@@ -264,6 +267,77 @@ def test_a_request_whose_tokens_could_not_be_cached_goes_no_further(monkeypatch)
     commit = KVCache.commit
     monkeypatch.setattr(KVCache, "commit", lambda c, slots, *rest: commit(c, slots[:1], *rest))
     assert [(len(done.ids), done.finish) for done in finish(decoder).values()] == [(2, "error")] * 2
+
+
+def test_a_refused_run_and_a_stray_cancel_leave_a_stream_as_it_is():
+    decoder = Decoder(make_model("standard"))
+    stream = decoder.stream([1], Sampling(9))
+    decoder.cancel(next(stream).index)
+    with pytest.raises(UserError, match="tokenizer"):
+        decoder.generate([[1]], Sampling(stop="a"))
+    assert len(list(stream)) == 8
+    with pytest.raises(UserError, match="whole number"):
+        Sampling(7.5)
+
+
+def test_a_long_request_takes_no_memory_from_later_ones(monkeypatch):
+    decoder = Decoder(tiny_model(max_position_embeddings=10**6), batch_size=4)
+    long = decoder.add([1], Sampling(10_000))
+    decoder.step()
+    room = Stepper.of(decoder).nbytes * 5 // 2
+    monkeypatch.setattr("nanolook.hardware.free_memory", lambda device: room)
+    indices = [decoder.add([2], Sampling(9))]
+    decoder.step()
+    decoder.cancel(long)
+    indices += [decoder.add([2], Sampling(9)) for _ in range(3)]
+    done = finish(decoder)
+    (wanted,) = Decoder(decoder.model).generate([[2]], Sampling(9))
+    assert [done[index].ids for index in indices] == [wanted.ids] * 4
+
+
+def test_new_requests_do_not_starve_a_running_one():
+    decoder, events = Decoder(make_model("standard"), batch_size=2), []
+    index = decoder.add([1], Sampling(5))
+    for _ in range(5):
+        decoder.add([2], Sampling(1))
+        events += decoder.step()
+    assert sum(isinstance(each, Token) and each.index == index for each in events) == 5
+
+
+def test_pytorchs_attention_reads_kv_in_place_around_a_free_slot(monkeypatch):
+    decoder, read = Decoder(make_model("standard", "torch"), batch_size=3), set()
+    indices = [decoder.add([1, 2], Sampling(4)) for _ in range(3)]
+    decoder.step()
+    decoder.cancel(indices[1])
+    sdpa = attention.sdpa
+
+    def watched(q, keys, values, *args, **how):
+        read.update(each.untyped_storage().data_ptr() for each in (keys, values))
+        return sdpa(q, keys, values, *args, **how)
+
+    monkeypatch.setattr(attention, "sdpa", watched)
+    finish(decoder)
+    assert read == {each.data_ptr() for each in Stepper.of(decoder).cache.storage.values()}
+
+
+def test_auto_may_pause_between_a_failed_batch_and_its_retries(monkeypatch):
+    model, prompts = make_model("standard"), [[1, 2, 1, 2], [3, 4, 3, 4]]
+    wanted = [each.ids for each in Decoder(model).generate(prompts, Sampling(9))]
+    monkeypatch.setattr(Pacer, "should_pause", lambda self, batch: batch == 1)
+    model.lm_head.register_forward_hook(lambda _, x, out: require(len(out) == 1, "no memory"))
+    done = Decoder(model, None, Adaptive(), batch_size=2).generate(prompts, Sampling(9))
+    assert [each.ids for each in done] == wanted
+
+
+def test_an_approximate_text_does_not_depend_on_the_caches_length():
+    model, sampling = tiny_model(max_position_embeddings=999, **LAYOUTS["lckv"]), Sampling(30)
+    prompts = [random.Random(seed).choices(range(12), k=20) for seed in range(8)]
+    texts = []
+    for earlier in (1, 600):
+        decoder = Decoder(model, None, Lookahead(), streaming=Streaming(2, 6), approximate=1)
+        decoder.generate([[1]], Sampling(earlier, eos=range(12)))
+        texts.append([each.ids for each in decoder.generate(prompts, sampling)])
+    assert texts[0] == texts[1]
 
 
 def test_a_fault_that_only_a_batch_has_is_not_kept_quiet(capsys):

@@ -46,7 +46,9 @@ def jobs_of(
     return [job._replace(label=job.label | {"sample": number}) for number in range(samples)]
 
 
-def answer(decoder: Decoder, jobs: Sequence[Job], as_json: bool, pieces: list[str]) -> None:
+def answer(
+    decoder: Decoder, jobs: Sequence[Job], as_json: bool, pieces: list[str] | None = None
+) -> None:
     """Prints as it goes. `pieces` gathers the text, so that an interrupted answer is kept too."""
     echoes = [job.echo for job in jobs]
     printer = Printer(as_json, decoder.tokenizer is None, echoes, [job.label for job in jobs])
@@ -56,7 +58,7 @@ def answer(decoder: Decoder, jobs: Sequence[Job], as_json: bool, pieces: list[st
             if len(jobs) == 1:
                 continue  # `run` raises it next
             notice(f"note: {jobs[event.index].where} failed: {first_line(event.error)}")
-        if isinstance(event, Token) and decoder.keep_cache:
+        if isinstance(event, Token) and pieces is not None:
             pieces.append(event.text)
         printer.show(event)
     printer.statistics(decoder, decoder.decode_s - before)

@@ -27,7 +27,11 @@ class Settings(TypedDict, total=False):
     num_samples: int
 
 
-_OPENAI_NAMES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
+_OPENAI_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "n": "num_samples",
+}
 _NOT_IMPLEMENTED = ("frequency_penalty", "presence_penalty")
 
 
@@ -42,6 +46,10 @@ def settings_in(record: dict[str, Any], is_csv: bool) -> dict[str, Any]:
         if name in _NOT_IMPLEMENTED:
             is_off = typed(value, float, key) == 0
             require(is_off, f"{key} is not implemented; use repetition_penalty, or drop it")
+        if name == "logprobs" and isinstance(value, bool | list):
+            if value is not True:  # a list is the output of an earlier --logprobs
+                continue
+            value = 0
         if name == "stop" and is_csv and (listed := spelled_list(value)) is not None:
             value = listed
         if name in Settings.__annotations__:

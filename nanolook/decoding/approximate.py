@@ -26,7 +26,7 @@ def last_seen(cached: list[int], oldest: int, before: int, token: int) -> int:
 def warm_start(cache: KVCache, ops: Ops, slots: Sequence[int], trees: Sequence[Tree]) -> None:
     shape = cache.shape
     config = shape.config
-    reach = min([SEARCH, *(ring.size - ring.pinned - shape.max_staged for ring in shape.wrapping)])
+    reach = min(SEARCH, *map(shape.reach, config.layout.producers))  # older K/V may be evicted
     copies = []
     for slot, tree in zip(slots, trees, strict=True):
         cached = cache.tokens[slot]

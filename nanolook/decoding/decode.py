@@ -79,11 +79,12 @@ class Decoder:
 
     def add(self, prompt: Prompt, sampling: Sampling | None = None) -> int:
         """Queues a request, and returns the index that its tokens and its completion will have."""
-        (index,) = self._submit([self.encode(prompt)], [sampling or Sampling()], self._events)
+        index = next(self._indices)
+        self._submit([index], [self.encode(prompt)], [sampling or Sampling()], self._events)
         return index
 
     def step(self) -> list[Event]:
-        """Does one prefill or decode step. Returns the new tokens, and then the completions."""
+        """Advances every request that has a slot. Returns the new tokens and completions."""
         self._advance()
         return _take_all(self._events)
 
@@ -120,10 +121,11 @@ class Decoder:
         require(not isinstance(prompts, str), "give a list of prompts, or call stream() for one")
         require(not self._stepping.locked(), _ONE_RUN)
         encoded = [self.encode(prompt) for prompt in prompts]
+        events: list[Event] = []
+        indices = [-1 - next(self._indices) for _ in encoded]  # apart from those that `add` returns
+        self._submit(indices, encoded, sampling_for_each(encoded, sampling), events)
         for index in self._current_run:  # a stream that nobody reads would hold its slot for ever
             self.cancel(index)
-        events: list[Event] = []
-        indices = self._submit(encoded, sampling_for_each(encoded, sampling), events)
         unfinished = self._current_run = {index: number for number, index in enumerate(indices)}
         error = None
         try:
@@ -160,15 +162,18 @@ class Decoder:
         return ids
 
     def _submit(
-        self, prompts: Sequence[list[int]], samplings: Sequence[Sampling], events: list[Event]
-    ) -> list[int]:
+        self,
+        indices: list[int],
+        prompts: list[list[int]],
+        samplings: list[Sampling],
+        events: list[Event],
+    ) -> None:
         """Queues all of these requests, or none. Their output will go to `events`."""
         context = None if self.runner.streaming else self.runner.context
         eos = self.eos
         requests = []
-        for prompt, sampling in zip(prompts, samplings, strict=True):
+        for index, prompt, sampling in zip(indices, prompts, samplings, strict=True):
             sampling = replace(sampling, eos=eos) if sampling.eos is None else sampling
-            index = next(self._indices)
             requests.append(Request(index, prompt, sampling, self.tokenizer, context, events))
         self.runner.require_fits(*self.scheduler.cache_needed(requests))
         for request in requests:
@@ -176,7 +181,6 @@ class Decoder:
                 self.scheduler.add(request)
             else:
                 events.append(Completion(request.index, finish="length"))
-        return [request.index for request in requests]
 
     # The loop.
 
@@ -185,12 +189,14 @@ class Decoder:
         require(not self._stepping.locked(), _ONE_RUN)
         with self._stepping:
             try:
+                was_decoding = bool(self.scheduler.running)
                 if admitted := self.scheduler.admit():
                     self._isolate(self._prefill, admitted)
-                elif batch := self.scheduler.batch():
+                # A first token is returned at once, unless that would hold up other requests.
+                if was_decoding and (batch := self.scheduler.unfinished()):
                     self._isolate(self._decode, batch)
             except BaseException as interruption:  # after Ctrl-C, a text and its K/V may disagree
-                for request in self.scheduler.batch():
+                for request in self.scheduler.unfinished():
                     request.fail(interruption)
                 raise
             finally:
@@ -214,7 +220,7 @@ class Decoder:
     def _prefill(self, requests: list[Request]) -> None:
         """Reads the prompts into their slots, and emits each one's first token."""
         # A cache that is too small is replaced, and keeps only the K/V that are still needed.
-        in_use = [each.slot for each in self.scheduler.batch() if each.result.ids]
+        in_use = [each.slot for each in self.scheduler.unfinished() if each.result.ids]
         self.runner.reserve(*self.scheduler.cache_needed(), keep=[0] if self.keep_cache else in_use)
         started = time.perf_counter()
         texts = {}
@@ -314,7 +320,7 @@ class Decoder:
     def _retire(self) -> None:
         """A finished request only gives up its slot. The others' K/V stay where they are."""
         cache = self.runner.cache
-        for request in self.scheduler.batch():
+        for request in list(self.scheduler.running.values()):
             if request.finished:
                 self.scheduler.remove(request.index)
                 request.events.append(request.result)

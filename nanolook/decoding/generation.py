@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 
 from nanolook.config import at_least
 from nanolook.errors import require
@@ -31,6 +32,8 @@ class Sampling:
     sample: int = 0  # another number gives another sample from the same seed
 
     def __post_init__(self) -> None:
+        count = self.max_new_tokens
+        require(isinstance(count, Integral), f"max_new_tokens is {count!r}; use a whole number")
         at_least(0, self, "max_new_tokens temperature top_k logprobs")
         require(0 <= self.min_p <= 1, f"min_p is {self.min_p}; use a probability from 0 to 1")
         require(0 <= self.top_p <= 1, f"top_p is {self.top_p}; use a probability from 0 to 1")

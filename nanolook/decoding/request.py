@@ -16,9 +16,7 @@ from nanolook.tree import Tree
 
 
 class Request:
-    # The decoder sets these when the request starts to run.
-    slot: int
-    guesser: Guesser
+    guesser: Guesser  # the decoder sets it after the prefill
 
     def __init__(
         self,
@@ -34,16 +32,20 @@ class Request:
         self.index = index
         self.sampling = sampling
         self.events = events
-        self.text = list(prompt)  # the prompt, and then the new tokens
+        self.tokenizer = tokenizer
+        self.text = prompt  # the new tokens are appended to it
         self.result = Completion(index)
-        self.sampler = Sampler(sampling, self.text)
-        before = [] if sampling.alone else prompt
-        self.stream = tokenizer and TextStream(tokenizer, before, sampling.stop)
         self.end = len(prompt) + sampling.max_new_tokens  # the length at which it must stop
         self.end_reason = "length"
         if context is not None and self.end > context:
             self.end = context
             self.end_reason = "context"
+
+    def start(self, slot: int) -> None:
+        self.slot = slot
+        self.sampler = Sampler(self.sampling, self.text)
+        before = [] if self.sampling.alone else self.text
+        self.stream = self.tokenizer and TextStream(self.tokenizer, before, self.sampling.stop)
 
     @property
     def finished(self) -> bool:

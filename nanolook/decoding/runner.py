@@ -13,7 +13,7 @@ from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import cache_dtype
 from nanolook.errors import require
 from nanolook.hardware import free_memory, require_memory
-from nanolook.kernels.kv import CachedKV
+from nanolook.kernels.kv import CachedKV, consecutive_runs
 from nanolook.kernels.runtime.executor import Call, Executor
 from nanolook.kernels.runtime.graphs import Graphs, padded_size
 from nanolook.kernels.runtime.jit import cdiv
@@ -114,11 +114,9 @@ class Runner:
         if self.static and length > held.max_length and (keep or held.max_length):
             length = self._with_headroom(slots, length)
         self.executor.cache_replaced()
-        kept = [slot for slot in keep if slot < held.slots]
-        if kept:
-            slots = max(slots, held.slots)
-            length = max(length, held.max_length)
-        else:  # this frees the old memory first
+        kept = [slot for slot in keep if slot < min(slots, held.slots)]
+        length = max([length, *map(self.cache.length, kept)])
+        if not kept:  # this frees the old memory first
             self.cache = KVCache(self.cache_shape(slots=0, length=0))
         self.require_fits(slots, length)
         cache = KVCache(self.cache_shape(slots, length), self.model.device)
@@ -185,26 +183,23 @@ class Runner:
             plan = replace(plan, static=True)
         lengths = [self.cache.length(slot) for slot in slots]
         packed = pack(trees, slots, lengths, plan)
-        # PyTorch's attention reads less if it is told where the batch's K/V lie. A CUDA graph can
-        # rely on that only where it holds at every step: for a batch that fills the cache.
+        # PyTorch's attention copies nothing if it is told where the batch's K/V lie. A CUDA graph
+        # can rely on that only where it holds at every step: for a batch that fills the cache.
         end = None if plan.static else max(lengths) + plan.nodes
-        consecutive = _as_slice(slots)
-        if plan.static and len(slots) < self.cache.shape.slots:
-            consecutive = None
-        prepare = partial(self._prepare, plan, end, consecutive)
+        fills_cache = list(slots) == list(range(self.cache.shape.slots))
+        runs = consecutive_runs(slots) if fills_cache or not plan.static else []
+        prepare = partial(self._prepare, plan, end, runs)
         if plan.tolerance:  # its passes depend on the values, so it cannot be replayed
             return self.executor.run_directly(prepare, packed)
         pinned = [ring.pinned for ring in self.cache.storage]
-        shape = len(slots), plan, plan.static and bool(consecutive), *pinned
+        shape = len(slots), plan, plan.static and fills_cache, *pinned
         return self.executor.run(prepare, packed, shape, keep_recording)
 
-    def _prepare(
-        self, plan: StepPlan, end: int | None, consecutive: slice | None, packed: Tensor
-    ) -> Call:
+    def _prepare(self, plan: StepPlan, end: int | None, runs: list[range], packed: Tensor) -> Call:
         batch = Batch(packed, plan)
         dtype = self.model.dtype
         kv = {
-            i: CachedKV(keys, values, batch.slots, dtype, end, consecutive)
+            i: CachedKV(keys, values, batch.slots, dtype, end, runs)
             for i, (keys, values) in self.cache.kv.items()
         }
         step = Step.of(self.cache, self.model.ops, plan, batch, kv)
@@ -214,9 +209,3 @@ class Runner:
     def _forward(self, step: Step) -> Tensor:
         with self.model.evaluating():
             return self.model(step.batch.tokens, rows=step)
-
-
-def _as_slice(slots: Sequence[int]) -> slice | None:
-    first = slots[0]
-    is_consecutive = list(slots) == list(range(first, first + len(slots)))
-    return slice(first, first + len(slots)) if is_consecutive else None

@@ -1,7 +1,7 @@
 """Which requests wait, and which run in which slot of the cache. They start in order of arrival."""
 
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 from nanolook.decoding.request import Request
@@ -13,7 +13,7 @@ class Scheduler:
         self.batch_size = batch_size
         self.waiting = OrderedDict[int, Request]()  # by index
         self.running: dict[int, Request] = {}
-        self._longest = 0  # none of them can grow longer than this
+        self._ends = Counter[int]()  # how many of them may reach each length
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -23,16 +23,19 @@ class Scheduler:
         # The slots are rounded up, since a cache that grows under running requests is copied.
         slots = min(power_of_two(len(self) + len(more)), self.batch_size)
         slots = max([slots, *(request.slot + 1 for request in self.running.values())])
-        length = max([self._longest if len(self) else 0, *(request.end for request in more)])
+        length = max([0, *self._ends, *(request.end for request in more)])
         return slots, length
 
     def add(self, request: Request) -> None:
-        self._longest = max(self._longest if len(self) else 0, request.end)
+        self._ends[request.end] += 1
         self.waiting[request.index] = request
 
     def remove(self, index: int) -> Request | None:
         """Its slot is then free. No other request moves."""
-        return self.waiting.pop(index, None) or self.running.pop(index, None)
+        request = self.waiting.pop(index, None) or self.running.pop(index, None)
+        if request:
+            self._ends -= Counter([request.end])
+        return request
 
     def admit(self) -> list[Request]:
         """Moves waiting requests into the lowest free slots, and returns them."""
@@ -41,11 +44,12 @@ class Scheduler:
         admitted = []
         while self.waiting and len(self.running) < self.batch_size:
             index, request = self.waiting.popitem(last=False)
-            request.slot = next(free)
+            request.start(next(free))
             self.running[index] = request
             admitted.append(request)
         return admitted
 
-    def batch(self) -> list[Request]:
-        """The running requests, in the order of their slots."""
-        return sorted(self.running.values(), key=lambda request: request.slot)
+    def unfinished(self) -> list[Request]:
+        """The running requests that need more tokens, in the order of their slots."""
+        batch = [request for request in self.running.values() if not request.finished]
+        return sorted(batch, key=lambda request: request.slot)

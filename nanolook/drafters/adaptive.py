@@ -28,7 +28,7 @@ LARGE = 32  # nodes; trees of this size repay the logits of a whole prompt
 MAX_READ = 10_000  # tokens of a prompt, from its end; the tables hold no more
 HORIZON = 4  # positions whose noise is asked for; deeper nodes gain next to nothing from it
 MAX_TEMPERATURE = 2.0  # it scales the noise, so a larger one would spoil the weights that are kept
-NO_TOKEN = -1  # stands before a text's start
+BEFORE_START = -1  # stands before a text's start
 
 
 class Adaptive(Drafter):
@@ -56,9 +56,6 @@ class Adaptive(Drafter):
         self.sampler: Sampler | None = None
         self.vocabulary = np.iinfo(np.int32).max
 
-    def forget(self) -> None:
-        self.evidence.forget()
-
     def on_generation(self, decoder: DecoderView, generation: RequestView) -> None:
         self.ops = table_ops(decoder.model.ops.fast)
         self.sampler = generation.sampler if generation.sampler.settings.temperature else None
@@ -73,7 +70,7 @@ class Adaptive(Drafter):
     def start(self, text: list[int]) -> None:
         evidence = self.evidence
         if not self.keep:
-            self.forget()
+            evidence.forget()
         evidence.sequences += 1
         self.view = View(evidence.tables, evidence.sequences, evidence.weights, self.vocabulary)
         self.read = 1  # the tables hold the tokens before this
@@ -98,6 +95,8 @@ class Adaptive(Drafter):
         batch = len(guessers)
         if self.may_pause and self.pacer.should_pause(batch):
             self.top_k = 0
+            for guesser in guessers:  # a step that failed may have left some
+                guesser.guesses = None
             return [Tree(text[-1], depth) for text, depth in zip(texts, max_depths, strict=True)]
         for guesser in guessers:  # not timed, since plain decoding makes the same noise
             guesser._fetch_noise()
@@ -169,7 +168,7 @@ class Adaptive(Drafter):
 
 
 def _last(text: list[int], count: int) -> list[int]:
-    return [NO_TOKEN] * (count - len(text)) + text[-count:]
+    return [BEFORE_START] * (count - len(text)) + text[-count:]
 
 
 def _contexts(text: list[int], count: int) -> np.ndarray:

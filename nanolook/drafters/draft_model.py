@@ -124,7 +124,8 @@ class DraftModel(Adaptive):
                 self.runners[large] = Runner(self.model, max_nodes, large.streaming)
             runner = self.runners[large]
             slots = large.cache.shape.slots
-            runner.reserve(slots, generation.end, keep=range(slots))
+            length = max(generation.end, runner.cache.shape.max_length)
+            runner.reserve(slots, length, keep=range(slots))
         self.follower = _Follower(runner, generation.slot)
 
     def start(self, text: list[int]) -> None:
