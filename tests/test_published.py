@@ -20,7 +20,7 @@ from nanolook.checkpoint import load_model, save_checkpoint
 from nanolook.errors import UserError
 from nanolook.model import MLP
 from nanolook.text.chat import ChatTemplate
-from nanolook.text.piece_model import user_defined_ids, without_normalizer
+from nanolook.text.piece_model import NO_NORMALIZER, user_defined_ids
 from nanolook.text.tokenizer import TextStream, load_tokenizer
 
 OVER = {"content": "<|over|>", "special": True}
@@ -115,6 +115,19 @@ def test_user_defined_symbols_are_added_words(tmp_path, said):
     assert said(tmp_path, "--chat", "--prompt", "the")[::2] == ([300, 3], "eos")
 
 
+@pytest.mark.parametrize("legacy", [True, False])
+@pytest.mark.parametrize("score", [-1000.0, None])
+def test_a_user_defined_symbol_with_any_score_is_an_added_word(tmp_path, score, legacy):
+    model = ModelProto.FromString(pieces("<|over|>", "oolong"))
+    for piece in model.pieces[3:5]:
+        piece.ClearField("score")
+        if score is not None:
+            piece.score = score
+    tokenizer_in(tmp_path, legacy=legacy)
+    (tmp_path / "tokenizer.model").write_bytes(model.SerializeToString())
+    assert_alike(tmp_path)
+
+
 def test_a_user_defined_symbol_of_any_length_is_an_added_word(tmp_path):
     symbol = "long" * 40
     (tokenizer_in(tmp_path) / "tokenizer.model").write_bytes(pieces(symbol))
@@ -131,7 +144,7 @@ def test_a_tokenizer_model_is_read_and_edited_as_protobuf_would():
     wanted.normalizer_spec.precompiled_charsmap = b""
     wanted.normalizer_spec.add_dummy_prefix = False
     wanted.normalizer_spec.remove_extra_whitespaces = False
-    assert ModelProto.FromString(without_normalizer(stored)) == wanted
+    assert ModelProto.FromString(stored + NO_NORMALIZER) == wanted
 
 
 @pytest.mark.parametrize("name", ["Qwen2Tokenizer", "GPT2Tokenizer"])

@@ -14,7 +14,7 @@ from nanolook.text import declared
 from nanolook.text.base import NOT_A_TOKENIZER, SPACE_MARK, Tokenizer
 from nanolook.text.declared import Added
 from nanolook.text.long_text import Encode, encode_after
-from nanolook.text.piece_model import user_defined_ids, without_normalizer
+from nanolook.text.piece_model import NO_NORMALIZER, user_defined_ids
 
 _NO_MATCH = "(?!)"
 
@@ -28,7 +28,7 @@ class PieceTokenizer(Tokenizer):
         with parsing(path, NOT_A_TOKENIZER):
             self.backend.load_from_serialized_proto(model)
             if self._spacing:
-                self._verbatim.load_from_serialized_proto(without_normalizer(model))
+                self._verbatim.load_from_serialized_proto(model + NO_NORMALIZER)
             symbols = {self.backend.id_to_piece(i): i for i in user_defined_ids(model)}
         self._base_size = self.backend.vocab_size()
         for role, i in (("bos", self.backend.bos_id()), ("eos", self.backend.eos_id())):
