@@ -2,8 +2,9 @@
 
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +19,14 @@ from nanolook.text.declared import MAIN_FILES
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./+-]+)?")  # with a branch, tag or commit after @
 _TIMEOUT = 20  # seconds, for the hub's first answer
 _TIMEOUT_IF_CACHED = 3
-_UNREACHABLE = "is not downloaded and the hub cannot be reached; go online or give a folder"
-
-
-def newest_run() -> Path:
-    runs = list(Path("out").glob("*/model.safetensors"))
-    require(runs, "no run under out/; train one first, or give --ckpt a folder or a hub id")
-    return max(runs, key=lambda path: path.stat().st_mtime).parent
 
 
 def find_folder(name: str | Path | None, weights: bool = True) -> Path:
     """`name` is a folder, one of its checkpoint's files, a hub id, or None for the newest run."""
     if name is None:
-        return newest_run()
+        runs = list(Path("out").glob("*/model.safetensors"))
+        require(runs, "no run under out/; train one first, or give --ckpt a folder or a hub id")
+        return max(runs, key=lambda path: path.stat().st_mtime).parent
     path = user_path(name)
     if path.exists():
         return path if path.is_dir() else _folder_of(path)
@@ -50,11 +46,6 @@ def at_revision(name: str | Path | None, revision: str | None) -> str | Path | N
     return f"{name}@{revision}"
 
 
-def _repository(hub_id: str) -> dict[str, Any]:
-    name, _, revision = hub_id.partition("@")
-    return {"repo_id": name, "revision": revision or None}
-
-
 def _folder_of(file: Path) -> Path:
     """A file stands for its folder only if it is one that loading the folder would read."""
     folder = file.parent
@@ -71,63 +62,25 @@ def _folder_of(file: Path) -> Path:
 
 def _from_hub(hub_id: str, weights: bool) -> Path:
     """The hub's newest files or, if it fails, those that were downloaded before."""
-    cached = None
-    with suppress(UserError):
-        cached = _cached(hub_id, weights)
-    try:
-        _await_answer(hub_id, _TIMEOUT_IF_CACHED if cached else _TIMEOUT)
-        patterns = [*SMALL_FILES, "model*.safetensors*"] if weights else SMALL_FILES
-        folder = _download(hub_id, patterns)
-        if not any((folder / name).exists() for name in MAIN_FILES):
-            _download(hub_id, [*byte_pairs.FILES])
-        if weights and not any(folder.glob("model*.safetensors")):
-            folder = _download(hub_id, ["pytorch_model*.bin*"])
-    except UserError:
-        if cached is None:
-            raise
-        return cached
-    return folder
-
-
-def _cached(hub_id: str, weights: bool) -> Path:
-    # A model would run without these files, but wrongly. The library knows if the hub has them.
-    needed = ["tokenizer_config.json", "chat_template.jinja"]
-    if weights:
-        needed += ["config.json", "generation_config.json"]
-    with _hub_errors(hub_id):
-        found = huggingface_hub.snapshot_download(
-            **_repository(hub_id), allow_patterns=needed, local_files_only=True
-        )
-    if weights:
-        weight_files(Path(found))
-    return Path(found)
-
-
-def _await_answer(hub_id: str, seconds: float) -> None:
-    """Checks that the hub answers, since a download has no timeout. A refusal counts too."""
-    from huggingface_hub import errors  # it is slow to import, and a local folder never needs it
-
-    with _hub_errors(hub_id), suppress(errors.HfHubHTTPError):
-        huggingface_hub.model_info(**_repository(hub_id), timeout=seconds)
-
-
-def _download(hub_id: str, patterns: list[str]) -> Path:
-    from huggingface_hub import utils
+    from huggingface_hub import errors, utils  # slow to import, and a folder never needs them
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
-    with _hub_errors(hub_id):
-        folder = huggingface_hub.snapshot_download(**_repository(hub_id), allow_patterns=patterns)
-    return Path(folder)
-
-
-@contextmanager
-def _hub_errors(hub_id: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
+    name, _, revision = hub_id.partition("@")
+    download = partial(huggingface_hub.snapshot_download, name, revision=revision or None)
+    cached = _cached(download, weights)
     try:
-        yield
-        return
+        # A download has no timeout, so first check that the hub answers. A refusal counts too.
+        with suppress(errors.HfHubHTTPError):
+            timeout = _TIMEOUT_IF_CACHED if cached else _TIMEOUT
+            huggingface_hub.model_info(name, revision=revision or None, timeout=timeout)
+        patterns = [*SMALL_FILES, "model*.safetensors*"] if weights else SMALL_FILES
+        folder = Path(download(allow_patterns=patterns))
+        if not any((folder / file).exists() for file in MAIN_FILES):
+            download(allow_patterns=[*byte_pairs.FILES])
+        if weights and not any(folder.glob("model*.safetensors")):
+            folder = Path(download(allow_patterns=["pytorch_model*.bin*"]))
+        return folder
     except errors.GatedRepoError:
         cause = "is gated; accept its terms on huggingface.co, then run `hf auth login`"
     except errors.RepositoryNotFoundError:
@@ -135,9 +88,25 @@ def _hub_errors(hub_id: str) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         cause = "names no branch, tag or commit of that model; check the revision"
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
-        cause = _UNREACHABLE
+        cause = "is not downloaded and the hub cannot be reached; go online or give a folder"
     except Exception as error:  # the HTTP client's errors share no base class with the hub's
         cause = (
             f"could not be fetched from the hub ({first_line(error)}); try again or give a folder"
         )
-    raise UserError(f"{hub_id} {cause}")
+    if cached is None:
+        raise UserError(f"{hub_id} {cause}")
+    return cached
+
+
+def _cached(download: Callable[..., Any], weights: bool) -> Path | None:
+    """An earlier download, if it is complete."""
+    # A model would run without these files, but wrongly. The library knows if the hub has them.
+    needed = ["tokenizer_config.json", "chat_template.jinja"]
+    if weights:
+        needed += ["config.json", "generation_config.json"]
+    with suppress(Exception):  # whatever is wrong with it, the hub is asked next
+        folder = Path(download(allow_patterns=needed, local_files_only=True))
+        if weights:
+            weight_files(folder)
+        return folder
+    return None
