@@ -26,6 +26,7 @@ class Tokenizer:
     special: dict[str, int]  # tokens that stand for no text, by their spelling
     added: Mapping[str, int]  # the special tokens, and the words that are also matched whole
     _base_size: int  # the size without added tokens
+    _prefix: list[int]  # the ids that go before every prompt
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -85,11 +86,6 @@ class Tokenizer:
     def eos_id(self) -> int | None:
         return self.special.get(self.spelling("eos"))
 
-    @property
-    def _prefix(self) -> list[int]:
-        """The ids that go before every prompt."""
-        raise NotImplementedError
-
     def encode_plain(self, text: str) -> list[int]:
         """Treats everything as text, even what is spelled like a special token."""
         raise NotImplementedError
@@ -105,8 +101,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Encodes a prompt, with BOS if the tokenizer asks for it and the text has none."""
         ids = encode_whole(self.encode_marked, text)
-        prefix = self._prefix
-        return ids if ids[: len(prefix)] == prefix else prefix + ids
+        return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
 
     def spellings(self) -> dict[str, int]:
         """Every token's id."""

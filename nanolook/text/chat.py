@@ -58,13 +58,11 @@ class ChatTemplate:
     ) -> None:
         self.tokenizer = tokenizer
         self._system_turn = [] if system is None else [{"role": "system", "content": system}]
-        source = declared.stored_template(tokenizer.folder, tokenizer.settings)
-        if not source:
+        stored = partial(declared.stored_template, tokenizer.folder, tokenizer.settings)
+        self._source = stored() or PLAIN
+        self._tools_source = stored("tool_use")
+        if self._source is PLAIN:
             say("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
-        self.source: str = source or PLAIN
-        self.tools_source = declared.stored_template(
-            tokenizer.folder, tokenizer.settings, "tool_use"
-        )
         self.sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -82,7 +80,7 @@ class ChatTemplate:
     def _render(self, messages: Sequence[Message], as_prompt: bool, tools: Tools = None) -> str:
         has_system = any(each.get("role") == "system" for each in messages[:1])
         try:
-            return self._compile((tools and self.tools_source) or self.source).render(
+            return self._compile((tools and self._tools_source) or self._source).render(
                 messages=[*([] if has_system else self._system_turn), *messages],
                 add_generation_prompt=as_prompt,
                 tools=tools,
@@ -95,7 +93,7 @@ class ChatTemplate:
 
     def _ids(self, text: str) -> list[int]:
         # A checkpoint's own template writes BOS where it wants one.
-        if self.source is PLAIN:
+        if self._source is PLAIN:
             return self.tokenizer.encode(text)
         return encode_whole(self.tokenizer.encode_marked, text)
 

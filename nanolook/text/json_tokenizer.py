@@ -9,8 +9,8 @@ import tokenizers
 from tokenizers import decoders, pre_tokenizers
 
 from nanolook.errors import parsing, require
-from nanolook.storage.files import read_text, require_text
-from nanolook.text import byte_pairs, declared
+from nanolook.storage.files import require_text
+from nanolook.text import declared
 from nanolook.text.base import NOT_A_TOKENIZER, SPACE_MARK, Tokenizer
 from nanolook.text.declared import Added
 
@@ -18,17 +18,16 @@ from nanolook.text.declared import Added
 class JsonTokenizer(Tokenizer):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        is_converted = path.name == byte_pairs.FILES[0]
-        text = self.files["tokenizer.json"].decode() if is_converted else read_text(path)
         with parsing(path, NOT_A_TOKENIZER):
+            text = self.files["tokenizer.json"].decode("utf-8-sig")
             self.backend = tokenizers.Tokenizer.from_str(text)
             self.backend.no_truncation()
             self.backend.no_padding()
             probe = self.backend.encode("a")
         # As in transformers, the post-processor decides on BOS, whatever add_bos_token says.
         leading_specials = list(itertools.takewhile(bool, probe.special_tokens_mask))
-        self._added_prefix = probe.ids[: len(leading_specials)]
-        if self._added_prefix:
+        self._prefix = probe.ids[: len(leading_specials)]
+        if self._prefix:
             self.settings.setdefault("bos_token", probe.tokens[0])
         self._base_size = self.backend.get_vocab_size(with_added_tokens=False)
         is_byte_level = self.backend.token_to_id("<0x00>") is None
@@ -56,14 +55,10 @@ class JsonTokenizer(Tokenizer):
         tokens = declared.added_tokens(self.folder, self.settings, own)
         known = set(own)
         self.rules += [asdict(token) for token in tokens if token not in known]
-        self.marking = [self._added_prefix]
+        self.marking = [self._prefix]
         # The file's own tokens are added again, since the normalizer may have been replaced.
         flags = [{k: v for k, v in asdict(token).items() if k != "id"} for token in tokens]
         self.backend.add_tokens([tokenizers.AddedToken(**each) for each in flags])
-
-    @property
-    def _prefix(self) -> list[int]:
-        return self._added_prefix
 
     def encode_plain(self, text: str) -> list[int]:
         return self._encode(text, specials_as_text=True)

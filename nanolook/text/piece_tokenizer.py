@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,8 @@ class PieceTokenizer(Tokenizer):
             if i >= 0:
                 self.settings.setdefault(f"{role}_token", self.backend.id_to_piece(i))
         self._add_declared(symbols)
+        wants_bos = self.settings.get("add_bos_token", True)
+        self._prefix = [self.bos_id] if wants_bos and self.bos_id is not None else []
         self._special_ids = set(self.special.values())
         everything = list(self._tokens.values())
         words = [token for token in everything if not token.special]
@@ -75,11 +78,6 @@ class PieceTokenizer(Tokenizer):
         adds_space = pieces.id_to_piece(pieces.encode("\n") or [0])[0].startswith(SPACE_MARK)
         return ids if pieces.is_byte(ids[0]) and not adds_space else None
 
-    @property
-    def _prefix(self) -> list[int]:
-        wants_bos = self.settings.get("add_bos_token", True)
-        return [self.bos_id] if wants_bos and self.bos_id is not None else []
-
     def _assumed(self) -> dict[str, Any]:
         return super()._assumed() | {"add_bos_token": bool(self._prefix)}
 
@@ -108,7 +106,8 @@ class PieceTokenizer(Tokenizer):
         if self._spacing == "first":
             encode_later = self._verbatim.encode
         elif not (self._spacing or self.settings.get("legacy", True)):
-            encode_later = self._encode_continuation
+            # After a line break, no space goes before the text.
+            encode_later = partial(encode_after, self.encode_plain, "\n")
         ids = encode_first(parts[0])
         for token, part in zip(parts[1::2], parts[2::2], strict=True):
             ids += [self.added[token], *encode_later(part)]
@@ -123,10 +122,6 @@ class PieceTokenizer(Tokenizer):
             return self.backend.encode(text)
         first, *rest = map(self.backend.encode, text.split(SPACE_MARK))
         return first + [token for part in rest for token in self._space_mark_ids + part]
-
-    def _encode_continuation(self, text: str) -> list[int]:
-        """Encodes text as if it followed a line break, so that no space goes before it."""
-        return encode_after(self.encode_plain, "\n", text)
 
     def decode(self, ids: Sequence[int]) -> str:
         shown = [
