@@ -4,10 +4,10 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from typing import NoReturn, Protocol
+from typing import NoReturn
 
 KILLED_BY = 128  # a shell reports a killed process as this plus the signal's number
 
@@ -48,7 +48,7 @@ def parsing(path: object, hint: str = "fetch it again") -> Iterator[None]:
     """Reports any error of a file's parser as a damaged file. Keep all other code outside it."""
     try:
         yield
-    except (KeyboardInterrupt, SystemExit):
+    except (KeyboardInterrupt, SystemExit, GeneratorExit):
         raise
     except BaseException as error:  # a panic in a Rust library is not an Exception
         raise UserError(f"{path} is truncated or damaged ({first_line(error)}); {hint}") from None
@@ -74,11 +74,7 @@ class Parser(argparse.ArgumentParser):
             notice(f"note: {given}: no effect {why}")
 
 
-class Main(Protocol):
-    def __call__(self, argv: list[str] | None = None) -> None: ...
-
-
-def command(main: Main) -> Main:
+def command(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
     """Decorates a script's main(): UTF-8 under any locale, and errors as one line."""
 
     @wraps(main)

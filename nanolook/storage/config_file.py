@@ -19,7 +19,6 @@ from nanolook.storage.paths import user_path
 from nanolook.storage.typed import typed
 
 MAX_BYTES = 1 << 16
-MAX_NESTING = 8
 SECTIONS = {"model": ModelConfig, "data": DataConfig, "train": TrainConfig}
 KEYS = {
     f"{section}.{key}": kind
@@ -31,18 +30,7 @@ BUNDLED = Path(__file__).parents[1] / "configs"
 
 
 class TextLoader(yaml.BaseLoader):
-    """Keeps scalars as text, and refuses duplicate keys and runaway nesting."""
-
-    nesting = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.nesting += 1
-        if self.nesting > MAX_NESTING:
-            problem = f"nested over {MAX_NESTING} levels deep; a config needs three"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=self.get_mark())
-        node = super().compose_node(parent, index)
-        self.nesting -= 1
-        return node
+    """Keeps scalars as text, and refuses duplicate keys."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping = super().construct_mapping(node, deep)
@@ -65,6 +53,8 @@ def parse_yaml(text: str, where: str) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
         raise UserError(f"{where}, line {line}: {error.problem}{hint}") from None
+    except RecursionError:
+        raise UserError(f"{where}: nested too deeply; a config needs three levels") from None
     except yaml.YAMLError as error:
         raise UserError(f"{where}: {error}") from None
 

@@ -92,14 +92,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return parse_object(read_text(path), str(path))
 
 
-def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each record, after its file name and line number for messages."""
-    for number, line in enumerate(read_lines(path), 1):
-        if line.strip():
-            where = f"{path}, line {number}"
-            yield where, parse_object(line, where)
-
-
 def sync(path: Path) -> None:
     """Flushes a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)

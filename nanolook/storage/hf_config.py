@@ -81,13 +81,11 @@ class _SlidingKeys(TypedDict, total=False):
 
 
 def from_hugging_face(stored: dict[str, Any], where: object = "config.json") -> ModelConfig:
-    if "kv_layout" in stored:
-        require_format(stored.get("format_version", _SHARED_VERSION), where, _SHARED_VERSION)
-        with naming(where):
-            return _model_config(_as_lckv(stored))
-    require_format(stored.get("format_version", 1), where)
+    is_shared = "kv_layout" in stored
+    version = _SHARED_VERSION if is_shared else FORMAT_VERSION
+    require_format(stored.get("format_version", version), where, version)
     with naming(where):
-        return _model_config(stored)
+        return _model_config(_as_lckv(stored) if is_shared else stored)
 
 
 def _as_lckv(stored: dict[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from nanolook.storage.files import (
     MAX_LINE,
     import_pyarrow,
     opened,
-    read_json_lines,
+    parse_object,
     read_lines,
     require_readable,
 )
@@ -52,7 +52,14 @@ def read_records(path: Path) -> Records:
             opening = file.read(_PEEK)
             if opening.lstrip().startswith("["):
                 return _array(opening + file.read(), path)
-    return read_json_lines(path)
+    return _json_lines(path)
+
+
+def _json_lines(path: Path) -> Records:
+    for number, line in enumerate(read_lines(path), 1):
+        if line.strip():
+            where = f"{path}, line {number}"
+            yield where, parse_object(line, where)
 
 
 def _array(text: str, path: Path) -> Records:
@@ -139,12 +146,6 @@ def _parquet(path: Path) -> Records:
     library = import_pyarrow(path, "parquet")
     with parsing(path):
         batches = library.ParquetFile(path).iter_batches(_BATCH)
-    numbers = itertools.count(1)
-    while True:
-        with parsing(path):
-            if (batch := next(batches, None)) is None:
-                return
-            records = batch.to_pylist()
-        for record in records:
-            fields = {key: _without_nulls(value) for key, value in record.items()}
-            yield f"{path}, row {next(numbers)}", fields
+        records = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+        for number, record in enumerate(records, 1):
+            yield f"{path}, row {number}", {key: _without_nulls(v) for key, v in record.items()}

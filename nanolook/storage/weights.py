@@ -28,12 +28,8 @@ _SAMPLE_BYTES = 4096
 _IGNORED = re.compile(r"rotary_emb\.inv_freq$|\bv_head\.summary\.")
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _EMBEDDING = "embed_tokens.weight"
-_TRAINERS_KEYS = (
-    "state_dict",
-    "model_state_dict",
-    "model",
-    "module",
-)  # may hold a pickle's weights
+# The keys under which a trainer's pickle may hold the weights.
+_TRAINERS_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
 
 class _Index(TypedDict):
