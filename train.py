@@ -1,12 +1,13 @@
 """Pretrain or fine-tune a Llama of any layout. The same command resumes; torchrun scales it out."""
 
 import math
+import signal
 import sys
 import time
 from contextlib import ExitStack
 
 from nanolook.config import Config
-from nanolook.errors import Parser, command
+from nanolook.errors import KILLED_BY, Parser, command
 from nanolook.storage.config_file import load_config
 
 
@@ -27,7 +28,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
     # Imported here, so that --help and a mistake in the config do not wait for torch.
     from torch.nn.utils import clip_grad_norm_
 
-    from nanolook.training import divergence, logs, models, optimize, parallel, saving, signals
+    from nanolook.training import divergence, logs, models, optimize, parallel, saving
     from nanolook.training.run import Run
 
     # Lock the output folder, tokenize the data, and find out whether there is a run to resume.
@@ -44,10 +45,15 @@ def train(config: Config, cleanup: ExitStack) -> None:
 
     # Take up the saved weights and optimizer state, if there are any.
     guard = divergence.Guard(run, module, teacher)
-    saver = saving.Saver(run, model, optimizer, guard)
+    saver = saving.Saver(run, model, optimizer)
     saver.resume()
-    log = cleanup.enter_context(logs.open_log(run))
-    stop_signal = cleanup.enter_context(signals.StopSignal(world))  # Ctrl-C or SIGTERM
+    log = cleanup.enter_context(logs.Log(run))
+
+    # Ctrl-C and SIGTERM are only noted, so that the run can finish its step and save first.
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        previous = signal.signal(number, lambda received, _: signals.append(received))
+        cleanup.callback(signal.signal, number, previous)
 
     for step in range(run.saved_step + 1, run.steps + 1):
         started = time.perf_counter()
@@ -67,7 +73,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
             losses.append((loss.detach(), aux_loss.detach()))
         grad_norm = clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
         stats = optimize.step_stats(losses, grad_norm, world)  # averaged over the processes
-        guard.check_step(step, stats, micro_batches[0])  # a NaN ends the run before the update
+        guard.check_step(step, stats)  # a NaN ends the run before the update
 
         # Update the weights.
         lr = optimize.learning_rate(step, run.steps, settings)  # a warm-up, then a cosine
@@ -86,18 +92,18 @@ def train(config: Config, cleanup: ExitStack) -> None:
             batch_size = run.micro_batch_size
             val_losses = optimize.validate(model, run.validation, settings, batch_size, teacher)
             guard.check_validation(step, val_losses)
-            log.write_validation(step, val_losses)
+            log.write(step, val_losses)
 
-        # Save. The saver also keeps the best weights, and never writes any that have diverged.
-        interrupted = step < run.steps and stop_signal.received()
+        # Save when it is due, and whenever the validation loss is the best so far.
+        interrupted = step < run.steps and world.anyone(bool(signals))
         is_last = interrupted or step == run.steps
-        if is_last or step % settings.save_every == 0:
-            saver.save(step, val_losses, is_last)
-        else:
-            saver.save_if_best(step, val_losses)
+        is_due = is_last or step % settings.save_every == 0
+        wants_saving = is_due or saver.is_best(val_losses)
+        if wants_saving and guard.allows_saving(step, micro_batches[0], is_last):  # not if diverged
+            saver.save(step, val_losses, only_best=not is_due)
         if interrupted:
             world.say(f"saved step {step} in {run.out_dir.folder}; the same command resumes")
-            sys.exit(stop_signal.exit_code)
+            sys.exit(KILLED_BY + (signals[0] if signals else signal.SIGTERM))
 
     world.say(f"checkpoint in {run.out_dir.folder}")
 

@@ -18,17 +18,15 @@ _PAD_TO = 16  # a batch's width is a multiple of this, so that few shapes occur
 _SHOWN = 200  # characters printed at each end of a long part of the example
 
 
-@dataclass(kw_only=True)
+@dataclass
 class ChatSplit(Split):
-    answers: np.ndarray  # [answers, 3]: the conversation's start, and the answer's start and stop
     bounds: np.ndarray  # [sequences, 2]: each one's start and stop
     answers_only: bool  # whether a conversation's other tokens are left out of the loss
     report: str  # tells the user how many conversations were cut or left out
 
     @classmethod
     def of(cls, tokens: Tokens, block: int, answers_only: bool, vocab_size: int) -> "ChatSplit":
-        answers = tokens.answers
-        assert answers is not None
+        answers = tokens.answers  # [answers, 3]: the conversation's start, its own start and stop
         starts, first_answers = np.unique(answers[:, 0], return_index=True)  # [conversations]
         stops = np.maximum.reduceat(answers[:, 2], first_answers)
         cuts = np.minimum(stops, starts + block + 1)
@@ -47,11 +45,8 @@ class ChatSplit(Split):
                 firsts = np.arange(start, stop - 1, block)
                 parts.append(np.stack([firsts, np.minimum(firsts + block + 1, stop)], 1))
         bounds = np.concatenate(parts)
-        return cls(
-            tokens, 0, len(tokens), block, None, vocab_size,
-            answers=answers, bounds=bounds[bounds[:, 0].argsort()], answers_only=answers_only,
-            report=report,
-        )  # fmt: skip
+        bounds = bounds[bounds[:, 0].argsort()]
+        return cls(tokens, 0, len(tokens), block, None, vocab_size, bounds, answers_only, report)
 
     def __len__(self) -> int:
         return len(self.bounds)
@@ -66,21 +61,19 @@ class ChatSplit(Split):
     def fingerprint(self, count: int) -> str:
         return f"{super().fingerprint(count)} {len(self)} {self.answers_only}"
 
-    def _read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def _sequence(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """A sequence's ids, and which of them are scored."""
         start, stop = self.bounds[index]
-        first, last = np.searchsorted(self.answers[:, 0], [start, start + 1])
-        answers = self.answers[first:last]  # plain text has none, and is scored whole
+        first, last = np.searchsorted(self.tokens.answers[:, 0], [start, start + 1])
+        answers = self.tokens.answers[first:last]  # plain text has none, and is scored whole
         scored = np.full(stop - start, not (self.answers_only and len(answers)))
         for _, answer_start, answer_stop in answers:
             scored[answer_start - start : answer_stop - start] = True
-        ids = self.tokens.read(start, stop)
-        self._check(ids)
-        return ids, scored
+        return self._read(start, stop), scored
 
     def batch(self, indices: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor]:
         """The padding is on the right, where no real token attends to it."""
-        sequences = [self._read(index) for index in indices]
+        sequences = [self._sequence(index) for index in indices]
         longest = max(len(ids) for ids, _ in sequences) - 1
         width = min(cdiv(longest, _PAD_TO) * _PAD_TO, self.block)
         both = np.zeros((2, len(indices), width), np.int64)  # the inputs and the targets
@@ -93,8 +86,8 @@ class ChatSplit(Split):
 
     def marked_example(self, tokenizer: Tokenizer) -> str:
         """The first conversation, with «these marks» around what the loss covers."""
-        index = int(np.isin(self.bounds[:, 0], self.answers[:, 0]).argmax())
-        ids, scored = self._read(index)
+        index = int(np.isin(self.bounds[:, 0], self.tokens.answers[:, 0]).argmax())
+        ids, scored = self._sequence(index)
         scored[0] = False  # nothing predicts the first token
         parts = []
         done = 0

@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import math
 import shutil
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -59,10 +58,8 @@ class Tokens:
                 f"delete {folder} to make it again",
             )
         self.shards = [np.memmap(folder / name, dtype, "r") for name in shards]
-        self.answers: np.ndarray | None = None  # [answers, 3]
-        if "answers" in index:
-            stored = np.fromfile(folder / _ANSWERS, "<i8").reshape(-1, 3)
-            self.answers = np.asfortranarray(stored)  # its first column is searched
+        stored = np.fromfile(folder / _ANSWERS, "<i8") if "answers" in index else np.empty(0)
+        self.answers = np.asfortranarray(stored.reshape(-1, 3))  # its first column is searched
         self.starts = np.cumsum([0, *map(len, self.shards)])
 
     def __len__(self) -> int:
@@ -163,6 +160,12 @@ def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed % 2**32, epoch % 2**32]).permutation(count)
 
 
+class MicroBatch(NamedTuple):
+    ids: Tensor  # [B, T]
+    targets: Tensor  # [B, T], with IGNORE where a token is not scored
+    weight: float = 1.0  # its scored tokens, over the mean number in the step's micro-batches
+
+
 @dataclass
 class Split:
     """Tokens start .. stop, as sequences of `block` inputs. An epoch predicts each token once."""
@@ -172,7 +175,7 @@ class Split:
     stop: int
     block: int
     bos: int | None  # if set, every sequence starts with it
-    vocab_size: float = math.inf
+    vocab_size: int
 
     def __len__(self) -> int:
         return max(self.stop - self.start - (self.bos is None), 0) // self.block
@@ -191,16 +194,17 @@ class Split:
         """The inputs and the targets of those sequences, each [B, block]."""
         starts = [self.start + index * self.block for index in indices]
         length = self.block + 1 if self.bos is None else self.block
-        ids = np.stack([self.tokens.read(start, start + length) for start in starts])
-        self._check(ids)
+        ids = np.stack([self._read(start, start + length) for start in starts])
         if self.bos is not None:
             ids = np.insert(ids, 0, self.bos, axis=1)
         both = torch.from_numpy(ids).to(device, non_blocking=True)
         return both[:, :-1], both[:, 1:]
 
-    def _check(self, ids: np.ndarray) -> None:
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        ids = self.tokens.read(start, stop)
         damaged = f"{self.tokens.folder} holds invalid token ids; delete it to make it again"
         require(ids.max() < self.vocab_size, damaged)
+        return ids
 
     def shuffled(self, first: int, count: int, seed: int) -> list[int]:
         """`count` indices of an endless shuffled order. It depends only on the seed."""

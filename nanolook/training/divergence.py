@@ -6,7 +6,7 @@ from torch import nn
 
 from nanolook.errors import require
 from nanolook.model import Llama
-from nanolook.training.batches import MicroBatch
+from nanolook.training.data import MicroBatch
 from nanolook.training.optimize import StepStats, trial_step
 from nanolook.training.run import Run
 
@@ -20,12 +20,9 @@ class Guard:
         self.module = module
         self.teacher = teacher
         self.max_loss = math.inf  # set by the first step
-        self.micro_batch: MicroBatch  # one of the latest step's
 
-    def check_step(self, step: int, stats: StepStats, micro_batch: MicroBatch) -> None:
-        """Called before each update. It keeps the micro-batch for `allows_saving`."""
+    def check_step(self, step: int, stats: StepStats) -> None:
         run = self.run
-        self.micro_batch = micro_batch
         is_finite = math.isfinite(sum(stats))
         if step == run.saved_step + 1:  # there has been no update, so train.lr is not the cause
             origin = run.out_dir.state or run.start or "the new model"
@@ -39,13 +36,13 @@ class Guard:
         is_finite = all(math.isfinite(loss) for loss in losses.values())
         require(is_finite, f"the validation loss is not finite at step {step}; {_HINT}")
 
-    def allows_saving(self, step: int, is_last: bool) -> bool:
+    def allows_saving(self, step: int, micro_batch: MicroBatch, is_last: bool) -> bool:
         """The step's loss was measured before its update, so this tries the updated weights.
 
         A run that has diverged may still recover, unless this is its last step.
         """
         run = self.run
-        ids, targets, _ = self.micro_batch
+        ids, targets, _ = micro_batch
         trial = trial_step(self.module, ids, targets, run.config.train, self.teacher, run.world)
         # Weights so large that a norm overflows get a zero gradient. So does a model that equals
         # its teacher, but its loss is zero too.

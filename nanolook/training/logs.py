@@ -1,8 +1,10 @@
 """What a run tells its user: a summary when it starts, and then its progress."""
 
+import importlib.util
+import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from statistics import fmean
+from typing import Any, Self
 
 import torch
 from tqdm import tqdm
@@ -10,10 +12,11 @@ from tqdm import tqdm
 from nanolook.cli.summary import describe
 from nanolook.cli.terminal import escape_controls
 from nanolook.config import TrainConfig
-from nanolook.errors import notice
-from nanolook.training.batches import MicroBatch
+from nanolook.errors import notice, require
+from nanolook.storage.files import replacing
 from nanolook.training.chat_sequences import ChatSplit
-from nanolook.training.metrics import Metrics, is_loss
+from nanolook.training.data import MicroBatch
+from nanolook.training.metrics import METRICS, is_loss, read_metrics
 from nanolook.training.optimize import StepStats
 from nanolook.training.run import Run
 
@@ -59,12 +62,42 @@ def _warnings(run: Run) -> Iterator[str]:
 
 
 class Log:
-    """A line on stderr and a record in `metrics`, which only the leading process has."""
+    """Progress goes to stderr, metrics.jsonl and TensorBoard, from the leading process only."""
 
-    def __init__(self, run: Run, metrics: Metrics | None) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
-        self.metrics = metrics
         self.recent: list[tuple[StepStats, int, float]] = []  # with each step's tokens and seconds
+        self.path = run.out_dir.folder / METRICS
+        self.found: bytes | None = None  # what that file held before this command
+        self.board: Any = None
+
+    def __enter__(self) -> Self:
+        """Drops the records after the saved step, since a resumed run writes them again."""
+        run = self.run
+        if run.is_finished or not run.world.leads:
+            return self
+        run.out_dir.begin(run.record)
+        self.found = self.path.read_bytes() if self.path.exists() else None
+        records = read_metrics(self.found or b"", self.path)
+        kept = [line for line, record in records if record["step"] <= run.saved_step]
+        if run.config.train.tensorboard:
+            installed = importlib.util.find_spec("tensorboard")
+            require(installed, "train.tensorboard needs a package: pip install tensorboard")
+            from torch.utils.tensorboard import SummaryWriter
+
+            folder = run.out_dir.folder / "tensorboard"
+            self.board = SummaryWriter(str(folder), purge_step=run.saved_step + 1)
+        with replacing(self.path) as partial:
+            partial.write_bytes(b"".join(kept))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """If the run fails before its first save, metrics.jsonl is put back as it was found."""
+        failed_early = isinstance(error, Exception) and not self.run.out_dir.has_saved
+        if failed_early and self.found is not None:
+            with open(self.path, "r+b") as file:  # in place, since the disk may be full
+                file.write(self.found)
+                file.truncate()
 
     def add_step(self, stats: StepStats, batches: Sequence[MicroBatch], seconds: float) -> None:
         tokens = self.run.world.size * sum(batch.ids.numel() for batch in batches)
@@ -83,30 +116,16 @@ class Log:
         speed = sum(tokens) / sum(seconds)
         values |= {"lr": lr, "grad_norm": stats[-1].grad_norm, "tokens_per_s": speed}
         time_left = tqdm.format_interval((run.steps - step) * fmean(seconds))
-        self._write(step, values, f"{speed:,.0f} tokens/s", f"{time_left} left")
+        self.write(step, values, f"{speed:,.0f} tokens/s", f"{time_left} left")
 
-    def write_validation(self, step: int, losses: dict[str, float]) -> None:
-        if losses:
-            self._write(step, losses)
-
-    def _write(self, step: int, values: dict[str, float], *remarks: str) -> None:
-        if self.metrics:
-            self.metrics.append(step, values)
-            losses = [f"{name} {value:.4f}" for name, value in values.items() if is_loss(name)]
-            notice("  ".join([f"step {step}/{self.run.steps}", *losses, *remarks]))
-
-
-@contextmanager
-def open_log(run: Run) -> Iterator[Log]:
-    """If the run fails before its first save, metrics.jsonl is put back as it was found."""
-    if run.is_finished or not run.world.leads:
-        yield Log(run, None)
-        return
-    run.out_dir.begin(run.record)
-    metrics = Metrics(run.out_dir.folder, run.saved_step, run.config.train.tensorboard)
-    try:
-        yield Log(run, metrics)
-    except Exception:
-        if not run.out_dir.has_saved:
-            metrics.undo()
-        raise
+    def write(self, step: int, values: dict[str, float], *remarks: str) -> None:
+        if not (values and self.run.world.leads):
+            return
+        with open(self.path, "a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step} | values) + "\n")
+        if self.board:
+            for name, value in values.items():
+                self.board.add_scalar(name, value, step)
+            self.board.flush()
+        losses = [f"{name} {value:.4f}" for name, value in values.items() if is_loss(name)]
+        notice("  ".join([f"step {step}/{self.run.steps}", *losses, *remarks]))

@@ -115,11 +115,6 @@ def trial_step(
     return step_stats(losses, grad_norm, world)
 
 
-def exact_loss(losses: dict[str, float]) -> float:
-    """The validation loss that picks the best weights: the token-by-token one if there is one."""
-    return losses.get("val_loss_sequential", losses.get("val_loss", math.inf))
-
-
 @torch.no_grad()
 def validate(
     model: Llama, split: Split, settings: TrainConfig, batch_size: int, teacher: Llama | None = None

@@ -2,25 +2,28 @@
 
 import math
 import uuid
-from contextlib import ExitStack
-from dataclasses import asdict
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nanolook.checkpoint import read_config
 from nanolook.config import FORMAT_VERSION, Config, ModelConfig
-from nanolook.errors import require
+from nanolook.errors import naming, notice_once, require
+from nanolook.kernels.cross_entropy import IGNORE
 from nanolook.kernels.fast_paths import C_KERNELS, fast_paths
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
 from nanolook.storage.paths import user_path
 from nanolook.storage.weights import fingerprint
+from nanolook.text.chat import ChatTemplate
 from nanolook.training import resume
-from nanolook.training.batches import MicroBatch, micro_batch_size, micro_batches
 from nanolook.training.chat_sequences import ChatSplit
+from nanolook.training.data import MicroBatch
 from nanolook.training.out_dir import Record, claimed
 from nanolook.training.parallel import World
-from nanolook.training.run_config import resolve_model_config, with_end_tokens
 from nanolook.training.run_state import read_progress
 from nanolook.training.run_tokenizer import choose_tokenizer
 from nanolook.training.splits import load_splits
@@ -40,7 +43,13 @@ class Run:
             not (settings.compile and settings.kernels == "torch"),
             "train.compile cannot be used with train.kernels=torch; drop one of them",
         )
-        self.micro_batch_size = micro_batch_size(settings, world)
+        parts = world.size * settings.accumulation
+        self.micro_batch_size, remainder = divmod(settings.batch_size, parts)
+        require(
+            not remainder,
+            f"train.batch_size ({settings.batch_size}) must be a multiple of train.accumulation "
+            f"({settings.accumulation}) times the number of processes ({world.size})",
+        )
 
         folder = user_path(str(settings.out_dir))
         with world.leader_first():  # it makes the tokenizer and token files that the others read
@@ -52,8 +61,13 @@ class Run:
             self._progress = read_progress(state) if state else _NO_PROGRESS
             self.changes = resume.check_init_from(config, self.out_dir)  # for the user, in words
             self._find_checkpoints()
-            self._choose_model()
+            source = None if state else self.start or self.teacher
+            self.tokenizer = choose_tokenizer(config, self.out_dir, source, world.leads)
+            self.model_config = self._choose_model()
+            resume.check_model(config, self.model_config, self.out_dir)
             self._load_data()
+            if not state and "eos_token_id" not in config.model:
+                self._add_end_tokens()
         world.barrier()  # every process has read the folder before the leader writes in it
 
         self.saved_step: int = self._progress["step"]
@@ -81,13 +95,36 @@ class Run:
             self.teacher = find_folder(settings.teacher)
             resume.check_teacher(self.out_dir, self.teacher)
 
-    def _choose_model(self) -> None:
-        source = None if self.out_dir.resumed else self.start or self.teacher
-        self.tokenizer = choose_tokenizer(self.config, self.out_dir, source, self.world.leads)
-        self.model_config = resolve_model_config(
-            self.config, self.tokenizer, self.base, self.out_dir
-        )
-        resume.check_model(self.config, self.model_config, self.out_dir)
+    def _choose_model(self) -> ModelConfig:
+        """The `model` section, completed from the starting checkpoint or else the tokenizer."""
+        tokenizer = self.tokenizer
+        saved = self.out_dir.resumed
+        defaults: dict[str, Any] = {}
+        if self.base is None:
+            defaults["vocab_size"] = tokenizer.size
+            defaults["bos_token_id"] = tokenizer.bos_id
+            defaults["eos_token_id"] = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
+        if saved:  # it keeps what the tokenizer and the data gave when it began
+            began = from_hugging_face(saved["model"], self.out_dir.path)
+            defaults = {key: getattr(began, key) for key in {*defaults, "eos_token_id"}}
+        values = defaults | self.config.model
+
+        # A resumed run's `base` comes from run.json, so that file may be the cause of an error.
+        with naming(self.out_dir.path) if saved and self.base else nullcontext():
+            if self.base is None:
+                model = ModelConfig(**values)
+            elif "layer_types" in values:
+                model = self.base.with_layout(**values)
+            else:
+                model = replace(self.base, **values)
+            tokenizer.require_fits(model.vocab_size)
+            block = self.config.data.block_size
+            context = model.context
+            require(
+                block <= context,
+                f"data.block_size ({block}) is over model.max_position_embeddings ({context})",
+            )
+        return model
 
     def _load_data(self) -> None:
         data = self.config.data
@@ -108,9 +145,14 @@ class Run:
         }
         if self.teacher:
             self.fingerprints["teacher"] = fingerprint(self.teacher)
-        if not self.out_dir.resumed and "eos_token_id" not in self.config.model:
-            has_chats = isinstance(self.training, ChatSplit)
-            self.model_config = with_end_tokens(self.model_config, self.tokenizer, has_chats)
+
+    def _add_end_tokens(self) -> None:
+        """A model must stop generating at the tokens that end its training texts and answers."""
+        ends = [self.tokenizer.eos_id]
+        if isinstance(self.training, ChatSplit):
+            ends.append(ChatTemplate(self.tokenizer, say=notice_once).end_id)
+        known = [i for i in ends if i is not None and i < self.model_config.vocab_size]
+        self.model_config = self.model_config.ending_at(*known)
 
     def _make_record(self) -> Record:
         saved = self.out_dir.resumed
@@ -139,8 +181,22 @@ class Run:
         return header is not None and header.get("validation") != self.fingerprints["validation"]
 
     def micro_batches(self, step: int) -> list[MicroBatch]:
+        """This process's part of the step's batch."""
+        settings = self.config.train
+        world = self.world
+        size = self.micro_batch_size
         first = self._sequences_after(step - 1)
-        return micro_batches(self.training, first, self.config.train, self.world)
+        indices = self.training.shuffled(first, settings.batch_size, settings.seed)
+        own = indices[world.rank :: world.size]
+        starts = range(0, len(own), size)
+        pairs = [self.training.batch(own[i : i + size], world.device) for i in starts]
+        if not isinstance(self.training, ChatSplit):
+            return [MicroBatch(*pair) for pair in pairs]
+        # Every scored token counts alike, however the step is divided.
+        counts = torch.stack([(targets != IGNORE).sum() for _, targets in pairs]).double()
+        (mean_count,) = world.mean(counts.mean(0, keepdim=True))
+        weights = (counts / mean_count).tolist()
+        return [MicroBatch(*pair, weight) for pair, weight in zip(pairs, weights, strict=True)]
 
     def progress_after(self, step: int) -> dict[str, Any]:
         """What progress.json stores."""

@@ -6,7 +6,8 @@ torch.distributed.checkpoint writes them as safetensors, because its usual forma
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -16,7 +17,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from nanolook.config import FORMAT_VERSION
-from nanolook.errors import UserError, first_line, naming, parsing, require
+from nanolook.errors import UserError, first_line, parsing, require
 from nanolook.model import Llama
 from nanolook.storage.files import sync, write_json
 from nanolook.storage.typed import Count, read_typed
@@ -63,27 +64,22 @@ def state_tensors(model: Llama, optimizer: torch.optim.AdamW) -> dict[str, Tenso
     return {name: t if t.dim() else t.view(1) for name, t in tensors.items()}
 
 
-def _transfer(action: Callable[[], object], failure: str) -> None:
-    """Runs a save or a load. If it fails, the cause takes the place of {} in `failure`."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # it warns whenever a single process uses it
-        try:
-            action()
-        except dcp.CheckpointException as error:
-            cause = next(iter(error.failures.values()))[0]
-            raise UserError(failure.format(first_line(cause))) from None
+@contextmanager
+def _reporting(failure: str, hint: str) -> Iterator[None]:
+    """Reports a failed save or load in one line, and hides torch's warning about one process."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except dcp.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise UserError(f"{failure} ({first_line(cause)}); {hint}") from None
 
 
 def save_state(
-    scratch: Path,
-    model: Llama,
-    optimizer: torch.optim.AdamW,
-    progress: dict[str, Any],
-    world: World,
+    scratch: Path, tensors: dict[str, Tensor], progress: dict[str, Any], world: World
 ) -> None:
     """Writes state-STEP in a save's scratch folder. Each process writes its own part."""
     folder = scratch / f"state-{progress['step']}"
-    tensors = state_tensors(model, optimizer)
     total = sum(tensor.numel() for tensor in tensors.values())
     so_far = 0
     file_of = {}
@@ -91,8 +87,8 @@ def save_state(
         file_of[name] = 1 + FILES * so_far // total
         so_far += tensor.numel()
     writer = dcp.HuggingFaceStorageWriter(str(folder), file_of, save_distributed=True)
-    failure = "cannot save the run ({}); its last save is whole, so free some space and resume"
-    _transfer(lambda: dcp.save(tensors, storage_writer=writer), failure)
+    with _reporting("cannot save the run", "its last save is whole, so free some space and resume"):
+        dcp.save(tensors, storage_writer=writer)
     if world.leads:
         write_json(folder / "progress.json", {"format_version": FORMAT_VERSION} | progress)
         for path in [*folder.iterdir(), folder]:
@@ -107,8 +103,8 @@ def read_progress(folder: Path) -> dict[str, Any]:
     return dict(progress)
 
 
-def _require_whole(folder: Path, tensors: dict[str, Tensor]) -> None:
-    """If a shard is missing, torch's loader silently leaves its part of a tensor unchanged."""
+def load_state(folder: Path, tensors: dict[str, Tensor]) -> None:
+    # If a shard is missing, torch's loader silently leaves its part of a tensor unchanged.
     stored = Counter[str]()
     for path in sorted(folder.glob("*.safetensors")):
         with parsing(path, _START_ANEW), safe_open(path, "pt") as shard:
@@ -116,12 +112,5 @@ def _require_whole(folder: Path, tensors: dict[str, Tensor]) -> None:
         stored.update({name: math.prod(shape) for name, shape in shapes.items()})
     for name, tensor in tensors.items():
         require(stored[name] >= tensor.numel(), f"{folder} lacks some of {name}; {_START_ANEW}")
-
-
-def load_state(folder: Path, model: Llama, optimizer: torch.optim.AdamW) -> None:
-    tensors = state_tensors(model, optimizer)
-    _require_whole(folder, tensors)
-    reader = dcp.HuggingFaceStorageReader(str(folder))
-    with naming(folder):
-        failure = "it is damaged ({}); " + _START_ANEW
-        _transfer(lambda: dcp.load(tensors, storage_reader=reader), failure)
+    with _reporting(f"{folder}: it is damaged", _START_ANEW):
+        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))

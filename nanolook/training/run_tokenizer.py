@@ -10,7 +10,7 @@ import sentencepiece
 from nanolook.config import Config, ModelConfig
 from nanolook.errors import UserError, first_line, notice, require
 from nanolook.storage.files import replacing
-from nanolook.text.declared import CONFIG, MAIN_FILES
+from nanolook.text.declared import MAIN_FILES
 from nanolook.text.tokenizer import PieceTokenizer, Tokenizer, load_tokenizer
 from nanolook.training import resume
 from nanolook.training.corpus import tokenizer_sample
@@ -90,6 +90,5 @@ def train_tokenizer(passages: Iterator[str], vocab_size: int, folder: Path) -> T
         ) from None
     with replacing(folder / "tokenizer.model") as partial:
         partial.write_bytes(model.getvalue())
-    (folder / CONFIG).unlink(missing_ok=True)
     PieceTokenizer(folder / "tokenizer.model").save(folder)  # this writes its settings too
     return PieceTokenizer(folder / "tokenizer.model")

@@ -19,25 +19,28 @@ from nanolook.storage.files import read_json
 from nanolook.storage.hf_config import MODELING_FILE
 from nanolook.storage.typed import typed
 from nanolook.storage.weights import require_finite
-from nanolook.training.divergence import Guard
-from nanolook.training.optimize import exact_loss, validate
+from nanolook.training.optimize import validate
 from nanolook.training.parallel import gather_weights
 from nanolook.training.run import Run
-from nanolook.training.run_state import load_state, save_state
+from nanolook.training.run_state import load_state, save_state, state_tensors
 
 
 class _BestHeader(TypedDict):
     val_loss: float
 
 
+def _exact_loss(losses: dict[str, float]) -> float:
+    """The validation loss that picks the best weights: the token-by-token one if there is one."""
+    return losses.get("val_loss_sequential", losses.get("val_loss", math.inf))
+
+
 class Saver:
-    def __init__(self, run: Run, model: Llama, optimizer: torch.optim.AdamW, guard: Guard) -> None:
+    def __init__(self, run: Run, model: Llama, optimizer: torch.optim.AdamW) -> None:
         self.run = run
         self.out_dir = run.out_dir
         self.world = run.world
         self.model = model
         self.optimizer = optimizer
-        self.guard = guard
         self.best_loss = math.inf
 
     def resume(self) -> None:
@@ -51,29 +54,26 @@ class Saver:
                 self.best_loss = typed(header, _BestHeader, "")["val_loss"]
         if run.must_score_best():  # then `initial_model` has loaded the best weights
             losses = validate(self.model, run.validation, run.config.train, run.micro_batch_size)
-            self.best_loss = exact_loss(losses)
-        load_state(self.out_dir.state, self.model, self.optimizer)
+            self.best_loss = _exact_loss(losses)
+        load_state(self.out_dir.state, state_tensors(self.model, self.optimizer))
         if run.is_finished:
             self._write_missing_files()
 
-    def save(self, step: int, val_losses: dict[str, float], is_last: bool) -> None:
-        """Saves the checkpoint and the state, and best/ too if these losses are the lowest yet."""
-        if not self.guard.allows_saving(step, is_last):
-            return
+    def is_best(self, val_losses: dict[str, float]) -> bool:
+        return bool(val_losses) and self.world.anyone(_exact_loss(val_losses) < self.best_loss)
+
+    def save(self, step: int, val_losses: dict[str, float], only_best: bool) -> None:
+        """Saves best/ if these losses are the lowest yet, and the checkpoint and the state."""
         with self._scratch_folder() as scratch:
-            if self._is_best(val_losses):
-                self._write_best(scratch, step, val_losses)
-            self._write_checkpoint(scratch, step)
-            progress = self.run.progress_after(step)
-            save_state(scratch, self.model, self.optimizer, progress, self.world)
-
-    def save_if_best(self, step: int, val_losses: dict[str, float]) -> None:
-        if self._is_best(val_losses) and self.guard.allows_saving(step, is_last=False):
-            with self._scratch_folder() as scratch:
-                self._write_best(scratch, step, val_losses)
-
-    def _is_best(self, val_losses: dict[str, float]) -> bool:
-        return bool(val_losses) and self.world.anyone(exact_loss(val_losses) < self.best_loss)
+            if self.is_best(val_losses):
+                self.best_loss = _exact_loss(val_losses)
+                validation = self.run.fingerprints["validation"]
+                loss = repr(self.best_loss)
+                self._write_checkpoint(scratch / "best", step, val_loss=loss, validation=validation)
+            if not only_best:
+                self._write_checkpoint(scratch, step)
+                tensors = state_tensors(self.model, self.optimizer)
+                save_state(scratch, tensors, self.run.progress_after(step), self.world)
 
     @contextmanager
     def _scratch_folder(self) -> Iterator[Path]:
@@ -89,12 +89,6 @@ class Saver:
         finally:
             if self.world.leads:
                 shutil.rmtree(scratch, ignore_errors=True)
-
-    def _write_best(self, scratch: Path, step: int, val_losses: dict[str, float]) -> None:
-        self.best_loss = exact_loss(val_losses)
-        validation = self.run.fingerprints["validation"]
-        loss = repr(self.best_loss)
-        self._write_checkpoint(scratch / "best", step, val_loss=loss, validation=validation)
 
     def _write_checkpoint(self, folder: Path, step: int, **header: str) -> None:
         run = self.run

@@ -30,7 +30,7 @@ def load_splits(
         if tokenizer.size > vocab_size:
             largest = max(int(shard.max()) for shard in tokens.shards)
             tokenizer.require_embedded(largest, int(vocab_size))
-        if tokens.answers is None:
+        if not len(tokens.answers):
             return Split(tokens, 0, len(tokens), block, bos, tokenizer.size)
         require(bos is None, "bos_each_row: the chat template starts each conversation; drop it")
         return ChatSplit.of(tokens, block, config.loss_on == "assistant", tokenizer.size)
