@@ -1,14 +1,27 @@
 """Pretrain or fine-tune a Llama of any layout. The same command resumes; torchrun scales it out."""
 
+from __future__ import annotations
+
 import math
 import signal
 import sys
 import time
 from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING
 
-from nanolook.config import Config
+from nanolook.config import Config, TrainConfig
 from nanolook.errors import KILLED_BY, Parser, command
 from nanolook.storage.config_file import load_config
+
+# Whatever needs torch is imported late, so that --help and a mistake in the config answer at once.
+if TYPE_CHECKING:
+    from torch import nn
+
+    from nanolook.model import Llama
+    from nanolook.training.data import MicroBatch
+    from nanolook.training.optimize import StepStats
+    from nanolook.training.parallel import World
 
 
 @command
@@ -25,9 +38,6 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def train(config: Config, cleanup: ExitStack) -> None:
-    # Imported here, so that --help and a mistake in the config do not wait for torch.
-    from torch.nn.utils import clip_grad_norm_
-
     from nanolook.training import divergence, logs, models, optimize, parallel, saving
     from nanolook.training.run import Run
 
@@ -41,10 +51,11 @@ def train(config: Config, cleanup: ExitStack) -> None:
     model = models.initial_model(run)
     module = parallel.prepare(model, settings, world)  # the model, in DDP's wrapper if it needs one
     optimizer = optimize.make_optimizer(model, settings)
+    compute_gradients = partial(forward_backward, module, teacher, settings, world)  # see below
     logs.announce(run)
 
     # Take up the saved weights and optimizer state, if there are any.
-    guard = divergence.Guard(run, module, teacher)
+    guard = divergence.Guard(run, module, compute_gradients)
     saver = saving.Saver(run, model, optimizer)
     saver.resume()
     log = cleanup.enter_context(logs.Log(run))
@@ -57,22 +68,10 @@ def train(config: Config, cleanup: ExitStack) -> None:
 
     for step in range(run.saved_step + 1, run.steps + 1):
         started = time.perf_counter()
-        micro_batches = run.micro_batches(step)  # this process's part of the step's batch
 
-        # Forward and backward. The gradients add up over the micro-batches.
-        optimizer.zero_grad()
-        losses = []
-        for number, (ids, targets, weight) in enumerate(micro_batches, 1):  # ids, targets: [B, T]
-            with parallel.accumulating(module, more_to_come=number < len(micro_batches)):
-                # The loss is the cross-entropy, or the KL from the teacher if there is one.
-                # aux_loss is 0 unless model.train_kv or train.residual_weight is set.
-                loss, aux_loss = optimize.forward(module, ids, targets, settings, teacher)
-                # Conversations differ in length, and the weight makes each token count alike.
-                loss = loss * weight  # for plain text it is 1
-                ((loss + aux_loss) / len(micro_batches)).backward()
-            losses.append((loss.detach(), aux_loss.detach()))
-        grad_norm = clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
-        stats = optimize.step_stats(losses, grad_norm, world)  # averaged over the processes
+        # Compute the gradients on this process's part of the step's batch.
+        micro_batches = run.micro_batches(step)
+        stats = compute_gradients(micro_batches)
         guard.check_step(step, stats)  # a NaN ends the run before the update
 
         # Update the weights.
@@ -106,6 +105,35 @@ def train(config: Config, cleanup: ExitStack) -> None:
             sys.exit(KILLED_BY + (signals[0] if signals else signal.SIGTERM))
 
     world.say(f"checkpoint in {run.out_dir.folder}")
+
+
+def forward_backward(
+    module: nn.Module,
+    teacher: Llama | None,
+    settings: TrainConfig,
+    world: World,
+    micro_batches: list[MicroBatch],
+) -> StepStats:
+    """Leaves clipped gradients in `module`. The trial before a save and bench.py call it too."""
+    from torch.nn.utils import clip_grad_norm_
+
+    from nanolook.training import optimize, parallel
+
+    module.zero_grad()
+    losses = []
+    for number, (ids, targets, weight) in enumerate(micro_batches, 1):  # ids, targets: [B, T]
+        with parallel.accumulating(module, more_to_come=number < len(micro_batches)):
+            with optimize.autocast(settings, world.device):
+                # The loss is the cross-entropy, or the KL from the teacher if there is one.
+                wanted = optimize.loss_targets(ids, targets, teacher, settings.residual_weight)
+                # aux_loss is 0 unless model.train_kv or train.residual_weight is set.
+                loss, aux_loss = module(ids, targets=wanted)
+            # Conversations differ in length, and the weight makes each token count alike.
+            loss = loss * weight  # for plain text it is 1
+            ((loss + aux_loss) / len(micro_batches)).backward()  # the gradients add up
+        losses.append((loss.detach(), aux_loss.detach()))
+    grad_norm = clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
+    return optimize.step_stats(losses, grad_norm, world)  # averaged over the processes
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -21,8 +22,9 @@ from nanolook import train
 from nanolook.checkpoint import load_model
 from nanolook.config import TrainConfig
 from nanolook.storage.files import locked
-from nanolook.training import optimize
-from nanolook.training.optimize import accumulate, learning_rate, make_optimizer, trial_step
+from nanolook.training.data import MicroBatch
+from nanolook.training.divergence import trial_step
+from nanolook.training.optimize import learning_rate, make_optimizer
 from nanolook.training.parallel import World, prepare
 from nanolook.training.run_state import saved_states
 
@@ -214,42 +216,32 @@ def test_a_trial_step_leaves_no_trace():
     model.register_buffer("calls", torch.zeros(()))
     model.register_forward_pre_hook(lambda module, _: module.calls.add_(1).grad)
     rng_state = torch.get_rng_state()
-    assert trial_step(model, ids, ids, TrainConfig(), None, World(model.device)).grad_norm > 0
+    compute = partial(train.forward_backward, model, None, TrainConfig(), World(model.device))
+    assert trial_step(model, compute, MicroBatch(ids, ids)).grad_norm > 0
     assert model.calls == 0 and torch.get_rng_state().equal(rng_state)
 
 
 def test_the_kv_loss_is_trained_on():
     model, ids = tiny_model(train_kv=True, forward_passes=1, **LAYOUTS["lckv"]), torch.arange(12)
     inputs, targets = ids[None, :-1], ids[None, 1:]
-    accumulate(model, [(inputs, targets)], TrainConfig(grad_clip=0))
+    batches = [MicroBatch(inputs, targets)]
+    train.forward_backward(model, None, TrainConfig(grad_clip=0), World(model.device), batches)
     wanted = torch.autograd.grad(sum(model(inputs, targets=targets)), list(model.parameters()))
     torch.testing.assert_close([weight.grad for weight in model.parameters()], wanted)
 
 
-def test_the_loop_leaves_the_gradients_that_accumulate_does(corpus, trained, tmp_path, monkeypatch):
-    """Trial steps and benchmarks call `accumulate`, so it must stay the same as train.py's step."""
-    forward = optimize.forward
-    calls = []
-    checked = []
+def test_an_edit_to_forward_backward_reaches_the_trial_step(corpus, trained, tmp_path, monkeypatch):
+    original = train.forward_backward
+    sizes = []
 
-    def watched(module, ids, targets, settings, teacher):
-        calls.append((module, settings, (ids, targets)))
-        return forward(module, ids, targets, settings, teacher)
+    def edited(*args):
+        sizes.append(len(args[-1]))
+        return original(*args)
 
-    def compare(*_):
-        module, settings, _ = calls[0]
-        found = [weight.grad.clone() for weight in module.parameters()]
-        losses, _ = accumulate(module, [batch for *_, batch in calls], settings)
-        wanted = [weight.grad for weight in module.parameters()]
-        torch.testing.assert_close(found, wanted, atol=0, rtol=0)
-        checked.extend(aux_loss > 0 for _, aux_loss in losses)
-
-    monkeypatch.setattr(optimize, "forward", watched)
-    more = ["model.forward_passes=1", "train.steps=1", "train.accumulation=2", "train.grad_clip=.1"]
-    args = train_args(corpus, tmp_path, *SHARING["lckv"], f"data.tokenizer={trained}", *more)
-    with register_optimizer_step_pre_hook(compare):
-        train.main(args)
-    assert checked == [True, True]
+    monkeypatch.setattr(train, "forward_backward", edited)
+    more = [f"data.tokenizer={trained}", "train.steps=2", "train.accumulation=2"]
+    train.main(train_args(corpus, tmp_path, *more))
+    assert sizes == [2, 2, 1]  # two steps, and the trial on one micro-batch before the save
 
 
 def test_a_log_line_has_the_mean_loss_since_the_last(corpus, trained, tmp_path):

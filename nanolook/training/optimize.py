@@ -1,4 +1,4 @@
-"""The parts of a training step: optimizer, learning rate, forward pass and validation."""
+"""The parts of a training step: optimizer, learning rate, a teacher's targets and validation."""
 
 import math
 from collections import defaultdict
@@ -15,8 +15,6 @@ from nanolook.kernels.cross_entropy import IGNORE, SoftTargets
 from nanolook.model import Llama
 from nanolook.training.data import Split
 from nanolook.training.parallel import World, reshard, unsharded
-
-Losses = tuple[Tensor, Tensor]  # a micro-batch's loss and its auxiliary loss
 
 
 class StepStats(NamedTuple):
@@ -56,63 +54,24 @@ def is_half(settings: TrainConfig, device: torch.device) -> bool:
     return settings.dtype == "bfloat16" or (settings.dtype == "auto" and is_ampere(device))
 
 
-def _taught(teacher: Llama, ids: Tensor, targets: Tensor, residuals: float = 0.0) -> SoftTargets:
-    """The teacher's predictions for the tokens that are scored."""
+def loss_targets(
+    ids: Tensor, targets: Tensor, teacher: Llama | None, residual_weight: float = 0.0
+) -> Tensor | SoftTargets:
+    """The next tokens themselves, or a teacher's predictions for those that are scored."""
+    if teacher is None:
+        return targets
     scored = targets != IGNORE  # [B, T]
     all_scored = bool(scored.all())
-    soft = teacher.teach(ids, residuals)
+    soft = teacher.teach(ids, residual_weight)
     return soft if all_scored else replace(soft, hidden=soft.hidden[scored][None], scored=scored)
 
 
-def forward(
-    module: nn.Module, ids: Tensor, targets: Tensor, settings: TrainConfig, teacher: Llama | None
-) -> Losses:
-    """The loss is the cross-entropy with the targets, or else the KL from the teacher."""
-    with autocast(settings, ids.device):
-        wanted = _taught(teacher, ids, targets, settings.residual_weight) if teacher else targets
-        return module(ids, targets=wanted)
-
-
-def step_stats(losses: Sequence[Losses], grad_norm: Tensor, world: World) -> StepStats:
+def step_stats(
+    losses: Sequence[tuple[Tensor, Tensor]], grad_norm: Tensor, world: World
+) -> StepStats:
     """Means over the micro-batches and the processes, at the cost of one GPU sync."""
     means = torch.stack([torch.stack(pair) for pair in losses]).mean(0)  # [2]
     return StepStats(*world.mean(torch.cat([means, unsharded(grad_norm)[None]])))
-
-
-def accumulate(
-    module: nn.Module,
-    batches: Sequence[tuple[Tensor, Tensor]],
-    settings: TrainConfig,
-    teacher: Llama | None = None,
-) -> tuple[list[Losses], Tensor]:
-    """Forward, backward and clipping outside train.py's loop: for trial steps and benchmarks.
-
-    Each batch is its ids and targets. Returns their losses and the gradient's norm.
-    """
-    module.zero_grad()
-    losses = []
-    for ids, targets in batches:
-        loss, aux_loss = forward(module, ids, targets, settings, teacher)
-        ((loss + aux_loss) / len(batches)).backward()
-        losses.append((loss.detach(), aux_loss.detach()))
-    return losses, nn.utils.clip_grad_norm_(module.parameters(), settings.grad_clip or math.inf)
-
-
-def trial_step(
-    module: nn.Module,
-    ids: Tensor,
-    targets: Tensor,
-    settings: TrainConfig,
-    teacher: Llama | None,
-    world: World,
-) -> StepStats:
-    """A step with no update, which leaves the random generators and the buffers as they were."""
-    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
-    with torch.random.fork_rng([ids.device] if ids.device.type == "cuda" else []):
-        losses, grad_norm = accumulate(module, [(ids, targets)], settings, teacher)
-    for buffer, before in buffers:
-        buffer.detach().copy_(before)
-    return step_stats(losses, grad_norm, world)
 
 
 @torch.no_grad()
@@ -140,7 +99,7 @@ def validate(
             if model.config.layout.spans:
                 sums["val_loss_sequential"] += float(model(ids, True, targets)[0]) * scored
             if teacher:
-                kl = float(model(ids, False, _taught(teacher, ids, targets))[0])
+                kl = float(model(ids, False, loss_targets(ids, targets, teacher))[0])
                 sums["val_kl"] += kl * scored
     reshard(model)
     return {name: value / total for name, value in sums.items()}
