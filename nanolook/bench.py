@@ -4,7 +4,6 @@ import json
 from argparse import Namespace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
 
 from nanolook.cli import drafting, options
 from nanolook.config import MAX_SIZE, at_least, at_most
@@ -14,6 +13,20 @@ from nanolook.storage.files import write_json
 from nanolook.storage.paths import output_file, user_path
 
 PROMPTS = Path(__file__).parent / "benchmarks" / "prompts.jsonl"
+# Each subcommand is a function of that name. These are its module, its --repeats and its help.
+COMMANDS = {
+    "decode": ("decoding", 3, "the decode modes beside transformers and llama.cpp"),
+    "sweep": ("decoding", 1, "lookahead at several W, N and G, and auto at fixed tree sizes"),
+    "switches": ("decoding", 1, "lookahead with each of its research switches"),
+    "throughput": ("serving", 3, "each layout's latency and tokens/s at one batch size"),
+    "batches": ("serving", 1, "the same as throughput, at batch sizes that double up to --memory"),
+    "layouts": ("layouts", 7, "each layout's prefill and training time, against the standard's"),
+    "passes": ("layouts", 3, "a cyclic layout's prefill time and error, by its groups and passes"),
+    "tolerance": ("layouts", 7, "the same as passes, by its --tolerance"),
+    "train": ("training", 7, "a training step beside transformers, and tokenizing a corpus"),
+    "study": ("study", 3, "train five layouts on equal tokens and compare them; it resumes"),
+    "gpu": ("gpu", 10, "test and time the GPU path; it needs no network and no weights"),
+}
 MINIMUMS = {
     "repeats": 1,
     "batch_size": 1,
@@ -28,38 +41,21 @@ MINIMUMS = {
 
 def make_parser() -> Parser:
     parser = Parser(description=__doc__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    _add_decoding_commands(commands)
-    _add_serving_commands(commands)
-    _add_layout_commands(commands)
-    _add_other_commands(commands)
-    return parser
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, (module, repeats, about) in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=about, description=about)
+        subparser.set_defaults(module=module, parser=subparser)
+        add = subparser.add_argument
+        add("--json", action="store_true", help="print JSON in place of tables")
+        add("--out", type=output_file, metavar="FILE.json", help="save the JSON too")
+        add("--plot", type=output_file, metavar="FILE.png", help="plot the first table")
+        add("--repeats", type=int, default=repeats, help=f"timed rounds; default {repeats}")
+        options.add_device_flags(subparser)
+    parsers = subparsers.choices
 
-
-def _add_command(commands: Any, module: str, name: str, help: str, repeats: int) -> Parser:
-    """The subcommand runs the function `name` of benchmarks/`module`.py."""
-    parser = commands.add_parser(name, help=help, description=help)
-    parser.set_defaults(module=module, parser=parser)
-    add = parser.add_argument
-    add("--json", action="store_true", help="print JSON in place of tables")
-    add("--out", type=output_file, metavar="FILE.json", help="save the JSON too")
-    add("--plot", type=output_file, metavar="FILE.png", help="plot the first table")
-    add("--repeats", type=int, default=repeats, help=f"timed rounds; default {repeats}")
-    options.add_device_flags(parser)
-    return parser
-
-
-def _add_decoding_commands(commands: Any) -> None:
-    about = "the decode modes beside transformers and llama.cpp"
-    decode = _add_command(commands, "decoding", "decode", about, repeats=3)
-    about = "lookahead at several W, N and G, and auto at fixed tree sizes"
-    sweep = _add_command(commands, "decoding", "sweep", about, repeats=1)
-    about = "lookahead with each of its research switches"
-    switches = _add_command(commands, "decoding", "switches", about, repeats=1)
-
-    for parser in (decode, sweep, switches):
-        parser.set_defaults(revision=None)  # --ckpt takes owner/name@revision
-        add = parser.add_argument
+    for name in ("decode", "sweep", "switches"):
+        parsers[name].set_defaults(revision=None)  # --ckpt takes owner/name@revision
+        add = parsers[name].add_argument
         add("--ckpt", help="a folder or a hub id; default: the newest run under out/")
         add("--prompts", type=user_path, default=PROMPTS, metavar="FILE.jsonl")
         add("--chat", action="store_true", help="wrap each prompt as a user's turn")
@@ -67,121 +63,85 @@ def _add_decoding_commands(commands: Any) -> None:
         add("--temperature", type=float, default=0.0)
         add("--batch-size", type=int, default=1)
 
-    add = decode.add_argument
+    add = parsers["decode"].add_argument
     add("--only", nargs="+", metavar="SYSTEM", help="time only these systems and plain decoding")
     add("--tables", type=user_path, metavar="FILE", help="also time auto starting from this file")
     drafting.add_flags(add)
     add("--gguf", type=user_path, help="the same model for llama.cpp, at the same precision")
     add("--quantized-gguf", type=user_path, help="a quantized one for llama.cpp, such as Q8_0")
-    add("--no-llama-prefill", action="store_true", help="do not time llama.cpp's prefill")
-    add("--llama-bench", default="llama-bench", metavar="PATH", help="llama.cpp's program")
 
-    add = sweep.add_argument
+    add = parsers["sweep"].add_argument
     add("--W", type=int, nargs="*", default=[1, 5, 15], help="give none to leave lookahead out")
     add("--N", type=int, nargs="*", default=[3, 5])
     add("--G", type=int, nargs="*", default=[1, 5])
     add("--rows", type=int, nargs="*", default=[], help="time auto with trees of so many nodes")
     add("--tables", type=user_path, metavar="FILE", help="also time each --rows from this file")
 
+    for name, length in (("throughput", 128), ("batches", 512), ("layouts", 1024)):
+        add = parsers[name].add_argument
+        add("--config", default="50m", help="the model's shape; its weights are random")
+        add("--layouts", nargs="+", help="layer_types strings; default: CLA-2, YOCO and LCKV")
+        add("--prompt-length", type=int, default=length)
+        options.add_prefill_flags(parsers[name])
 
-def _add_shape_flags(parser: Parser, prompt_length: int) -> None:
-    add = parser.add_argument
-    add("--config", default="50m", help="the model's shape; its weights are random")
-    add("--layouts", nargs="+", help="layer_types strings; default: CLA-2, YOCO and LCKV")
-    add("--prompt-length", type=int, default=prompt_length)
-    options.add_prefill_flags(parser)
-
-
-def _add_serving_commands(commands: Any) -> None:
-    about = "each layout's latency and tokens/s at one batch size"
-    throughput = _add_command(commands, "serving", "throughput", about, repeats=3)
-    about = "the same as throughput, at batch sizes that double up to --memory"
-    batches = _add_command(commands, "serving", "batches", about, repeats=1)
-
-    for parser, length, memory in ((throughput, 128, None), (batches, 512, 50)):
-        _add_shape_flags(parser, prompt_length=length)
-        add = parser.add_argument
+    for name, length, memory in (("throughput", 128, None), ("batches", 512, 50)):
+        add = parsers[name].add_argument
         add("--ckpt", nargs="+", default=[], help="checkpoints, in place of --config and --layouts")
         add("--max-new-tokens", type=int, default=length, help="EOS does not end a text")
         add("--memory", type=float, default=memory, metavar="MiB", help="the cache's budget")
 
-    add = throughput.add_argument
+    add = parsers["throughput"].add_argument
     add("--batch-size", type=int, default=1)
     add("--gguf", type=user_path, help="the first --ckpt for llama.cpp, at the same precision")
-    add("--llama-batched-bench", default="llama-batched-bench", metavar="PATH", help="its program")
 
-
-def _add_layout_commands(commands: Any) -> None:
-    about = "each layout's prefill and training time, against the standard layout's"
-    layouts = _add_command(commands, "layouts", "layouts", about, repeats=7)
-    about = "a cyclic layout's prefill time and error, by its groups and passes"
-    passes = _add_command(commands, "layouts", "passes", about, repeats=3)
-    about = "the same as passes, by its --tolerance"
-    tolerance = _add_command(commands, "layouts", "tolerance", about, repeats=7)
-
-    _add_shape_flags(layouts, prompt_length=1024)
-    add = layouts.add_argument
+    add = parsers["layouts"].add_argument
     add("overrides", nargs="*", metavar="model.key=value", help="pass settings; give these first")
 
-    for parser in (passes, tolerance):
-        add = parser.add_argument
+    for name in ("passes", "tolerance"):
+        add = parsers[name].add_argument
         add("--ckpt", required=True, type=user_path, help="the out_dir of a cyclic layout's run")
         add("--prompt-length", type=int, default=1024)
 
-    add = passes.add_argument
-    add("--groups", dest="group_counts", type=int, nargs="+", default=[1, 4, 8, 16], metavar="G")
-    add("--passes", dest="pass_counts", type=int, nargs="+", default=[2, 3, 4], metavar="P")
-    tolerance.add_argument("--tolerances", type=float, nargs="+", default=[0.01, 0.03, 0.1])
+    add = parsers["passes"].add_argument
+    add("--groups", type=int, nargs="+", default=[1, 4, 8, 16])
+    add("--passes", type=int, nargs="+", default=[2, 3, 4])
 
+    add = parsers["tolerance"].add_argument
+    add("--tolerances", type=float, nargs="+", default=[0.01, 0.03, 0.1])
 
-def _add_other_commands(commands: Any) -> None:
-    about = "a training step beside transformers, and tokenizing a corpus"
-    add = _add_command(commands, "training", "train", about, repeats=7).add_argument
+    add = parsers["train"].add_argument
     add("--config", default="50m")
     add("--batch-size", type=int, default=2)
     add("--block", type=int, default=1024, help="the tokens of each sequence")
     add("--corpus-mib", type=float, default=4, help="tokenize this much text, then ten times it")
 
-    about = "train five layouts on equal tokens and compare them; the same command resumes"
-    add = _add_command(commands, "study", "study", about, repeats=3).add_argument
+    add = parsers["study"].add_argument
     add("overrides", nargs="*", metavar="section.key=value")
     add("--config", default="study")
     add("--dir", type=user_path, default=Path("out/study"))
     add("--memory", type=float, default=32, metavar="MiB", help="the cache's budget")
     add("--prompt-count", type=int, default=24)
 
-    about = "test and time the GPU path; it needs no network and no weights"
-    gpu = _add_command(commands, "gpu", "gpu", about, repeats=10)
-    gpu.add_argument("--small", action="store_true", help="use tiny sizes, which a CPU can run")
-    gpu.set_defaults(kernels="triton")
+    parsers["gpu"].add_argument("--small", action="store_true", help="tiny sizes, for a CPU")
+    parsers["gpu"].set_defaults(kernels="triton")
+    return parser
 
 
-def _check_unused_flags(parser: Parser, args: Namespace) -> None:
-    if args.command == "decode" and not args.gguf:
-        parser.note_unused(args, "--no-llama-prefill", "without --gguf")
-        if not args.quantized_gguf:
-            parser.refuse_unused(args, "--llama-bench", "llama.cpp needs a model; give --gguf too")
+def parse(argv: list[str] | None) -> Namespace:
+    args = make_parser().parse_args(argv)
+    parser = vars(args).pop("parser")  # only the subcommand's parser knows its flags' defaults
+    for name, minimum in MINIMUMS.items():
+        if name in args:
+            at_least(minimum, args, name)
+            at_most(MAX_SIZE, args, name)
     if args.command == "sweep" and not args.rows:
         parser.refuse_unused(args, "--tables", "only for auto at a fixed size; give --rows too")
     if args.command in ("throughput", "batches") and args.ckpt:
         parser.refuse_unused(args, "--config --layouts", "--ckpt gives the models; drop one")
     if args.command == "throughput" and args.memory:
         parser.refuse_unused(args, "--batch-size", "--memory picks the batch size; drop one")
-    if args.command == "throughput" and not args.gguf:
-        why = "llama.cpp needs a model; give --gguf too"
-        parser.refuse_unused(args, "--llama-batched-bench", why)
     if args.command == "gpu":
         parser.refuse_unused(args, "--kernels", "the check is of the Triton kernels; drop it")
-
-
-def parse(argv: list[str] | None) -> Namespace:
-    args = make_parser().parse_args(argv)
-    subcommand_parser = vars(args).pop("parser")  # only it knows the defaults of these flags
-    for name, minimum in MINIMUMS.items():
-        if name in args:
-            at_least(minimum, args, name)
-            at_most(MAX_SIZE, args, name)
-    _check_unused_flags(subcommand_parser, args)
     require_plotting(args.plot)
     return args
 

@@ -1,6 +1,7 @@
 """Every benchmark at a small size. No test asserts a speed."""
 
 import json
+import os
 from dataclasses import replace
 
 import pytest
@@ -10,9 +11,8 @@ from helpers import TINY_RUN
 
 from nanolook import bench, generate
 from nanolook.benchmarks import gpu
-from nanolook.benchmarks.decoding import DRAFTED, WARM
+from nanolook.benchmarks.decoding import DRAFTED, WARM, Workload
 from nanolook.benchmarks.race import loops
-from nanolook.benchmarks.workload import Workload
 from nanolook.checkpoint import load_model
 from nanolook.decoding.decode import Decoder
 
@@ -26,6 +26,20 @@ def tables(capsys, tmp_path):
         return json.loads((tmp_path / "out.json").read_text())["tables"]
 
     return call
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Puts a program on PATH that prints the same JSON whatever it is asked."""
+
+    def make(name, output):
+        program = tmp_path / name
+        program.write_text(f"#!/bin/sh\necho '{json.dumps(output)}'\n")
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+        return program
+
+    return make
 
 
 def test_decode_with_tables_a_draft_model_and_a_users_drafter(tables, trained, tmp_path, refusal):
@@ -45,15 +59,13 @@ def test_decode_with_tables_a_draft_model_and_a_users_drafter(tables, trained, t
     assert warm["tokens/step"] > empty["tokens/step"] and file.read_bytes() == before
 
 
-def test_decode_beside_its_peers(tables, trained, tmp_path):
-    program = tmp_path / "llama-bench"  # a stand-in, which takes a second whatever it is asked
-    program.write_text("#!/bin/sh\necho '[{\"avg_ns\": 1e9}]'\n")
-    program.chmod(0o755)
-    flags = "--max-new-tokens", 6, "--gguf", program, "--llama-bench", program
+def test_decode_beside_its_peers(tables, trained, stand_in):
+    program = stand_in("llama-bench", [{"avg_ns": 1e9}])
+    flags = "--max-new-tokens", 6, "--gguf", program
     found = tables("decode", "--ckpt", trained, *flags, "--quantized-gguf", program)
     *with_text, llama, quantized = found["all prompts"]
     assert with_text[0]["x llama.cpp"] == pytest.approx(with_text[0]["tokens/s"] / 5)
-    ours, *_, theirs = found["prefill"]
+    ours, *_, theirs, _ = found["prefill"]
     assert ours["x llama.cpp"] == pytest.approx(ours["tokens/s"] / theirs["tokens/s"])
     assert (theirs["system"], quantized["tokens/s"]) == ("llama.cpp", 5)
     assert [row["same text"] for row in with_text] == ["12/12"] * 6
@@ -84,11 +96,8 @@ def test_the_largest_batch_fits_its_budget(tables):
     assert all(row["cache MiB"] <= 0.5 for row in rows)
 
 
-def test_throughput_beside_llama_cpp(tables, trained, tmp_path):
-    program = tmp_path / "llama-batched-bench"  # a stand-in
-    program.write_text('#!/bin/sh\necho \'{"t": 2.0, "t_tg": 1.0}\'\n')
-    program.chmod(0o755)
-    flags = "--gguf", program, "--llama-batched-bench", program, "--batch-size", 3
+def test_throughput_beside_llama_cpp(tables, trained, stand_in):
+    flags = "--gguf", stand_in("llama-batched-bench", {"t": 2.0, "t_tg": 1.0}), "--batch-size", 3
     found = tables("throughput", "--ckpt", trained, "--max-new-tokens", 4, *flags)
     ours, llama = found["throughput"]
     assert (llama["tokens/s"], llama["decode tokens/s"]) == (3 * 4 / 2, 3 * 3 / 1)
@@ -159,8 +168,6 @@ def test_a_failing_part_does_not_stop_the_rest(tables, monkeypatch):
 @pytest.mark.parametrize(
     "line, named",
     [
-        ("decode --llama-bench x", "--llama-bench: "),
-        ("throughput --llama-batched-bench x", "--llama-batched-bench: "),
         ("batches --ckpt x --config tiny", "--config: "),
         ("gpu --small --kernels torch", "--kernels: "),
     ],
@@ -169,9 +176,12 @@ def test_a_flag_that_would_be_ignored_is_refused(refusal, line, named):
     assert named in refusal(bench, *line.split())
 
 
-def test_a_flag_that_changes_nothing_gets_a_note(capsys):
-    bench.parse(["decode", "--no-llama-prefill"])
-    assert "--no-llama-prefill: no effect" in capsys.readouterr().err
+@pytest.mark.parametrize("subcommand", ["decode", "throughput"])
+def test_llama_cpp_is_looked_for_before_a_model_loads(refusal, subcommand, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    line = subcommand, "--ckpt", tmp_path / "absent", "--gguf"
+    assert "add llama.cpp's programs to PATH" in refusal(bench, *line, __file__)
+    assert "a.gguf: no such file" in refusal(bench, *line, tmp_path / "a.gguf")
 
 
 def test_near_ties_give_the_logit_gap_where_texts_first_differ(trained, tmp_path):

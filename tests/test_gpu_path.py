@@ -23,7 +23,7 @@ from nanolook.benchmarks import gpu as gpu_check
 from nanolook.benchmarks import peers, race, timing
 from nanolook.config import TrainConfig
 from nanolook.decoding.decode import Decoder
-from nanolook.decoding.generation import Sampling
+from nanolook.decoding.generation import Completion, Sampling
 from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
@@ -348,4 +348,4 @@ def test_each_part_of_the_check_and_its_programs_take_the_chosen_gpu(chosen, mon
     monkeypatch.setattr(os, "setpgrp", lambda: None)
     gpu_check.run_part("tests", Namespace(small=False), torch.device("cuda:1"), tmp_path / "rows")
     assert chosen[-1] == 1 and " 3e9" in (tmp_path / "rows").read_text()
-    assert peers.llama_bench("llama-bench", tmp_path, 1, 2, gpu=True).decode_s == 3
+    assert peers.llama_bench(tmp_path, True, [1], Completion(0, [2, 3])).decode_s == 3

@@ -1,22 +1,25 @@
 """bench.py decode, sweep and switches. Each is a list of systems for Workload.compare."""
 
 import itertools
-import shutil
 from argparse import Namespace
+from collections.abc import Callable, Mapping
 from functools import partial
+from statistics import median
 
 import torch
 
-from nanolook.benchmarks import peers
+from nanolook.benchmarks import peers, race
+from nanolook.benchmarks.model_calls import prefiller
 from nanolook.benchmarks.peers import LLAMA_CPP
-from nanolook.benchmarks.race import Peer
+from nanolook.benchmarks.race import Peer, Rounds
 from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.timing import bandwidth, in_new_process
-from nanolook.benchmarks.workload import Drafters, Workload
+from nanolook.benchmarks.timing import bandwidth, in_new_process, ratio
 from nanolook.cli import drafting, options
+from nanolook.cli.inputs import read_prompts, template_for
 from nanolook.cli.summary import count_parameters
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Sampling
+from nanolook.decoding.tuning import weight_dtype
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
 from nanolook.drafters.draft_model import DraftModel
@@ -25,6 +28,7 @@ from nanolook.errors import notice, require
 from nanolook.hardware import pick_dtype
 from nanolook.lookahead import FifoPool, FrequentPool, Lookahead
 
+Drafters = dict[str, Callable[[], Drafter]]
 MODES: Drafters = {
     "plain": Drafter,
     "lookahead": Lookahead,
@@ -37,23 +41,122 @@ TRANSFORMERS = {"transformers": None, "transformers, prompt lookup": 10}  # toke
 QUANTIZED = "llama.cpp, quantized"
 
 
+class Workload:
+    """A checkpoint and the prompts to time it on."""
+
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+        self.records = read_prompts(args.prompts)
+        if any(record.settings for record in self.records):
+            notice("note: the records' sampling settings: no effect here; use the flags")
+        self.model, self.tokenizer, eos = options.load(args, decoding=True)
+        # The peers and the draft model load with the dtype that "auto" turned out to mean.
+        args.dtype = str(weight_dtype(self.model)).removeprefix("torch.")
+        self.settings = Sampling(args.max_new_tokens, args.temperature, eos=eos)
+        template = template_for(self.records, self.tokenizer, args.chat)
+        encode = self._decoder(Drafter).encode
+        self.prompts = [encode(each.wrapped(template, args.chat)) for each in self.records]
+
+    def _decoder(self, make_drafter: Callable[[], Drafter]) -> Decoder:
+        return Decoder(self.model, self.tokenizer, make_drafter(), self.args.batch_size)
+
+    def warm_drafter(self, nodes: int | None = None) -> Drafter:
+        """Each drafter reads the file again, so that it has not seen the prompts that are timed."""
+        path = self.args.tables
+        require(path.exists(), f"{path}: no such file; make it with generate.py --tables")
+        vocabulary = drafting.vocabulary_of(self.args.ckpt, self.model, self.tokenizer)
+        return Adaptive(nodes, evidence=load_tables(path, vocabulary))
+
+    def compare(self, title: str, drafters: Drafters, others: Mapping[str, Peer]) -> Result:
+        """Times plain decoding, the drafters and the other programs, in a table named `title`."""
+        drafters = {"plain": Drafter, **drafters}
+        makers = {name: partial(self._decoder, make) for name, make in drafters.items()}
+        results = race.race(makers, self.prompts, self.settings, self.args.repeats, others)
+        tables = {title: race.speed_table(results)}
+        if self.args.batch_size == 1:  # in a larger batch, a prompt has no time of its own
+            # Small models repeat themselves, which makes drafting look better than it is.
+            varied = [i for i, done in enumerate(results["plain"][0]) if not race.loops(done.ids)]
+            if varied:
+                tables["without looping outputs"] = race.speed_table(race.subset(results, varied))
+            tables["prefill"] = self._prefill_speeds(results)
+            tables["tokens/s by group"] = self._by_category(results)
+        if not self.args.temperature:
+            with_text = [name for name in results if race.has_text(results[name])]
+            tables["near ties"] = [self._near_ties(results, name) for name in with_text]
+        return Result(tables, ["tokens/s", "tokens/step"])
+
+    def _prefill_speeds(self, results: dict[str, Rounds]) -> list[Row]:
+        tokens = sum(map(len, self.prompts))
+        speeds = {
+            name: [tokens / sum(each.prefill_s for each in done) for done in rounds]
+            for name, rounds in results.items()
+        }
+        rows: list[Row] = [{"system": name, "tokens/s": median(speeds[name])} for name in speeds]
+        if LLAMA_CPP in speeds:
+            for row in rows:
+                row[f"x {LLAMA_CPP}"] = ratio(speeds[row["system"]], speeds[LLAMA_CPP])
+        return rows
+
+    def _by_category(self, results: dict[str, Rounds]) -> list[Row]:
+        rows = []
+        for category in dict.fromkeys(each.category for each in self.records):
+            indices = [i for i, each in enumerate(self.records) if each.category == category]
+            own = race.subset(results, indices)
+            rows.append({"group": category} | {n: median(race.speeds(own[n])) for n in own})
+        return rows
+
+    def _near_ties(self, results: dict[str, Rounds], name: str) -> Row:
+        """How many greedy texts differ from plain decoding's, and how close those choices were."""
+        gaps = []
+        compared = 0
+        texts = zip(self.prompts, results["plain"][0], results[name][0], strict=True)
+        for prompt, plain, other in texts:
+            at = race.common_prefix(plain, other)
+            compared += at
+            if at < min(len(plain.ids), len(other.ids)):
+                ids = prompt + plain.ids[:at]
+                logits = prefiller(self.model, len(ids))(ids)[0].float()  # [V]
+                gaps.append(abs(float(logits[plain.ids[at]] - logits[other.ids[at]])))
+        return {
+            "system": name,
+            "flips": len(gaps),
+            "in tokens": compared + len(gaps),
+            "largest logit gap": max(gaps, default=None),
+        }
+
+
 def decode(args: Namespace, device: torch.device) -> Result:
-    for gguf in filter(None, [args.gguf, args.quantized_gguf]):
-        require(gguf.exists(), f"{gguf}: no such file; check the path")
-        require(shutil.which(args.llama_bench), "llama-bench is not found; give --llama-bench")
-        require(args.batch_size == 1, "llama.cpp is timed at batch 1; drop --gguf or --batch-size")
     chosen = _chosen_systems(args)
+    others: dict[str, Peer] = {}
+    for name, gguf in {LLAMA_CPP: args.gguf, QUANTIZED: args.quantized_gguf}.items():
+        if gguf:
+            peers.require_llama_cpp("llama-bench", gguf)
+            why = "llama.cpp is timed at batch 1; drop --gguf or --batch-size"
+            require(args.batch_size == 1, why)
+            others[name] = partial(peers.llama_bench, gguf, device.type == "cuda")
     drafters = {name: make for name, make in MODES.items() if name in chosen}
     if args.drafter is not None:
         drafters[args.drafter] = drafting.find_drafter(args.drafter)
     workload = Workload(args)
     if args.tables:
-        drafters[WARM] = partial(_warm_drafter, workload)
+        drafters[WARM] = workload.warm_drafter
     if args.draft is not None:
         small = drafting.load_draft(args, workload.model, workload.tokenizer)
         drafters[DRAFTED] = partial(DraftModel, small)
-    result = workload.compare("all prompts", drafters, _peers(workload, chosen, device))
-    _add_bandwidth_and_memory(result.tables["all prompts"], workload, device)
+    others = _transformers_peers(workload, chosen, device) | others
+    result = workload.compare("all prompts", drafters, others)
+
+    weight_bytes = count_parameters(workload.model.config) * weight_dtype(workload.model).itemsize
+    max_steps_per_s = bandwidth(device) / weight_bytes  # a step reads every weight once
+    longest = sorted(workload.prompts, key=len)[-args.batch_size :]
+    for row in result.tables["all prompts"]:
+        name = row["system"]
+        if name != QUANTIZED:
+            steps_per_s = row["tokens/s"] / row["tokens/step"] / args.batch_size
+            row["% of bandwidth"] = 100 * steps_per_s / max_steps_per_s
+        if name in MODES or name in TRANSFORMERS:
+            job = (name, args, device, longest, workload.settings)
+            _, row["peak MiB"] = in_new_process(_load_and_generate, *job)
     return result
 
 
@@ -67,8 +170,8 @@ def sweep(args: Namespace, device: torch.device) -> Result:
         drafters[name] = partial(Adaptive, nodes)
         if args.tables:
             drafters[f"{name}, empty tables"] = partial(Adaptive, nodes, keep=False)
-            drafters[f"{name}, warm tables"] = partial(_warm_drafter, workload, nodes)
-    return workload.compare("sweep", drafters, peers={})
+            drafters[f"{name}, warm tables"] = partial(workload.warm_drafter, nodes)
+    return workload.compare("sweep", drafters, others={})
 
 
 def switches(args: Namespace, device: torch.device) -> Result:
@@ -84,7 +187,7 @@ def switches(args: Namespace, device: torch.device) -> Result:
     layers = workload.model.config.num_hidden_layers
     for trim in (layers // 6, layers // 2, layers):
         drafters[f"--trim {trim}"] = partial(Lookahead, trim=trim)
-    return workload.compare("switches", drafters, peers={})
+    return workload.compare("switches", drafters, others={})
 
 
 def _chosen_systems(args: Namespace) -> list[str]:
@@ -108,60 +211,24 @@ def _chosen_systems(args: Namespace) -> list[str]:
     return args.only
 
 
-def _warm_drafter(workload: Workload, nodes: int | None = None) -> Drafter:
-    """Each drafter reads the file again, so that it has not seen the prompts that are timed."""
+def _transformers_peers(
+    workload: Workload, chosen: list[str], device: torch.device
+) -> dict[str, Peer]:
     args = workload.args
-    require(args.tables.exists(), f"{args.tables}: no such file; make it with generate.py --tables")
-    vocabulary = drafting.vocabulary_of(args.ckpt, workload.model, workload.tokenizer)
-    return Adaptive(nodes, evidence=load_tables(args.tables, vocabulary))
-
-
-def _peers(workload: Workload, chosen: list[str], device: torch.device) -> dict[str, Peer]:
-    args = workload.args
-    gpu = device.type == "cuda"
-
-    def transformers(lookup: int | None, prompt: list[int], _: Completion) -> Completion:
-        return peers.generate(model, prompt, workload.settings, lookup)
-
-    def llama_cpp(prompt: list[int], plain: Completion) -> Completion:
-        done = peers.llama_bench(args.llama_bench, args.gguf, len(prompt), len(plain.ids), gpu)
-        if not args.no_llama_prefill:
-            done.prefill_s = peers.llama_prefill(args.llama_bench, args.gguf, len(prompt), gpu)
-        return done
-
-    def quantized(prompt: list[int], plain: Completion) -> Completion:
-        gguf = args.quantized_gguf
-        return peers.llama_bench(args.llama_bench, gguf, len(prompt), len(plain.ids), gpu)
-
-    found: dict[str, Peer] = {}
     names = [name for name in TRANSFORMERS if name in chosen]
-    if names and args.batch_size == 1 and workload.model.config.standard:
-        model = peers.pretrained(args.ckpt, pick_dtype(args.dtype, device), device)
-        found = {name: partial(transformers, TRANSFORMERS[name]) for name in names}
-    elif names:
+    if not names:
+        return {}
+    if args.batch_size > 1 or not workload.model.config.standard:
         why = "transformers is timed only at batch 1, on a standard layout"
         require(not args.only, f"{why}; leave it out of --only")
         notice(f"note: {why}")
-    if args.gguf:
-        found[LLAMA_CPP] = llama_cpp
-    if args.quantized_gguf:
-        found[QUANTIZED] = quantized
-    return found
+        return {}
+    model = peers.pretrained(args.ckpt, pick_dtype(args.dtype, device), device)
 
+    def generate(lookup: int | None, prompt: list[int], _: Completion) -> Completion:
+        return peers.generate(model, prompt, workload.settings, lookup)
 
-def _add_bandwidth_and_memory(rows: list[Row], workload: Workload, device: torch.device) -> None:
-    args = workload.args
-    weight_bytes = count_parameters(workload.model.config) * pick_dtype(args.dtype, device).itemsize
-    max_steps_per_s = bandwidth(device) / weight_bytes  # a step reads every weight once
-    longest = sorted(workload.prompts, key=len)[-args.batch_size :]
-    for row in rows:
-        name = row["system"]
-        if name != QUANTIZED:
-            steps_per_s = row["tokens/s"] / row["tokens/step"] / args.batch_size
-            row["% of bandwidth"] = 100 * steps_per_s / max_steps_per_s
-        if name in MODES or name in TRANSFORMERS:
-            job = (name, args, device, longest, workload.settings)
-            _, row["peak MiB"] = in_new_process(_load_and_generate, *job)
+    return {name: partial(generate, TRANSFORMERS[name]) for name in names}
 
 
 def _load_and_generate(

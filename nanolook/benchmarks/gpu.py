@@ -29,9 +29,7 @@ from nanolook.decoding.tuning import tune
 from nanolook.errors import first_line, notice, require
 from nanolook.hardware import pick_device, pick_dtype
 from nanolook.kvcache import bytes_per_cell
-from nanolook.model import Llama
 
-Part = Callable[[Namespace, torch.device], Iterator[Row]]
 SMALL = ModelConfig(
     vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=4,
     num_attention_heads=2, num_key_value_heads=1,
@@ -57,25 +55,18 @@ def _shape(name: str, args: Namespace) -> ModelConfig:
     return ModelConfig() if name == "7b" else shape_of(name)
 
 
-def _tuned(config: ModelConfig, args: Namespace, device: torch.device) -> Llama:
-    return tune(random_model(config, pick_dtype(args.dtype, device), device), args.kernels)
-
-
-def _bytes_read(config: ModelConfig, dtype: torch.dtype, prefix: int) -> int:
-    """A step reads the cache and all weights, except an embedding table that is not tied."""
-    table = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    cache = prefix * config.num_hidden_layers * bytes_per_cell(config, dtype)
-    return (count_parameters(config) - table) * dtype.itemsize + cache
-
-
 @torch.inference_mode()
 def steps(name: str, args: Namespace, device: torch.device) -> Iterator[Row]:
     config = replace(_shape(name, args), max_position_embeddings=8192, eos_token_id=())
     dtype = pick_dtype(args.dtype, device)
     prefix = 8 if args.small else 512
     sizes = (1, 3) if args.small else (1, 2, 4, 8, 16, 30, 64, 128)
-    min_ms = 1000 * _bytes_read(config, dtype, prefix) / bandwidth(device)
-    model = _tuned(config, args, device)
+    # A step reads the cache and all weights, except an embedding table that is not tied.
+    table = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+    weight_bytes = (count_parameters(config) - table) * dtype.itemsize
+    cache_bytes = prefix * config.num_hidden_layers * bytes_per_cell(config, dtype)
+    min_ms = 1000 * (weight_bytes + cache_bytes) / bandwidth(device)
+    model = tune(random_model(config, dtype, device), args.kernels)
     peer = peers.random_llama(config, dtype, device)
     ids = torch.zeros(1, prefix, dtype=torch.long, device=device)
     cache = peer(ids).past_key_values
@@ -118,7 +109,7 @@ def batches(args: Namespace, device: torch.device) -> Iterator[Row]:
     length = 64 if args.small else 2048
     shape = replace(_shape("1b", args), max_position_embeddings=length)
     for name, config in in_layouts(shape, None).items():
-        model = _tuned(config, args, device)
+        model = tune(random_model(config, pick_dtype(args.dtype, device), device), args.kernels)
         torch.cuda.empty_cache()
         mib = SMALL_CACHE_MIB
         if not args.small:
@@ -131,7 +122,7 @@ def batches(args: Namespace, device: torch.device) -> Iterator[Row]:
 
 
 # Each part has a time limit in seconds. Together they are under eight minutes.
-PARTS: dict[str, tuple[Part, int]] = {
+PARTS: dict[str, tuple[Callable[..., Iterator[Row]], int]] = {
     "kernels": (operations.kernels, 80),
     "attention": (operations.attention, 60),
     "tests": (tests, 90),

@@ -25,7 +25,6 @@ from nanolook.decoding.tuning import tune
 from nanolook.errors import UserError, naming, require
 from nanolook.hardware import pick_dtype
 from nanolook.kernels.runtime.jit import cdiv
-from nanolook.model import Llama
 from nanolook.storage.config_file import load_config
 from nanolook.storage.paths import user_path
 from nanolook.storage.typed import read_typed
@@ -83,7 +82,7 @@ def cost_table(
 
 def passes(args: Namespace, device: torch.device) -> Result:
     prefills = {"token by token": EXACT, "default": Prefill()}
-    for groups, count in itertools.product(args.group_counts, args.pass_counts):
+    for groups, count in itertools.product(args.groups, args.passes):
         prefills[f"--groups {groups} --passes {count}"] = Prefill(groups=groups, passes=count)
     rows = _prefill_table("prompts", prefills, args, device)
     return Result({"passes": rows}, ["prefill x", "KL"])
@@ -110,46 +109,42 @@ def _prefill_table(
     model = tune(load_model(args.ckpt, dtype, device), args.kernels)
     require_effect([*prefills.values()][-1], model.config)  # the last one comes from the flags
     standard = tune(random_model(model.config.with_layout(), dtype, device), args.kernels)
-    calls: dict[str, Call] = {"standard": partial(prefiller(standard, length), texts[0])}
-    for name, prefill in prefills.items():
-        calls[name] = partial(prefiller(model, length, prefill), texts[0])
+    read = {each: prefiller(model, length, each) for each in {EXACT, *prefills.values()}}
+    calls = {name: partial(read[each], texts[0]) for name, each in prefills.items()}
+    calls["standard"] = partial(prefiller(standard, length), texts[0])
     samples = take_turns(calls, args.repeats, device)
-    errors = _errors(model, texts, {EXACT, *prefills.values()})
-    return [
-        {heading: name, "prefill x": ratio(samples[name], samples["standard"])} | errors[prefill]
-        for name, prefill in prefills.items()
-    ]
 
+    def log_probs(prefill: Prefill, text: list[int]) -> torch.Tensor:
+        return read[prefill](text[:-1], all_logits=True).float().log_softmax(1)  # [T - 1, V]
 
-def _errors(model: Llama, texts: list[list[int]], prefills: set[Prefill]) -> dict[Prefill, Row]:
-    """Each prefill's perplexity, and its distance from EXACT, which must be one of them."""
-    logits_of = {each: prefiller(model, len(texts[0]), each, all_logits=True) for each in prefills}
-    loss = dict.fromkeys(prefills, 0.0)
-    kl = dict.fromkeys(prefills, 0.0)
+    loss = dict.fromkeys(read, 0.0)
+    kl = dict.fromkeys(read, 0.0)
     for text in texts:
-        targets = torch.tensor(text[1:], device=model.device)
-        exact = logits_of[EXACT](text[:-1]).float().log_softmax(1)  # [T - 1, V]
-        for each in prefills:
-            found = exact if each == EXACT else logits_of[each](text[:-1]).float().log_softmax(1)
+        targets = torch.tensor(text[1:], device=device)
+        exact = log_probs(EXACT, text)
+        for each in read:
+            found = exact if each == EXACT else log_probs(each, text)
             divergence = F.kl_div(found, exact, reduction="batchmean", log_target=True)
             loss[each] += float(F.nll_loss(found, targets)) / len(texts)
             kl[each] += float(divergence) / len(texts)
-    return {
-        each: {
+    return [
+        {
+            heading: name,
+            "prefill x": ratio(samples[name], samples["standard"]),
             "perplexity": math.exp(loss[each]),
             "% off": 100 * math.expm1(loss[each] - loss[EXACT]),
             "KL": kl[each],
         }
-        for each in prefills
-    }
+        for name, each in prefills.items()
+    ]
 
 
 def held_out(run: Path) -> Split:
     """The sequences that a run kept for validation."""
     tokenizer = load_tokenizer(run)
-    if tokenizer is None or not (run / "run.json").exists():
-        raise UserError(f"{run} is not a run's out_dir; train one first")
     path = run / "run.json"
+    if tokenizer is None or not path.exists():
+        raise UserError(f"{run} is not a run's out_dir; train one first")
     settings = stored_settings(read_typed(path, Record), path)
     with naming(path):
         data = DataConfig(**{key.name: settings[f"data.{key.name}"] for key in fields(DataConfig)})

@@ -13,9 +13,7 @@ from nanolook.model import Llama
 from nanolook.tree import Tree
 
 
-def prefiller(
-    model: Llama, length: int, prefill: Prefill | None = None, all_logits: bool = False
-) -> Callable[[list[int]], Tensor]:
+def prefiller(model: Llama, length: int, prefill: Prefill | None = None) -> Callable[..., Tensor]:
     """A function that reads a prompt of up to `length` tokens into an empty cache.
 
     It returns the logits after the last token, [1, V], or with `all_logits` after each, [T, V].
@@ -24,7 +22,7 @@ def prefiller(
     runner.reserve(1, length)
 
     @torch.inference_mode()
-    def call(ids: list[int]) -> Tensor:
+    def call(ids: list[int], all_logits: bool = False) -> Tensor:
         return torch.cat(list(runner.read(ids, all_logits)))
 
     return call

@@ -2,10 +2,11 @@
 
 import importlib.util
 import json
+import shutil
 import subprocess
 import time
-from collections.abc import Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -42,65 +43,47 @@ def random_llama(config: ModelConfig, dtype: torch.dtype, device: torch.device) 
         return library.AutoModelForCausalLM.from_config(shape, dtype=dtype)
 
 
-class Stopwatch:
-    """A transformers streamer. `put` is called with the prompt, and then after every step."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
-
-
 def generate(model: Any, prompt: list[int], settings: Sampling, lookup: int | None) -> Completion:
     """Decodes with transformers. With `lookup`, it guesses so many tokens by prompt lookup."""
-    watch = Stopwatch()
+    times: list[float] = []  # a streamer is given the prompt, and then the tokens of every step
+    streamer = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
     ids = torch.tensor([prompt], device=model.device)
     sampling = {"temperature": settings.temperature, "top_k": 0} if settings.temperature else {}
     text = model.generate(
         ids, attention_mask=torch.ones_like(ids), max_new_tokens=settings.max_new_tokens,
-        do_sample=bool(sampling), prompt_lookup_num_tokens=lookup, streamer=watch, **sampling,
+        do_sample=bool(sampling), prompt_lookup_num_tokens=lookup, streamer=streamer, **sampling,
     )  # fmt: skip
-    started, first = watch.times[:2]
-    last = watch.times[-1]
     new = text[0, len(prompt) :].tolist()
-    steps = len(watch.times) - 2
-    return Completion(0, new, steps=steps, prefill_s=first - started, decode_s=last - first)
+    prefill_s = times[1] - times[0]
+    decode_s = times[-1] - times[1]
+    return Completion(0, new, steps=len(times) - 2, prefill_s=prefill_s, decode_s=decode_s)
 
 
-def llama_bench(program: str, gguf: Path, prompt: int, new: int, gpu: bool) -> Completion:
-    """llama.cpp's own timing at these lengths. It feeds random tokens and samples nothing."""
-    steps = max(new - 1, 1)
-    seconds = _llama_seconds(program, gguf, gpu, p=0, n=steps, d=prompt)
-    return Completion(0, [-1] * (steps + 1), steps=steps, decode_s=seconds)
+def require_llama_cpp(program: str, gguf: Path) -> None:
+    require(gguf.exists(), f"{gguf}: no such file; check the path")
+    require(shutil.which(program), f"{program} is not found; add llama.cpp's programs to PATH")
 
 
-def llama_prefill(program: str, gguf: Path, prompt: int, gpu: bool) -> float:
-    """The seconds that a prefill takes, after a warm-up of the same length."""
-    return _llama_seconds(program, gguf, gpu, p=prompt, n=0)
+def llama_bench(gguf: Path, gpu: bool, prompt: list[int], plain: Completion) -> Completion:
+    """llama.cpp's own timing at the lengths of plain decoding's text. It feeds random tokens."""
+    steps = max(len(plain.ids) - 1, 1)
+    (prefill,) = _run("llama-bench", gguf, gpu, f"-o json -r 1 -p {len(prompt)} -n 0")
+    (decode,) = _run("llama-bench", gguf, gpu, f"-o json -r 1 -p 0 -n {steps} -d {len(prompt)}")
+    prefill_s = prefill["avg_ns"] / 1e9
+    decode_s = decode["avg_ns"] / 1e9
+    return Completion(0, [-1] * (steps + 1), steps=steps, prefill_s=prefill_s, decode_s=decode_s)
 
 
-def llama_batch(
-    program: str, gguf: Path, prompt: int, new: int, batch: int, gpu: bool
-) -> tuple[float, float]:
-    """The seconds of a batch and of one of its steps, by `llama-batched-bench`'s own clock."""
-    flags = {"npp": prompt, "ntg": new - 1, "npl": batch, "c": batch * (prompt + new)}
-    result = _llama_json(program, gguf, gpu, flags | {"-output-format": "jsonl"})
+def llama_batch(gguf: Path, gpu: bool, prompt: int, new: int, batch: int) -> tuple[float, float]:
+    """The seconds of a batch and of one of its steps, by llama.cpp's own clock."""
+    sizes = f"-npp {prompt} -ntg {new - 1} -npl {batch} -c {batch * (prompt + new)}"
+    result = _run("llama-batched-bench", gguf, gpu, f"--output-format jsonl {sizes}")
     return result["t"], result["t_tg"] / (new - 1)
 
 
-def _llama_seconds(program: str, gguf: Path, gpu: bool, **lengths: int) -> float:
-    (result,) = _llama_json(program, gguf, gpu, {"r": 1, "o": "json"} | lengths)
-    return result["avg_ns"] / 1e9
-
-
-def _llama_json(program: str, gguf: Path, gpu: bool, flags: Mapping[str, object]) -> Any:
-    line = [program, "-m", str(gguf), "-t", str(torch.get_num_threads())]
-    for flag, value in {"ngl": ALL_LAYERS if gpu else 0, **flags}.items():
-        line += [f"-{flag}", str(value)]
+def _run(program: str, gguf: Path, gpu: bool, flags: str) -> Any:
+    hardware = f"-t {torch.get_num_threads()} -ngl {ALL_LAYERS if gpu else 0}"
+    line = [program, "-m", str(gguf), *hardware.split(), *flags.split()]
     env = current_gpu_env() if gpu else None
     done = subprocess.run(line, capture_output=True, text=True, env=env)
     require(done.returncode == 0, f"{program} could not run {gguf}; try it alone to see why")

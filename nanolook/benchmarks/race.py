@@ -76,10 +76,8 @@ def race(
     return results
 
 
-def only_prompts(results: dict[str, Rounds], indices: Sequence[int]) -> dict[str, Rounds]:
-    return {
-        name: [[done[i] for i in indices] for done in rounds] for name, rounds in results.items()
-    }
+def subset(results: dict[str, Rounds], prompts: Sequence[int]) -> dict[str, Rounds]:
+    return {name: [[done[i] for i in prompts] for done in results[name]] for name in results}
 
 
 def speeds(rounds: Rounds) -> list[float]:

@@ -1,9 +1,10 @@
 """bench.py throughput and batches: the tokens a second that a smaller cache buys."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 
 import torch
@@ -23,43 +24,35 @@ from nanolook.errors import require
 from nanolook.hardware import pick_dtype, require_memory
 from nanolook.model import Llama
 
-Serve = Callable[[], tuple[float, float]]  # runs a batch; returns its seconds, and those of a step
-
 
 def throughput(args: Namespace, device: torch.device) -> Result:
-    require(args.ckpt or not args.gguf, "--gguf needs the same model as --ckpt too")
+    if args.gguf:
+        require(args.ckpt, "--gguf needs the same model as --ckpt too")
+        peers.require_llama_cpp("llama-batched-bench", args.gguf)
     lengths = (args.prompt_length, args.max_new_tokens)
     models = _models(args, device)
     sizes = dict.fromkeys(models, args.batch_size)
     if args.memory:
-        sizes = largest_batches(models, sum(lengths), args.memory)
-    llama_cpp = None
-    if args.gguf:
-        job = (args.gguf, *lengths, sizes[args.ckpt[0]], device.type == "cuda")
-        llama_cpp = partial(peers.llama_batch, args.llama_batched_bench, *job)
-    rows = throughput_table(models, sizes, *lengths, args.repeats, prefill_of(args), llama_cpp)
+        sizes = {name: largest_batch(models[name], sum(lengths), args.memory) for name in models}
+    rows = throughput_table(models, sizes, *lengths, args.repeats, prefill_of(args), args.gguf)
     return Result({"throughput": rows}, ["tokens/s", "batch"])
 
 
 def batches(args: Namespace, device: torch.device) -> Result:
     lengths = (args.prompt_length, args.max_new_tokens)
     models = _models(args, device)
+    largest = {name: largest_batch(models[name], sum(lengths), args.memory) for name in models}
     rows = []
-    for sizes in _doubling(largest_batches(models, sum(lengths), args.memory)):
-        rows += throughput_table(models, sizes, *lengths, args.repeats, prefill_of(args))
-    for row in rows:
-        del row["x first"]  # the first layout changes as layouts reach their largest batch
-    rows.sort(key=lambda row: list(models).index(row["layout"]))
-    return Result({"batches": rows}, ["tokens/s", "latency s"], x_axis="batch")
-
-
-def _doubling(largest: Mapping[str, int]) -> Iterator[dict[str, int]]:
-    """Batch sizes 1, 2, 4 and so on. A layout's last size is its largest; then it drops out."""
     size = 1
-    while largest:
-        yield {name: min(size, limit) for name, limit in largest.items()}
+    while largest:  # a layout drops out once it has run its largest batch
+        sizes = {name: min(size, limit) for name, limit in largest.items()}
+        rows += throughput_table(models, sizes, *lengths, args.repeats, prefill_of(args))
         largest = {name: limit for name, limit in largest.items() if limit > size}
         size *= 2
+    for row in rows:
+        del row["x first"]  # the first layout changes as layouts drop out
+    rows.sort(key=lambda row: list(models).index(row["layout"]))
+    return Result({"batches": rows}, ["tokens/s", "latency s"], x_axis="batch")
 
 
 def _models(args: Namespace, device: torch.device) -> dict[str, Llama]:
@@ -86,10 +79,6 @@ def largest_batch(model: Llama, length: int, mib: float) -> int:
     return budget // one
 
 
-def largest_batches(models: Mapping[str, Llama], length: int, mib: float) -> dict[str, int]:
-    return {name: largest_batch(model, length, mib) for name, model in models.items()}
-
-
 def throughput_table(
     models: Mapping[str, Llama],
     sizes: Mapping[str, int],
@@ -97,25 +86,27 @@ def throughput_table(
     new_tokens: int,
     repeats: int,
     prefill: Prefill | None = None,
-    llama_cpp: Serve | None = None,
+    gguf: Path | None = None,
 ) -> list[Row]:
-    """Times each model in `sizes` at its batch size, and llama.cpp at the first model's.
+    """Times each model in `sizes` at its batch size, and `gguf` in llama.cpp at the first's.
 
     Decoding is plain, because random weights would say nothing about drafting.
     """
+    first = next(iter(sizes))
     decoders = {}
-    calls: dict[str, Serve] = {}
+    calls = {}  # each runs a batch, and returns its seconds and those of a step
     for name, size in sizes.items():
         fits = prompt_length + new_tokens <= models[name].config.context
         require(fits, f"{name}: the lengths exceed its context")
         decoders[name] = Decoder(models[name], batch_size=size, prefill=prefill)
         calls[name] = partial(_serve, decoders[name], prompt_length, new_tokens)
-    if llama_cpp:
-        calls[peers.LLAMA_CPP] = llama_cpp
+    if gguf:
+        job = (gguf, models[first].device.type == "cuda", prompt_length, new_tokens, sizes[first])
+        calls[peers.LLAMA_CPP] = partial(peers.llama_batch, *job)
     rounds = [{name: call() for name, call in calls.items()} for _ in range(1 + repeats)]
     del rounds[0]  # it was the warm-up
 
-    first = next(iter(sizes))
+    cache_mib = {name: each.runner.cache.shape.nbytes / MIB for name, each in decoders.items()}
     speeds = {}
     rows = []
     for name in calls:
@@ -125,9 +116,7 @@ def throughput_table(
         row = {
             "layout": name,
             "batch": batch,
-            "cache MiB": decoders[name].runner.cache.shape.nbytes / MIB
-            if name in decoders
-            else None,
+            "cache MiB": cache_mib.get(name),
             "latency s": median(seconds),
             "tokens/s": median(speeds[name]),
             "x first": ratio(speeds[name], speeds[first]),

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from nanolook.benchmarks.layouts import cost_table, held_out
 from nanolook.benchmarks.race import common_prefix, race, speed_table
 from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.serving import largest_batches, throughput_table
+from nanolook.benchmarks.serving import largest_batch, throughput_table
 from nanolook.checkpoint import load_model
 from nanolook.cli.summary import cache_bytes_per_token
 from nanolook.config import ModelConfig, TrainConfig
@@ -26,13 +26,12 @@ from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
 from nanolook.errors import require
 from nanolook.hardware import pick_dtype
-from nanolook.kernels.kv import KV
 from nanolook.lookahead import Lookahead
 from nanolook.model import Llama
 from nanolook.rows import Text
 from nanolook.storage.config_file import load_config
 from nanolook.training.data import Split
-from nanolook.training.optimize import validate
+from nanolook.training.optimize import exact_loss, validate
 
 EVAL_SEQUENCES = 1024
 EVAL_BATCH = 64
@@ -64,28 +63,19 @@ def train_all(args: Namespace) -> dict[str, Path]:
 def convergence(model: Llama, split: Split) -> list[Row]:
     """How far the top producer's K/V are from the exact ones after each number of passes."""
     ids, targets = split.batch(range(min(CONVERGENCE_SEQUENCES, len(split))), model.device)
-    stack = model.model
-    span = model.config.layout.spans[0]
-    rows = []
+    top = model.model.layers[model.config.layout.spans[0][-1]]
     text = Text.of(ids, model.config, model.ops, sequential=False)
-    x = stack.embed_tokens(ids)
-    below = dict[int, KV]()
-    for i in range(span[0]):
-        x = stack.layer(i, x, text, below)
-
-    def top_kv(text: Text) -> KV:
-        kv = dict(below)
-        stack.span(span, x, text, kv)
-        return kv[span[-1]]
-
-    exact = top_kv(Text.of(ids, model.config, model.ops, sequential=True))
-    for passes in range(1, sum(model.config.passes) + 1):
-        shortened = replace(text, passes=passes)
-        row: Row = {"passes": passes}
-        for name, found, true in zip("KV", top_kv(shortened), exact, strict=True):
-            row[f"{name} error"] = float((found - true).norm() / true.norm())
-        loss = F.cross_entropy(model(ids, rows=shortened).mT, targets)
-        rows.append(row | {"perplexity": float(loss.exp())})
+    latest: dict[str, torch.Tensor] = {}  # the K and V of the top producer's last call
+    rows = []
+    with top.register_forward_hook(lambda _, __, out: latest.update(K=out[1][0], V=out[1][1])):
+        model(ids, sequential=True)
+        exact = dict(latest)
+        for passes in range(1, sum(model.config.passes) + 1):
+            loss = F.cross_entropy(model(ids, rows=replace(text, passes=passes)).mT, targets)
+            row: Row = {"passes": passes}
+            for name, true in exact.items():
+                row[f"{name} error"] = float((latest[name] - true).norm() / true.norm())
+            rows.append(row | {"perplexity": float(loss.exp())})
     return rows
 
 
@@ -134,8 +124,7 @@ def study(args: Namespace, device: torch.device) -> Result:
     scoring = TrainConfig(eval_rows=EVAL_SEQUENCES, dtype="float32")
     rows: list[Row] = []
     for name, model in models.items():
-        losses = validate(model, split, scoring, EVAL_BATCH)
-        perplexity = math.exp(losses.get("val_loss_sequential", losses["val_loss"]))
+        perplexity = math.exp(exact_loss(validate(model, split, scoring, EVAL_BATCH)))
         tune(model.to(pick_dtype(args.dtype, device)), args.kernels)
         cache = cache_bytes_per_token(model.config, cache_dtype(model))
         rows.append({"layout": name, "perplexity": perplexity, "cache B/token": cache})
@@ -143,7 +132,7 @@ def study(args: Namespace, device: torch.device) -> Result:
     configs = {name: model.config for name, model in models.items()}
     batch = (load_config(args.config, args.overrides).train.batch_size, split.block)
     costs = cost_table(configs, split.block, Prefill(), batch, args, device)
-    sizes = largest_batches(models, split.block, args.memory)
+    sizes = {name: largest_batch(model, split.block, args.memory) for name, model in models.items()}
     prompt = max(split.block // 8, 1)
     throughputs = throughput_table(models, sizes, prompt, split.block - prompt, args.repeats)
     for row, cost, throughput in zip(rows, costs, throughputs, strict=True):
