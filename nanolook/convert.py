@@ -50,21 +50,14 @@ def parse(argv: list[str] | None) -> Namespace:
     at_most(MAX_SIZE, args, "tokens")
     at_most(MAX_SEED, args, "seed")
     if args.samples:
-        _check_sampling(parser, args)
-    else:
-        _check_conversion(parser, args)
-    return args
+        layout_flags = "--format --layer-types --sharing --sliding-window --producers --kv"
+        unused = f"{layout_flags} --fit --tokens --text-key"
+        parser.refuse_unused(args, unused, "does nothing with --samples; drop it")
+        out = args.out
+        require(out.suffix == ".jsonl", f"{out}: samples are JSON Lines; name a .jsonl file")
+        require(not output_file(out).exists(), f"{out} is in use; name a new file")
+        return args
 
-
-def _check_sampling(parser: Parser, args: Namespace) -> None:
-    layout_flags = "--format --layer-types --sharing --sliding-window --producers --kv"
-    unused = f"{layout_flags} --fit --tokens --text-key"
-    parser.refuse_unused(args, unused, "does nothing with --samples; drop it")
-    require(args.out.suffix == ".jsonl", f"{args.out}: samples are JSON Lines; name a .jsonl file")
-    require(not output_file(args.out).exists(), f"{args.out} is in use; name a new file")
-
-
-def _check_conversion(parser: Parser, args: Namespace) -> None:
     names_layout = args.layer_types is not None
     require(args.fit != "", "--fit names no file; give one, or --fit alone")
     if not args.fit:
@@ -81,6 +74,7 @@ def _check_conversion(parser: Parser, args: Namespace) -> None:
         require(args.format, "give --producers P --fit, or --layer-types, --format or --samples")
     require(not (args.fit and args.kv == "average"), "--fit keeps a producer's own K/V; drop --kv")
     require_new_folder(args.out)
+    return args
 
 
 @command

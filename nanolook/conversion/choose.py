@@ -69,10 +69,10 @@ def with_readers(config: ModelConfig, readers: set[int]) -> ModelConfig:
 
 
 @torch.no_grad()
-def sharing_costs(
-    layers: Layers, sequences: Sequence[Tensor], gradients: Sequence[Tensor]
-) -> dict[int, float]:
-    """For each layer but the first, the estimated KL if it alone read the layer below."""
+def choose_layout(
+    layers: Layers, sequences: Sequence[Tensor], gradients: Sequence[Tensor], producers: int
+) -> ModelConfig:
+    """The readers are the layers whose estimated KL is lowest, if each alone read the one below."""
     probes = len(gradients[0])
     streams = [layers.embed(ids) for ids in sequences[: probes + FIRST_SEQUENCES]]
     costs = {}
@@ -97,9 +97,5 @@ def sharing_costs(
             streams = [stream for stream, _ in after]
             below = block
             bar.update()
-    return costs
-
-
-def choose_layout(config: ModelConfig, costs: dict[int, float], producers: int) -> ModelConfig:
     cheapest_first = sorted(costs, key=lambda index: costs[index])
-    return with_readers(config, set(cheapest_first[: config.num_hidden_layers - producers]))
+    return with_readers(layers.config, set(cheapest_first[: len(gradients) - producers]))

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from nanolook.checkpoint import build_model, naming_checkpoint, read_config, rewire, save_checkpoint
 from nanolook.cli.summary import describe
 from nanolook.config import ModelConfig, at_most
-from nanolook.conversion.choose import choose_layout, sensitivities, sharing_costs
+from nanolook.conversion.choose import choose_layout, sensitivities
 from nanolook.conversion.fit import Fitted, fit
 from nanolook.conversion.layers import Layers
 from nanolook.conversion.samples import write_samples
@@ -20,7 +21,6 @@ from nanolook.errors import UserError, notice, require
 from nanolook.hardware import pick_device
 from nanolook.kvcache import CacheShape
 from nanolook.loaded import load_tuned
-from nanolook.model import Llama
 from nanolook.storage.paths import making, output_file, require_new_folder
 from nanolook.storage.weights import read_weights
 from nanolook.text.tokenizer import Tokenizer, load_tokenizer
@@ -36,7 +36,7 @@ Weights = dict[str, Tensor]
 
 
 def sample_corpus(args: Namespace, folder: Path) -> None:
-    model, tokenizer = _load_for_sampling(args, folder)
+    model, tokenizer = load_tuned(folder, "auto", args.device, kernels="auto", decoding=True)
     write_samples(args.out, model, tokenizer, args.samples, args.seed)
     notice(f"samples in {args.out}")
 
@@ -44,7 +44,10 @@ def sample_corpus(args: Namespace, folder: Path) -> None:
 def convert_checkpoint(args: Namespace, folder: Path) -> None:
     tokenizer = load_tokenizer(folder)
     old = read_config(folder)
-    new = _named_layout(args, old)
+    new = old
+    if args.layer_types is not None:
+        window = {} if args.sliding_window is None else {"sliding_window": args.sliding_window}
+        new = old.with_layout(sharing=args.sharing, layer_types=args.layer_types, **window)
     _require_possible(args, old, new)
     weights = read_weights(folder)
     floats = (w.dtype for w in weights.values() if w.is_floating_point() and w.itemsize > 1)
@@ -78,14 +81,6 @@ def convert_checkpoint(args: Namespace, folder: Path) -> None:
         notice(f"{UNFITTED}; {'add --fit' if can_fit else TRAIN_IT}")
 
 
-def _named_layout(args: Namespace, old: ModelConfig) -> ModelConfig:
-    """The config with the layout of --layer-types, or `old` if that flag was not given."""
-    if args.layer_types is None:
-        return old
-    window = {} if args.sliding_window is None else {"sliding_window": args.sliding_window}
-    return old.with_layout(sharing=args.sharing, layer_types=args.layer_types, **window)
-
-
 def _require_possible(args: Namespace, old: ModelConfig, new: ModelConfig) -> None:
     """The checks that need the checkpoint's config. They come before any slow work."""
     if args.sliding_window is not None:
@@ -100,15 +95,11 @@ def _require_possible(args: Namespace, old: ModelConfig, new: ModelConfig) -> No
         at_most(old.num_hidden_layers, args, "producers")
 
 
-def _load_for_sampling(args: Namespace, folder: Path) -> tuple[Llama, Tokenizer | None]:
-    return load_tuned(folder, dtype="auto", device=args.device, kernels="auto", decoding=True)
-
-
 def _text_to_fit_on(
     args: Namespace, folder: Path, tokenizer: Tokenizer | None, config: ModelConfig
 ) -> FitText:
     if args.fit is True:
-        model, _ = _load_for_sampling(args, folder)
+        model, _ = load_tuned(folder, "auto", args.device, kernels="auto", decoding=True)
         return own_text(model, tokenizer, args.tokens, args.seed)
     if tokenizer is None:
         raise UserError("--fit FILE needs a tokenizer, and the checkpoint has none; drop FILE")
@@ -130,8 +121,7 @@ def _fit(
         )
     gradients = sensitivities(layers, text.sequences, args.seed)
     if args.producers:
-        costs = sharing_costs(layers, text.sequences, gradients)
-        new = choose_layout(old, costs, args.producers)
+        new = choose_layout(layers, text.sequences, gradients, args.producers)
     return new, fit(layers, new, text, gradients)
 
 
@@ -149,13 +139,10 @@ def _save(
             file.rename(args.out / file.name)
 
 
-def _cache_bytes(config: ModelConfig, context: int) -> int:
-    return CacheShape(config, torch.float32, slots=1, max_length=context, max_nodes=0).nbytes
-
-
 def _report(old: ModelConfig, new: ModelConfig, fitted: Fitted) -> None:
     context = new.max_position_embeddings
-    saved = 1 - _cache_bytes(new, context) / _cache_bytes(old, context)
+    cache = CacheShape(old, torch.float32, slots=1, max_length=context, max_nodes=0)
+    saved = 1 - replace(cache, config=new).nbytes / cache.nbytes
     print(f"layer_types {new.layout} (sharing: index)")
     print(f"cache saved {saved:.0%} at {context:,} tokens")
     print(f"KL {fitted.kl:.3f} nats a token from the original, on held-out text")

@@ -60,10 +60,8 @@ class HarnessModel(TemplateLM):
                 )
             require(context, "a task's context is only spaces, and the model has no BOS; drop them")
             self.codec.require_embedded(max(context + answer), self.decoder.model.config.vocab_size)
-            fits = len(answer) <= self.max_length
-            require(
-                fits, f"an answer has {len(answer)} tokens, over the limit of {self.max_length}"
-            )
+            why = f"an answer has {len(answer)} tokens, over the limit of {self.max_length}"
+            require(len(answer) <= self.max_length, why)
         blocks = [(context + answer)[-self.max_length - 1 :] for _, context, answer in requests]
         order = sorted(range(len(blocks)), key=lambda i: -len(blocks[i]))  # for less padding
         sequential = self.decoder.runner.prefill.sequential or None

@@ -13,7 +13,7 @@ from torch import Tensor
 from nanolook.decoding.decode import Decoder
 from nanolook.errors import UserError, require
 from nanolook.measuring.plots import figure
-from nanolook.measuring.scoring import block_scores, perplexity, stream_losses
+from nanolook.measuring.scoring import block_scores, stream_losses
 from nanolook.storage.files import read_lines
 from nanolook.text.long_text import encode_long
 from nanolook.text.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ def score_text(args: Namespace, decoder: Decoder, size: int) -> dict[str, Any]:
     tokens = 0
     total = 0.0
     for losses in _block_losses(args, decoder, ids, size):
-        by_block.append(perplexity(losses))
+        by_block.append(float(losses.double().mean().exp()))
         tokens += len(losses)
         total += float(losses.double().sum())
     finite = all(map(math.isfinite, by_block))

@@ -50,7 +50,3 @@ def stream_losses(runner: Runner, ids: Sequence[int]) -> Tensor:
         losses[done:stop] = _losses(logits, targets)
         done = stop
     return losses
-
-
-def perplexity(losses: Tensor) -> float:
-    return float(losses.double().mean().exp())
