@@ -17,9 +17,11 @@ from nanolook.config import ModelConfig, TrainConfig
 from nanolook.kernels.fast_paths import C_KERNELS, fast_paths
 from nanolook.storage.files import read_lines
 from nanolook.text.tokenizer import PieceTokenizer
+from nanolook.train import forward_backward
 from nanolook.training.corpus import standard_library, tokenizer_sample
-from nanolook.training.data import tokenize
-from nanolook.training.optimize import accumulate, autocast, make_optimizer
+from nanolook.training.data import MicroBatch, tokenize
+from nanolook.training.optimize import autocast, make_optimizer
+from nanolook.training.parallel import World
 from nanolook.training.run_tokenizer import train_tokenizer
 
 TOKENIZER_FILES = 20  # of the standard library, to train the tokenizer on
@@ -38,7 +40,8 @@ def training_call(
     ids = random_ids(shape, sequences, block + 1).to(device)
 
     def call() -> None:
-        accumulate(model, [(ids[:, :-1], ids[:, 1:])], settings)
+        micro_batch = MicroBatch(ids[:, :-1], ids[:, 1:])
+        forward_backward(model, None, settings, World(device), [micro_batch])
         optimizer.step()
 
     return call
