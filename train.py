@@ -41,9 +41,10 @@ def train(config: Config, cleanup: ExitStack) -> None:
     from nanolook.training import divergence, logs, models, optimize, parallel, saving
     from nanolook.training.run import Run
 
-    # Lock the output folder, tokenize the data, and find out whether there is a run to resume.
     settings = config.train
     world = cleanup.enter_context(parallel.join_world(settings.device))  # torchrun's processes
+
+    # Lock the output folder, tokenize the data, and find out whether there is a run to resume.
     run = Run(config, world, cleanup)
 
     # Build the model and its optimizer.
@@ -55,7 +56,7 @@ def train(config: Config, cleanup: ExitStack) -> None:
     logs.announce(run)
 
     # Take up the saved weights and optimizer state, if there are any.
-    guard = divergence.Guard(run, module, compute_gradients)
+    guard = divergence.Guard(run, module, compute_gradients)  # against NaN and exploding losses
     saver = saving.Saver(run, model, optimizer)
     saver.resume()
     log = cleanup.enter_context(logs.Log(run))
@@ -123,12 +124,12 @@ def forward_backward(
     losses = []
     for number, (ids, targets, weight) in enumerate(micro_batches, 1):  # ids, targets: [B, T]
         with parallel.accumulating(module, more_to_come=number < len(micro_batches)):
-            with optimize.autocast(settings, world.device):
+            with optimize.autocast(settings, world.device):  # to bfloat16, if train.dtype says so
                 # The loss is the cross-entropy, or the KL from the teacher if there is one.
                 wanted = optimize.loss_targets(ids, targets, teacher, settings.residual_weight)
                 # aux_loss is 0 unless model.train_kv or train.residual_weight is set.
                 loss, aux_loss = module(ids, targets=wanted)
-            # Conversations differ in length, and the weight makes each token count alike.
+            # In chat data, micro-batches score unequal numbers of tokens. This evens that out.
             loss = loss * weight  # for plain text it is 1
             ((loss + aux_loss) / len(micro_batches)).backward()  # the gradients add up
         losses.append((loss.detach(), aux_loss.detach()))

@@ -69,6 +69,7 @@ def make_parser() -> Parser:
     drafting.add_flags(add)
     add("--gguf", type=user_path, help="the same model for llama.cpp, at the same precision")
     add("--quantized-gguf", type=user_path, help="a quantized one for llama.cpp, such as Q8_0")
+    add("--llama-bench", default="llama-bench", metavar="PATH", help="llama.cpp's program")
 
     add = parsers["sweep"].add_argument
     add("--W", type=int, nargs="*", default=[1, 5, 15], help="give none to leave lookahead out")
@@ -93,6 +94,7 @@ def make_parser() -> Parser:
     add = parsers["throughput"].add_argument
     add("--batch-size", type=int, default=1)
     add("--gguf", type=user_path, help="the first --ckpt for llama.cpp, at the same precision")
+    add("--llama-batched-bench", default="llama-batched-bench", metavar="PATH", help="its program")
 
     add = parsers["layouts"].add_argument
     add("overrides", nargs="*", metavar="model.key=value", help="pass settings; give these first")
@@ -134,6 +136,10 @@ def parse(argv: list[str] | None) -> Namespace:
         if name in args:
             at_least(minimum, args, name)
             at_most(MAX_SIZE, args, name)
+    if args.command == "decode" and not (args.gguf or args.quantized_gguf):
+        parser.refuse_unused(args, "--llama-bench", "needs --gguf too")
+    if args.command == "throughput" and not args.gguf:
+        parser.refuse_unused(args, "--llama-batched-bench", "needs --gguf too")
     if args.command == "sweep" and not args.rows:
         parser.refuse_unused(args, "--tables", "only for auto at a fixed size; give --rows too")
     if args.command in ("throughput", "batches") and args.ckpt:

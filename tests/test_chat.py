@@ -26,7 +26,8 @@ from nanolook.config import DataConfig
 from nanolook.errors import UserError, notice_once
 from nanolook.storage import files
 from nanolook.text.chat import ChatTemplate
-from nanolook.text.tokenizer import load_tokenizer, spell
+from nanolook.text.stream import spell
+from nanolook.text.tokenizer import load_tokenizer
 from nanolook.training.corpus import file_tokens
 from nanolook.training.splits import load_splits
 

@@ -18,7 +18,8 @@ from nanolook.errors import UserError
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
 from nanolook.measuring.scoring import block_scores
-from nanolook.text.tokenizer import TextStream, load_tokenizer
+from nanolook.text.stream import TextStream
+from nanolook.text.tokenizer import load_tokenizer
 
 DRAFTERS = {
     "lookahead": Lookahead,

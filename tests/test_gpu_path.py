@@ -348,4 +348,4 @@ def test_each_part_of_the_check_and_its_programs_take_the_chosen_gpu(chosen, mon
     monkeypatch.setattr(os, "setpgrp", lambda: None)
     gpu_check.run_part("tests", Namespace(small=False), torch.device("cuda:1"), tmp_path / "rows")
     assert chosen[-1] == 1 and " 3e9" in (tmp_path / "rows").read_text()
-    assert peers.llama_bench(tmp_path, True, [1], Completion(0, [2, 3])).decode_s == 3
+    assert peers.llama_bench("bench", tmp_path, True, [1], Completion(0, [2, 3])).decode_s == 3

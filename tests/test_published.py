@@ -21,7 +21,8 @@ from nanolook.errors import UserError
 from nanolook.model import MLP
 from nanolook.text.chat import ChatTemplate
 from nanolook.text.piece_model import NO_NORMALIZER, user_defined_ids
-from nanolook.text.tokenizer import TextStream, load_tokenizer
+from nanolook.text.stream import TextStream
+from nanolook.text.tokenizer import load_tokenizer
 
 OVER = {"content": "<|over|>", "special": True}
 OOLONG = {"content": "oolong"}

@@ -130,10 +130,10 @@ def decode(args: Namespace, device: torch.device) -> Result:
     others: dict[str, Peer] = {}
     for name, gguf in {LLAMA_CPP: args.gguf, QUANTIZED: args.quantized_gguf}.items():
         if gguf:
-            peers.require_llama_cpp("llama-bench", gguf)
+            peers.require_llama_cpp(args.llama_bench, gguf)
             why = "llama.cpp is timed at batch 1; drop --gguf or --batch-size"
             require(args.batch_size == 1, why)
-            others[name] = partial(peers.llama_bench, gguf, device.type == "cuda")
+            others[name] = partial(peers.llama_bench, args.llama_bench, gguf, device.type == "cuda")
     drafters = {name: make for name, make in MODES.items() if name in chosen}
     if args.drafter is not None:
         drafters[args.drafter] = drafting.find_drafter(args.drafter)

@@ -64,20 +64,24 @@ def require_llama_cpp(program: str, gguf: Path) -> None:
     require(shutil.which(program), f"{program} is not found; add llama.cpp's programs to PATH")
 
 
-def llama_bench(gguf: Path, gpu: bool, prompt: list[int], plain: Completion) -> Completion:
+def llama_bench(
+    program: str, gguf: Path, gpu: bool, prompt: list[int], plain: Completion
+) -> Completion:
     """llama.cpp's own timing at the lengths of plain decoding's text. It feeds random tokens."""
     steps = max(len(plain.ids) - 1, 1)
-    (prefill,) = _run("llama-bench", gguf, gpu, f"-o json -r 1 -p {len(prompt)} -n 0")
-    (decode,) = _run("llama-bench", gguf, gpu, f"-o json -r 1 -p 0 -n {steps} -d {len(prompt)}")
+    (prefill,) = _run(program, gguf, gpu, f"-o json -r 1 -p {len(prompt)} -n 0")
+    (decode,) = _run(program, gguf, gpu, f"-o json -r 1 -p 0 -n {steps} -d {len(prompt)}")
     prefill_s = prefill["avg_ns"] / 1e9
     decode_s = decode["avg_ns"] / 1e9
     return Completion(0, [-1] * (steps + 1), steps=steps, prefill_s=prefill_s, decode_s=decode_s)
 
 
-def llama_batch(gguf: Path, gpu: bool, prompt: int, new: int, batch: int) -> tuple[float, float]:
+def llama_batch(
+    program: str, gguf: Path, gpu: bool, prompt: int, new: int, batch: int
+) -> tuple[float, float]:
     """The seconds of a batch and of one of its steps, by llama.cpp's own clock."""
     sizes = f"-npp {prompt} -ntg {new - 1} -npl {batch} -c {batch * (prompt + new)}"
-    result = _run("llama-batched-bench", gguf, gpu, f"--output-format jsonl {sizes}")
+    result = _run(program, gguf, gpu, f"--output-format jsonl {sizes}")
     return result["t"], result["t_tg"] / (new - 1)
 
 

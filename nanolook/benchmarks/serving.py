@@ -28,13 +28,14 @@ from nanolook.model import Llama
 def throughput(args: Namespace, device: torch.device) -> Result:
     if args.gguf:
         require(args.ckpt, "--gguf needs the same model as --ckpt too")
-        peers.require_llama_cpp("llama-batched-bench", args.gguf)
+        peers.require_llama_cpp(args.llama_batched_bench, args.gguf)
     lengths = (args.prompt_length, args.max_new_tokens)
     models = _models(args, device)
     sizes = dict.fromkeys(models, args.batch_size)
     if args.memory:
         sizes = {name: largest_batch(models[name], sum(lengths), args.memory) for name in models}
-    rows = throughput_table(models, sizes, *lengths, args.repeats, prefill_of(args), args.gguf)
+    llama_cpp = (args.llama_batched_bench, args.gguf) if args.gguf else None
+    rows = throughput_table(models, sizes, *lengths, args.repeats, prefill_of(args), llama_cpp)
     return Result({"throughput": rows}, ["tokens/s", "batch"])
 
 
@@ -86,9 +87,9 @@ def throughput_table(
     new_tokens: int,
     repeats: int,
     prefill: Prefill | None = None,
-    gguf: Path | None = None,
+    llama_cpp: tuple[str, Path] | None = None,  # its program, and its model
 ) -> list[Row]:
-    """Times each model in `sizes` at its batch size, and `gguf` in llama.cpp at the first's.
+    """Times each model in `sizes` at its batch size, and llama.cpp at the first's.
 
     Decoding is plain, because random weights would say nothing about drafting.
     """
@@ -100,8 +101,9 @@ def throughput_table(
         require(fits, f"{name}: the lengths exceed its context")
         decoders[name] = Decoder(models[name], batch_size=size, prefill=prefill)
         calls[name] = partial(_serve, decoders[name], prompt_length, new_tokens)
-    if gguf:
-        job = (gguf, models[first].device.type == "cuda", prompt_length, new_tokens, sizes[first])
+    if llama_cpp:
+        gpu = models[first].device.type == "cuda"
+        job = (*llama_cpp, gpu, prompt_length, new_tokens, sizes[first])
         calls[peers.LLAMA_CPP] = partial(peers.llama_batch, *job)
     rounds = [{name: call() for name, call in calls.items()} for _ in range(1 + repeats)]
     del rounds[0]  # it was the warm-up

@@ -31,7 +31,8 @@ from nanolook.model import Llama
 from nanolook.rows import Text
 from nanolook.storage.config_file import load_config
 from nanolook.training.data import Split
-from nanolook.training.optimize import exact_loss, validate
+from nanolook.training.optimize import validate
+from nanolook.training.saving import exact_loss
 
 EVAL_SEQUENCES = 1024
 EVAL_BATCH = 64

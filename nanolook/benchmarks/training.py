@@ -16,7 +16,7 @@ from nanolook.benchmarks.timing import MIB, Call, in_new_process, ratio, take_tu
 from nanolook.config import ModelConfig, TrainConfig
 from nanolook.kernels.fast_paths import C_KERNELS, fast_paths
 from nanolook.storage.files import read_lines
-from nanolook.text.tokenizer import PieceTokenizer
+from nanolook.text.piece_tokenizer import PieceTokenizer
 from nanolook.train import forward_backward
 from nanolook.training.corpus import standard_library, tokenizer_sample
 from nanolook.training.data import MicroBatch, tokenize

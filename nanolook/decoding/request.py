@@ -11,7 +11,8 @@ from nanolook.decoding.generation import NOT_FINITE, Completion, Event, Sampling
 from nanolook.decoding.sampler import NO_TOKEN, Sampler, argmax, argmax_on_cpu
 from nanolook.drafters.draft import Guesser
 from nanolook.errors import require
-from nanolook.text.tokenizer import TextStream, Tokenizer
+from nanolook.text.stream import TextStream
+from nanolook.text.tokenizer import Tokenizer
 from nanolook.tree import Tree
 
 

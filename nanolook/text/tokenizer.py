@@ -1,16 +1,13 @@
-"""Loads a tokenizer of either kind. Other packages import the tokenizers' names from here."""
+"""Loads a tokenizer of either kind."""
 
 from pathlib import Path
 
 from nanolook.storage.paths import as_path
 from nanolook.text import byte_pairs
-from nanolook.text.base import Tokenizer
+from nanolook.text.base import Tokenizer as Tokenizer
 from nanolook.text.declared import MAIN_FILES
 from nanolook.text.json_tokenizer import JsonTokenizer
 from nanolook.text.piece_tokenizer import PieceTokenizer
-from nanolook.text.stream import TextStream, spell
-
-__all__ = ["PieceTokenizer", "TextStream", "Tokenizer", "load_tokenizer", "spell"]
 
 
 def load_tokenizer(path: str | Path) -> Tokenizer | None:

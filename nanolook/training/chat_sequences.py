@@ -11,7 +11,8 @@ from torch import Tensor
 from nanolook.errors import require
 from nanolook.kernels.cross_entropy import IGNORE
 from nanolook.kernels.runtime.jit import cdiv
-from nanolook.text.tokenizer import Tokenizer, spell
+from nanolook.text.stream import spell
+from nanolook.text.tokenizer import Tokenizer
 from nanolook.training.data import Split, Tokens
 
 _PAD_TO = 16  # a batch's width is a multiple of this, so that few shapes occur

@@ -11,7 +11,8 @@ from nanolook.config import Config, ModelConfig
 from nanolook.errors import UserError, first_line, notice, require
 from nanolook.storage.files import replacing
 from nanolook.text.declared import MAIN_FILES
-from nanolook.text.tokenizer import PieceTokenizer, Tokenizer, load_tokenizer
+from nanolook.text.piece_tokenizer import PieceTokenizer
+from nanolook.text.tokenizer import Tokenizer, load_tokenizer
 from nanolook.training import resume
 from nanolook.training.corpus import tokenizer_sample
 from nanolook.training.data import training_files

@@ -29,7 +29,7 @@ class _BestHeader(TypedDict):
     val_loss: float
 
 
-def _exact_loss(losses: dict[str, float]) -> float:
+def exact_loss(losses: dict[str, float]) -> float:
     """The validation loss that picks the best weights: the token-by-token one if there is one."""
     return losses.get("val_loss_sequential", losses.get("val_loss", math.inf))
 
@@ -54,19 +54,19 @@ class Saver:
                 self.best_loss = typed(header, _BestHeader, "")["val_loss"]
         if run.must_score_best():  # then `initial_model` has loaded the best weights
             losses = validate(self.model, run.validation, run.config.train, run.micro_batch_size)
-            self.best_loss = _exact_loss(losses)
+            self.best_loss = exact_loss(losses)
         load_state(self.out_dir.state, state_tensors(self.model, self.optimizer))
         if run.is_finished:
             self._write_missing_files()
 
     def is_best(self, val_losses: dict[str, float]) -> bool:
-        return bool(val_losses) and self.world.anyone(_exact_loss(val_losses) < self.best_loss)
+        return bool(val_losses) and self.world.anyone(exact_loss(val_losses) < self.best_loss)
 
     def save(self, step: int, val_losses: dict[str, float], only_best: bool) -> None:
         """Saves best/ if these losses are the lowest yet, and the checkpoint and the state."""
         with self._scratch_folder() as scratch:
             if self.is_best(val_losses):
-                self.best_loss = _exact_loss(val_losses)
+                self.best_loss = exact_loss(val_losses)
                 validation = self.run.fingerprints["validation"]
                 loss = repr(self.best_loss)
                 self._write_checkpoint(scratch / "best", step, val_loss=loss, validation=validation)
