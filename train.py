@@ -99,7 +99,9 @@ def train(config: Config, cleanup: ExitStack) -> None:
         is_last = interrupted or step == run.steps
         is_due = is_last or step % settings.save_every == 0
         wants_saving = is_due or saver.is_best(val_losses)
-        if wants_saving and guard.allows_saving(step, micro_batches[0], is_last):  # not if diverged
+        # The guard tries the updated weights on one micro-batch. If they have diverged, they are
+        # not saved, and at the last step that is an error.
+        if wants_saving and guard.allows_saving(step, micro_batches[0], is_last):
             saver.save(step, val_losses, only_best=not is_due)
         if interrupted:
             world.say(f"saved step {step} in {run.out_dir.folder}; the same command resumes")
