@@ -52,7 +52,7 @@ class Stepper:
     def step(self, *trees, trim=0):
         """Stages a tree on each sequence. Returns the logits [B, wanted, V]."""
         self.staged = trees
-        return self.runner.run(range(len(trees)), trees, trim).logits
+        return self.runner.run(range(len(trees)), trees, trim).logits.clone()
 
     @torch.inference_mode()
     def commit(self, *paths):

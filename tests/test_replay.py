@@ -149,6 +149,23 @@ def test_an_edit_for_one_shape_sees_real_numbers(edit, monkeypatch):
     torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("keeps", [False, True])
+def test_logits_that_other_kernels_follow_or_that_an_edit_keeps(keeps, monkeypatch):
+    def with_more(self, hidden):
+        out = self.lm_head(hidden)
+        self.lm_head(hidden + hidden + hidden)  # of the same size, so it could take their memory
+        if keeps and hidden.shape[1] == 2:
+            KEPT.append(out)
+        return out
+
+    monkeypatch.setattr(Llama, "logits", with_more)
+    results = []
+    for decoder in decoders():
+        results.append([logits(decoder), Stepper.of(decoder).step(Tree.chain([4, 5], 2)), *KEPT])
+        KEPT.clear()
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
 def test_a_view_with_gaps_in_one_shape(monkeypatch):
     def fused(self, x):
         gate, up = self.up_proj(x).chunk(2, -1)  # for one token, each half is contiguous

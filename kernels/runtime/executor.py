@@ -32,7 +32,10 @@ class Executor:
     def run(
         self, prepare: Prepare, packed: Tensor, shape: Hashable, keep_recording: bool
     ) -> Tensor:
-        """The call's logits. Calls of one `shape` may differ in nothing but their inputs."""
+        """The call's logits, which the next call may overwrite.
+
+        Calls of one `shape` may differ in nothing but their inputs.
+        """
         return self.run_directly(prepare, packed)
 
     def run_directly(self, prepare: Prepare, packed: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Records the kernel calls that model.py makes for one step, and plans their memory."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -46,13 +47,12 @@ class _Stage:
 @dataclass
 class Recording:
     calls: bytes
-    table: bytes  # of every tensor but the step's inputs and logits, which come before them
-    logits_shape: Sequence[int]
+    table: bytes  # of every tensor but the step's inputs, which come before them
     memory: list[object]  # all that the table points into
+    logits: Tensor = field(default_factory=Tensor)  # where a run leaves them
 
-    def run(self, logits: Tensor | None, inputs: Sequence[Tensor]) -> None:
-        entries = [launch.describe(logits), *map(_describe_input, inputs), self.table]
-        launch.run(self.calls, b"".join(entries))
+    def run(self, inputs: Sequence[Tensor]) -> None:
+        launch.run(self.calls, b"".join([*map(_describe_input, inputs), self.table]))
 
 
 def _describe_input(tensor: Tensor) -> bytes:
@@ -89,7 +89,7 @@ class Recorder(TorchFunctionMode):
         self.inputs = inputs
         self.arena = arena
         self.defers = defers
-        self.indices = {id(tensor): index for index, tensor in enumerate(inputs, 1)}
+        self.indices = {id(tensor): index for index, tensor in enumerate(inputs)}
         self.entries: list[tuple[bytes, _Buffer | None]] = []  # a buffer's address is added later
         self.buffers: WeakKeyDictionary[Any, _Buffer] = WeakKeyDictionary()  # of living storages
         self.weights: list[object] = []
@@ -103,7 +103,7 @@ class Recorder(TorchFunctionMode):
         if self.defers:
             self.defers = False
             with torch._C.DisableTorchFunction():
-                self.finish().run(None, self.inputs)
+                self.finish().run(self.inputs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -166,30 +166,40 @@ class Recorder(TorchFunctionMode):
             self.weights.append(tensor.untyped_storage())
             entry = launch.describe(tensor)
         self.entries.append((entry, buffer))
-        return len(self.inputs) + len(self.entries), buffer
+        return len(self.inputs) + len(self.entries) - 1, buffer
 
     def record(self, call: Callable[[], Tensor]) -> tuple[Tensor, Recording | None]:
-        """Makes the call. The last thing recorded copies its result to index 0 of the table."""
+        """Makes the call, and returns its logits and, if nothing prevents one, a recording."""
         listening = launch.listener.set(self.on_launch)
         try:
             with self:
-                result = call()
-            if not (launch.is_supported(result) and result.is_contiguous()):
-                self.refuse("gives logits that no kernel made")
-            if self.obstacle:
-                return result, None
-            logits = torch.empty_like(result)
-            self.indices[id(logits)] = 0
-            launch.run_kernel("add", [logits], [result, None])
+                logits = call()
         finally:
             launch.listener.reset(listening)
-        del result
-        recording = self.finish(logits.shape)
+        buffer = self.buffers.get(logits.untyped_storage())
+        if not (buffer and launch.is_supported(logits) and logits.is_contiguous()):
+            self.refuse("gives logits that no kernel made")
+        if self.obstacle or not buffer:
+            return logits, None
+        buffer.last_stage = len(self.stages)  # nothing may reuse their memory
+        layout = int(logits.storage_offset()), logits.shape
+        logits = torch.empty(0) if self.defers else logits.clone()  # the original may now be freed
+        recording = self.finish()
+        recording.logits = self._tensor_in(buffer, *layout)
         if self.defers:
-            recording.run(logits, self.inputs)
+            recording.run(self.inputs)
+            logits = recording.logits
         if self.buffers:
             self.obstacle = "keeps a tensor from a step"
         return logits, recording
+
+    def _tensor_in(self, buffer: _Buffer, offset: int, shape: Sequence[int]) -> Tensor:
+        """A float32 view of a buffer, wherever `finish` has put it."""
+        living = [storage for storage, each in self.buffers.items() if each is buffer]
+        storage = living[0] if living else self.arena.memory.untyped_storage()
+        start = 0 if living else buffer.offset // torch.float32.itemsize
+        floats = torch.empty(0, dtype=torch.float32, device="cpu").set_(storage)
+        return floats.narrow(0, start + offset, math.prod(shape)).view(shape)
 
     def assign_offsets(self) -> int:
         """Returns the bytes needed. Memory is reused soon, so that it stays in the CPU's cache."""
@@ -207,7 +217,7 @@ class Recorder(TorchFunctionMode):
                 free[buffer.nbytes].append(buffer.offset)
         return end
 
-    def finish(self, logits_shape: Sequence[int] = ()) -> Recording:
+    def finish(self) -> Recording:
         """Tensors that still live keep their own memory, and the others get the arena's."""
         arena = self.arena.at_least(self.assign_offsets())
         start = arena.data_ptr()
@@ -220,7 +230,7 @@ class Recorder(TorchFunctionMode):
                 entry = launch.TENSOR.pack(address, *rest)
             table.append(entry)
         calls = b"".join(call for stage in self.stages for call in stage.calls)
-        return Recording(calls, b"".join(table), logits_shape, [arena, *self.weights])
+        return Recording(calls, b"".join(table), [arena, *self.weights])
 
 
 def _view(func: Any, args: Any, kwargs: Any) -> Any:

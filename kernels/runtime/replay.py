@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from nanolook.errors import notice_once
@@ -60,9 +59,8 @@ class Replays(Executor):
         # Two inputs that are one tensor in this step may be two in another.
         key = shape, *map(indices.get, map(id, inputs))
         if recording := self.recordings.get(key):
-            logits = torch.empty(recording.logits_shape, dtype=torch.float32, device="cpu")
-            recording.run(logits, inputs)
-            return logits
+            recording.run(inputs)
+            return recording.logits
         # The kernels' own time is no part of what recording costs.
         started = time.perf_counter() - launch.threads.total_s
         logits, recording = self._record(call.run, inputs, keep_recording)
@@ -77,7 +75,7 @@ class Replays(Executor):
         self, call: Callable[[], Tensor], inputs: Sequence[Tensor], keep_recording: bool
     ) -> tuple[Tensor, Recording | None]:
         # Looking for changed values is slow, so it ends with the first kept step that has logits.
-        looked = any(all(each.logits_shape) for each in self.recordings.values())
+        looked = any(each.logits.numel() for each in self.recordings.values())
         before = watch.State(self.model) if keep_recording and not looked else None
         # The first step defers nothing, since a C++ extension would read its tensors unseen.
         recorder = Recorder(inputs, self.arena, defers=self.has_run_whole)

@@ -30,7 +30,7 @@ _MEMORY_HINT = "lower --batch-size or --max-new-tokens, or set --window"
 
 
 class Output(NamedTuple):
-    logits: Tensor  # [B, wanted, V]
+    logits: Tensor  # [B, wanted, V]; the next call may overwrite them
     passes: int  # over each cyclic span
 
 
@@ -144,9 +144,7 @@ class Runner:
         for call in self.prefill.calls(self.model, texts, all_logits, chunk):
             # Of a prompt's calls, only the many small launches of a cyclic span repay a graph.
             keep_recording = call.is_full and (self.cyclic or not self.static)
-            logits = self._call(call.slots, call.chains, call.plan, keep_recording)
-            if self.static and keep_recording:  # a graph overwrites its output when it next runs
-                logits = logits.clone()
+            logits = self._call(call.slots, call.chains, call.plan, keep_recording).clone()
             self.cache.commit(call.slots, call.chains, [range(len(each)) for each in call.chains])
             for b, (slot, chain) in enumerate(zip(call.slots, call.chains, strict=True)):
                 if chain.wanted:
