@@ -150,3 +150,8 @@ def calibration(drafter):
 
 def setup_cost(drafter):
     return drafter.pacer.setup_s
+
+
+def use_up_credit(drafter):
+    """As if drafting had lost time for long enough to pause."""
+    drafter.pacer.credit = -1.0

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from helpers import contents, json_lines, tiny_model
+from internals import use_up_credit
 
 from nanolook import generate
 from nanolook.cli import answers
@@ -146,10 +147,10 @@ def test_it_is_saved_after_ctrl_c(trained, tmp_path, monkeypatch):
     generate.main(["--ckpt", str(trained), "--tables", str(tmp_path / "my.tables")])
 
 
-def test_with_tables_to_fill_it_never_rests():
+def test_with_tables_to_fill_it_never_pauses():
     for learned in (None, evidence.Evidence()):
         drafter = Adaptive(evidence=learned)
-        drafter.pacer.credit = -1.0
+        use_up_credit(drafter)
         drafter.start([1, 2])
         drafter.propose_batch([drafter], [[1, 2]], [9])
         assert bool(drafter.top_k) == bool(learned)
