@@ -13,7 +13,7 @@ FINGERPRINTS = {
     "swiglu": "8a7190d4",
     "rope": "20379819",
     "store": "a19b8e9d",
-    "attention": "4cc2cacd",
+    "attention": "e15eaf39",
     "head_loss": "638d8742",
     "head_kl": "746c5881",
     "pick": "196b8cb9",

@@ -19,12 +19,11 @@ class CachedKV:
     slots: Tensor  # [B, 1]
     dtype: torch.dtype = torch.float32  # of the queries; the cache may have fewer bits
     end: int | None = None  # no cell from here on is in use, if the host knows that
-    runs: Sequence[range] = ()  # the same slots, in consecutive runs, if the host knows them
+    runs: Sequence[slice] = ()  # the same slots, in consecutive runs, if the host knows them
 
     def __iter__(self) -> Iterator[Tensor]:
         """These are views if the batch's slots are consecutive, and copies if they are not."""
-        index = _as_slice(self.runs[0]) if len(self.runs) == 1 else self.slots[:, 0]
-        return self.at(index)
+        return self.at(self.runs[0] if len(self.runs) == 1 else self.slots[:, 0])
 
     def at(self, slots: slice | Tensor) -> Iterator[Tensor]:
         return (stored[slots, :, : self.end].to(self.dtype) for stored in (self.keys, self.values))
@@ -41,17 +40,14 @@ def in_pieces(kv: KV) -> Iterator[tuple[slice, Iterable[Tensor]]]:
         return
     first = 0
     for run in kv.runs:
-        yield slice(first, first + len(run)), kv.at(_as_slice(run))
-        first += len(run)
+        stop = first + run.stop - run.start
+        yield slice(first, stop), kv.at(run)
+        first = stop
 
 
-def consecutive_runs(slots: Iterable[int]) -> list[range]:
-    runs: list[range] = []
+def consecutive_runs(slots: Iterable[int]) -> list[slice]:
+    runs: list[slice] = []
     for slot in slots:
         start = runs.pop().start if runs and runs[-1].stop == slot else slot
-        runs.append(range(start, slot + 1))
+        runs.append(slice(start, slot + 1))
     return runs
-
-
-def _as_slice(run: range) -> slice:
-    return slice(run.start, run.stop)

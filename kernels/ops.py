@@ -17,6 +17,7 @@ from nanolook.kernels import (
     attention,
     copies,
     cross_entropy,
+    kv,
     linear,
     mask,
     rmsnorm,
@@ -56,7 +57,7 @@ def _operations() -> dict[str, Operation]:
         "attention": Operation(
             attention.tree_attention,
             {"attention": attention.tree_attention_triton, "c": attention.tree_attention_c},
-            also_defined_by=(mask,),
+            also_defined_by=(kv, mask),
         ),
         "pick": Operation(copies.pick, {"c": copies.pick_c}),
         "interleave": Operation(copies.interleave, {"c": copies.interleave_c}),

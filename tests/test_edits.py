@@ -1,5 +1,6 @@
 """A researcher's edits, each made on a copy of the source: every path runs them, and alike."""
 
+import inspect
 import json
 import re
 import shlex
@@ -8,8 +9,12 @@ import pytest
 import torch
 import transformers
 from forks import exit_code, start
-from helpers import ROOT, TINY_RUN, copy_source
+from helpers import ROOT, TINY_RUN, copy_source, tiny_model
 from probe_edits import IDS
+
+from nanolook.decoding.tuning import tune
+from nanolook.kernels import fingerprints, kv
+from nanolook.kernels.attention import tree_attention
 
 PAGE = (ROOT / "docs/changing-the-model.md").read_text(encoding="utf-8")
 NEW_KEY = "    num_trained_encoders: int | None = None  # b - 1\n"
@@ -172,6 +177,13 @@ def test_an_edited_mask_runs_in_training_and_decoding(probe, unedited, name):
     _, logits, log = probe([("kernels/mask.py", *edit) for edit in MASKS[name]])
     assert_differs(logits, unedited)
     assert "was edited" in log
+
+
+def test_an_edit_to_how_kv_are_read_turns_the_attention_kernel_off(monkeypatch):
+    source = inspect.getsource
+    monkeypatch.setattr(inspect, "getsource", lambda each: source(each) + "#" * (each is kv))
+    monkeypatch.setattr(fingerprints, "_fingerprint", fingerprints._fingerprint.__wrapped__)
+    assert tune(tiny_model()).ops.attention is tree_attention
 
 
 def test_a_new_key_that_other_checkpoints_are_refused_for(probe, unedited):

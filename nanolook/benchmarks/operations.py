@@ -112,7 +112,7 @@ def attention(args: Namespace, device: torch.device) -> Iterator[Row]:
         leave = torch.full_like(depth, nodes)
         positions = depth + prefix
         ring = RingBuffer(0, cells)
-        kv = CachedKV(keys, values, torch.zeros_like(lengths), q.dtype, runs=[range(1)])
+        kv = CachedKV(keys, values, torch.zeros_like(lengths), q.dtype, runs=[slice(0, 1)])
         mask = TreeMask(Rule(), ring, lengths, positions, depth, leave, positions, depth)
         visible = mask.visible[0]
         qkv = (q.transpose(1, 2), keys, values)

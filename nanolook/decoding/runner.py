@@ -193,7 +193,7 @@ class Runner:
         shape = len(slots), plan, plan.static and fills_cache, *pinned
         return self.executor.run(prepare, packed, shape, keep_recording)
 
-    def _prepare(self, plan: StepPlan, end: int | None, runs: list[range], packed: Tensor) -> Call:
+    def _prepare(self, plan: StepPlan, end: int | None, runs: list[slice], packed: Tensor) -> Call:
         batch = Batch(packed, plan)
         dtype = self.model.dtype
         kv = {
