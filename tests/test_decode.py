@@ -17,7 +17,7 @@ from nanolook.drafters.draft import Drafter
 from nanolook.errors import UserError
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
-from nanolook.measuring.scoring import block_scores
+from nanolook.measuring.scoring import block_scores, stream_losses
 from nanolook.text.stream import TextStream
 from nanolook.text.tokenizer import load_tokenizer
 
@@ -229,7 +229,7 @@ def test_the_drafter_hears_what_each_step_took_and_gave():
     assert emitted == (6, 3) and sum(seconds) == done.decode_s
 
 
-@pytest.mark.parametrize("intruder", ["stream", "generate"])
+@pytest.mark.parametrize("intruder", ["stream", "generate", "scoring"])
 def test_a_stream_that_has_lost_the_cache_says_so(intruder):
     decoder, settings = Decoder(tiny_model(), None, Lookahead()), Sampling(9)
     (wanted,) = decoder.generate([[5, 6]], settings)
@@ -238,8 +238,10 @@ def test_a_stream_that_has_lost_the_cache_says_so(intruder):
     second = decoder.stream([5, 6], settings)
     if intruder == "stream":
         next(second)
-    else:
+    elif intruder == "generate":
         assert decoder.generate([[5, 6]], settings)[0].ids == wanted.ids
+    else:
+        stream_losses(Stepper.of(decoder).runner, [4, 5, 6])
     with pytest.raises(UserError, match="one run at a time"):
         next(first)
     assert [token.id for token in second] == wanted.ids[intruder == "stream" :]

@@ -340,6 +340,18 @@ def test_an_approximate_text_does_not_depend_on_the_caches_length():
     assert texts[0] == texts[1]
 
 
+def test_a_request_that_cannot_start_fails_alone(trained, monkeypatch):
+    tokenizer = load_tokenizer(trained)
+    decoder = Decoder(tiny_model(vocab_size=400), tokenizer, batch_size=3)
+    indices = [decoder.add([5], Sampling(4))]
+    decoder.step()
+    decode = tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: require(ids != [1], "no") or decode(ids))
+    indices += [decoder.add(prompt, Sampling(4)) for prompt in ([1], [6])]
+    done = finish(decoder)
+    assert [done[index].finish for index in indices] == ["length", "error", "length"]
+
+
 def test_a_fault_that_only_a_batch_has_is_not_kept_quiet(capsys):
     class Single(Drafter):
         def propose_batch(self, guessers, texts, max_depths):

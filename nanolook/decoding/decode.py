@@ -225,6 +225,7 @@ class Decoder:
         started = time.perf_counter()
         texts = {}
         for request in requests:
+            request.start()
             # The last token is always read again, since its logits are needed.
             reusable = request.text[:-1] if self.keep_cache else []
             kept = self.runner.cache.keep_prefix(request.slot, reusable)
@@ -236,6 +237,7 @@ class Decoder:
         for request in requests:
             if not request.result.error:
                 with request.failing_alone():
+                    request.cached = self.runner.cache.tokens[request.slot]
                     request.guesser = self.drafter.guesser()
                     request.guesser.on_generation(self, request)
                     request.guesser.start(request.text)
@@ -263,6 +265,8 @@ class Decoder:
         started = time.perf_counter()
         setup_before = self.runner.executor.setup_s
         slots = [request.slot for request in requests]
+        for request in requests:  # a slot gets a new list if other code, such as scoring, takes it
+            require(self.runner.cache.tokens[request.slot] is request.cached, _ONE_RUN)
         trees = self.drafter.propose_batch(
             [request.guesser for request in requests],
             [request.text for request in requests],

@@ -17,7 +17,10 @@ from nanolook.tree import Tree
 
 
 class Request:
-    guesser: Guesser  # the decoder sets it after the prefill
+    slot: int  # the scheduler sets it
+    # The decoder sets these after the prefill.
+    guesser: Guesser
+    cached: list[int]  # the cache's own list of the slot's tokens
 
     def __init__(
         self,
@@ -42,8 +45,8 @@ class Request:
             self.end = context
             self.end_reason = "context"
 
-    def start(self, slot: int) -> None:
-        self.slot = slot
+    def start(self) -> None:
+        """Makes what only a running request needs."""
         self.sampler = Sampler(self.sampling, self.text)
         before = [] if self.sampling.alone else self.text
         self.stream = self.tokenizer and TextStream(self.tokenizer, before, self.sampling.stop)

@@ -44,7 +44,7 @@ class Scheduler:
         admitted = []
         while self.waiting and len(self.running) < self.batch_size:
             index, request = self.waiting.popitem(last=False)
-            request.start(next(free))
+            request.slot = next(free)
             self.running[index] = request
             admitted.append(request)
         return admitted
