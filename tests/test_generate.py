@@ -48,6 +48,14 @@ def test_prompt_files_modes_and_batches_agree(ask, tmp_path):
     assert len(outputs[0]) == 2 and outputs[0] == outputs[1] == outputs[2]
 
 
+def test_a_text_that_was_cut_off_says_so(ask):
+    assert "the text ended at the token limit" in ask("--prompt", "a", "--ignore-eos").err
+    two = ask("--prompt", "a", "--ignore-eos", "--num-samples", 2, "--temperature", 1)
+    assert "2 of 2 texts ended at the token limit" in two.err
+    whole = ask("--prompt", "a", "--ignore-eos").out
+    assert "ended at" not in ask("--prompt", "a", "--ignore-eos", f"--stop={whole[2]}").err
+
+
 def test_a_record_has_its_own_sampling_settings(ask, tmp_path):
     def texts(*flags):
         return [line["ids"] for line in json_lines(ask("--json", *flags).out)]

@@ -61,6 +61,7 @@ def answer(
         if isinstance(event, Token) and pieces is not None:
             pieces.append(event.text)
         printer.show(event)
+    printer.note_limits(decoder)
     printer.statistics(decoder, decoder.decode_s - before)
 
 

@@ -63,6 +63,18 @@ class Printer:
             ]
         return found
 
+    def note_limits(self, decoder: Decoder) -> None:
+        """A text that was cut off must not look finished. JSON says so in `finish`."""
+        limits = {
+            "length": "the token limit; raise --max-new-tokens for more",
+            "context": f"the model's context of {decoder.runner.context}; set --window for more",
+        }
+        for finish, limit in limits.items():
+            count = sum(each.finish == finish for each in self.done.values())
+            if count and not self.as_json:
+                which = "the text" if len(self.done) == 1 else f"{count} of {len(self.done)} texts"
+                notice(f"note: {which} ended at {limit}")
+
     def statistics(self, decoder: Decoder, seconds: float) -> None:
         done = self.done.values()
         tokens = sum(len(each.ids) for each in done)
