@@ -1,12 +1,13 @@
 """What a request asks for, and what it gets back."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
+from typing import Any
 
 from nanolook.config import at_least
-from nanolook.errors import require
+from nanolook.errors import UserError, require
 
 NOT_FINITE = (
     "the model's output is not finite; a weight is NaN or infinite, or float16 has overflowed, "
@@ -32,8 +33,8 @@ class Sampling:
     sample: int = 0  # another number gives another sample from the same seed
 
     def __post_init__(self) -> None:
-        count = self.max_new_tokens
-        require(isinstance(count, Integral), f"max_new_tokens is {count!r}; use a whole number")
+        for name in ("max_new_tokens", "seed", "sample"):
+            object.__setattr__(self, name, _whole_number(name, getattr(self, name)))
         at_least(0, self, "max_new_tokens temperature top_k logprobs")
         require(0 <= self.min_p <= 1, f"min_p is {self.min_p}; use a probability from 0 to 1")
         require(0 <= self.top_p <= 1, f"top_p is {self.top_p}; use a probability from 0 to 1")
@@ -43,8 +44,16 @@ class Sampling:
         object.__setattr__(self, "stop", tuple(stop))
         require(all(self.stop), "a stop string is empty; give it some text")
         if self.eos is not None:
-            eos = [self.eos] if isinstance(self.eos, int) else self.eos
-            object.__setattr__(self, "eos", tuple(eos))
+            eos = self.eos if isinstance(self.eos, Iterable) else [self.eos]
+            object.__setattr__(self, "eos", tuple(_whole_number("eos", each) for each in eos))
+
+
+def _whole_number(name: str, value: Any) -> int:
+    """numpy's and PyTorch's integers become Python's, so that equal seeds give equal texts."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise UserError(f"{name} is {value!r}; use a whole number") from None
 
 
 @dataclass(frozen=True)
