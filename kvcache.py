@@ -161,6 +161,8 @@ class KVCache:
         held = self.tokens[slot]
         most = min(len(held), len(text))
         shared = next((i for i in range(most) if held[i] != text[i]), most)
+        if shared:
+            self.discard_staged(slot)
         if shared == len(held):
             return shared
         # A ring buffer that has wrapped around has lost what an earlier position needs to see.
@@ -177,6 +179,14 @@ class KVCache:
         self.tokens[slot] = []
         for stored in self.storage.values():
             stored[:, :, slot, :, :used] = 0
+
+    def discard_staged(self, slot: int) -> None:
+        """Zeroes the cells after a slot's last token, in case a NaN was staged there."""
+        length = self.length(slot)
+        for ring, stored in self.storage.items():
+            stop = length + self.shape.max_staged
+            stop = stop if ring in self.shape.wrapping else min(stop, ring.size)
+            stored[:, :, slot, :, ring.cell(torch.arange(length, stop, device=self.device))] = 0
 
     def copy_from(self, old: "KVCache", slots: Iterable[int]) -> None:
         """Takes over some slots of the cache that this one replaces.

@@ -109,7 +109,7 @@ def make_parser() -> Parser:
     add("--passes", type=int, nargs="+", default=[2, 3, 4])
 
     add = parsers["tolerance"].add_argument
-    add("--tolerances", type=float, nargs="+", default=[0.01, 0.03, 0.1])
+    add("--tolerances", type=float, nargs="+", default=[0.001, 0.03, 0.1])
 
     add = parsers["train"].add_argument
     add("--config", default="50m")

@@ -59,7 +59,7 @@ def parse(argv: list[str] | None) -> Namespace:
     else:
         require(all(args.tasks.split(",")), "--tasks has an empty name; write hellaswag,piqa")
         require(importlib.util.find_spec("lm_eval"), "--tasks needs: pip install lm-eval")
-        flags = f"--window --plot --documents --text-key {options.PASS_FLAGS}"
+        flags = "--window --plot --documents --text-key"
         parser.refuse_unused(args, flags, "only for --text, not --tasks")
         folder = args.include_path
         require(not folder or folder.is_dir(), f"{folder}: no such folder; check --include-path")

@@ -1,6 +1,6 @@
 """A batch of trees that follow a cache, as the `rows` that model.py asks for."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -24,7 +24,7 @@ class StepPlan:
     skips_logits: bool  # if not, every node's logits are needed, in order
     passes: int = 1  # over each cyclic span
     groups: int = 1  # that take turns in a pass
-    tolerance: float = 0.0  # passes end early once K/V move by less than this fraction
+    converges: bool = False  # in place of a fixed count, passes go on until the K/V converge
     warm_start: bool = False  # the staged cells already hold a guess, for a span's first pass
     trim: int = 0  # in this many last layers, only the nodes that need logits attend
     static: bool = False  # no tensor's shape may depend on the cache's contents, as in a CUDA graph
@@ -43,7 +43,8 @@ def pack(
         depths = tree.depths + [0] * len(padding)
         enter = enter + list(padding)
         leave = leave + [node + 1 for node in padding]
-        wanted = tree.wanted + [0] * (plan.wanted - len(tree.wanted))
+        spare = tree.wanted[-1:] or [len(tree) - 1]
+        wanted = tree.wanted + spare * (plan.wanted - len(tree.wanted))
         packed.append(tokens + depths + enter + leave + wanted + [slot, length])
     return torch.tensor(packed)
 
@@ -68,6 +69,7 @@ class Step(Rows):
     ops: Ops
     plan: StepPlan
     batch: Batch
+    repeat: Callable[[], Iterable[int]]  # the countdown of a plan that converges
     nodes: Tensor  # [B, T]
     enter: Tensor  # [B, T]: their depth-first numbers, which the mask compares
     cells: dict[RingBuffer, Tensor]  # [B, T]: where their K/V are staged
@@ -78,7 +80,13 @@ class Step(Rows):
 
     @classmethod
     def of(
-        cls, cache: KVCache, ops: Ops, plan: StepPlan, batch: Batch, kv: Mapping[int, CachedKV]
+        cls,
+        cache: KVCache,
+        ops: Ops,
+        plan: StepPlan,
+        batch: Batch,
+        kv: Mapping[int, CachedKV],
+        repeat: Callable[[], Iterable[int]],
     ) -> "Step":
         """All the nodes. Its subsets are built now, since a replay runs none of this code."""
         shape = cache.shape
@@ -95,6 +103,7 @@ class Step(Rows):
                 ops=ops,
                 plan=plan,
                 batch=batch,
+                repeat=repeat,
                 nodes=nodes,
                 enter=enter,
                 cells={ring: shape.cells(ring, index) for ring in cache.storage},
@@ -177,20 +186,11 @@ class Step(Rows):
     def for_sinks(self, role: Role) -> "Step | None":
         return self.at_sinks if self.cache.shape.rules[role.index].sink else None
 
-    def countdown(self, span: range) -> Iterator[int]:
-        """With a tolerance, it skips to the last pass once the K/V have converged."""
+    def countdown(self, span: range) -> Iterable[int]:
         layout = self.cache.shape.config.layout
         if self.plan.nodes > 1 and not self.plan.warm_start:
             self._stage_zeros([i for i in span if layout.roles[i].produces])
-        previous = None
-        for remaining in range(self.passes, 1, -1):
-            yield remaining
-            if self.plan.tolerance:
-                staged = self._staged(layout.read_from_below[span])
-                if previous is not None and _change(previous, staged) < self.plan.tolerance:
-                    break
-                previous = staged
-        yield 1
+        return self.repeat() if self.plan.converges else super().countdown(span)
 
     def _stage_zeros(self, producers: list[int]) -> None:
         """A first pass must not read what an earlier step has left in the staged cells."""
@@ -198,17 +198,3 @@ class Step(Rows):
         zeros = self.cos_sin.new_zeros(*self.nodes.shape, config.kv_heads, config.head_size)
         for i in producers:
             self.ops.store(zeros, zeros, self.kv[i], self._cells_of(i))
-
-    def _staged(self, producers: list[int]) -> Tensor:
-        """One flat row for each producer's staged K, and one for its V."""
-        staged = [
-            stored[self.batch.slots, :, self._cells_of(i)].flatten()
-            for i in producers
-            for stored in (self.kv[i].keys, self.kv[i].values)
-        ]
-        return torch.stack(staged).float()
-
-
-def _change(previous: Tensor, current: Tensor) -> float:
-    """The largest relative change of any row."""
-    return float(((current - previous).norm(dim=1) / current.norm(dim=1)).max())

@@ -1,15 +1,19 @@
 """A GPU that is not there. Tensors stay on the CPU, and calls to `torch.cuda` are written down.
 
 Triton works out its real key for every launch, and then builds nothing: the reference answers.
+A graph keeps the operators that were captured, with their tensors, and runs none of their Python.
 """
 
 import contextlib
 import itertools
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 import triton
 import triton.experimental.gluon  # keys need it, and it cannot load once the interpreter is off
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from nanolook.kernels.ops import Ops
@@ -34,6 +38,26 @@ class Stream:
         self.waited_for.append(other)
 
 
+class Graph(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators = []
+        self.is_current = lambda: True
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **kwargs or {})
+        if func.namespace != "nanolook":
+            self.operators.append((partial(func, *args, **kwargs or {}), tree_leaves(out)))
+        return out
+
+    def replay(self):
+        assert self.is_current(), "a graph has outlived its cache"
+        for operator, outs in self.operators:
+            for out, new in zip(outs, tree_leaves(operator()), strict=True):
+                if torch.is_tensor(out) and out.data_ptr() != new.data_ptr():
+                    out.copy_(new)
+
+
 class FakeGPU:
     def __init__(self, monkeypatch):
         self.device = Cuda("cpu")
@@ -42,21 +66,31 @@ class FakeGPU:
         self.stream = self.default_stream = Stream()
         self.current = None  # the device, where one was chosen
         self.graph = None  # under capture
-        self.replaying = False
+        self.left_capturing = set()  # as torch 2.11 leaves them after a capture that failed
         self.calls = []  # each run of the model's Python, but for replays
         self.builds = set()
         pool = itertools.cycle([Stream() for _ in range(STREAMS)])
         process_wide = Stream()
 
+        @contextlib.contextmanager
         def capture(graph, pool=None, stream=None):
-            return self.setting(graph=graph, stream=stream or process_wide)
+            assert not self.graph
+            self.left_capturing |= {pool, "generator"}
+            with self.setting(graph=graph, stream=stream or process_wide), graph:
+                yield
+            self.left_capturing -= {pool, "generator"}
+
+        def end_allocating(device, pool):
+            self.left_capturing.remove(pool)
 
         stand_ins = {
             "Stream": lambda *_: next(pool),
             "current_stream": lambda *_: self.stream,
             "stream": lambda stream: self.setting(stream=stream),
             "device": lambda device: self.setting(current=device),
-            "CUDAGraph": lambda: SimpleNamespace(pool=lambda: None),
+            "CUDAGraph": Graph,
+            "graph_pool_handle": object,
+            "current_device": lambda: 0,
             "graph": capture,
             "get_device_capability": lambda *_: self.capability,
             "get_device_name": lambda *_: "Tesla T4",
@@ -66,6 +100,7 @@ class FakeGPU:
         }
         for name, stand_in in stand_ins.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)
+        monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", end_allocating)
         monkeypatch.setattr(Llama, "device", self.device)
         self.watch_steps(monkeypatch)
         self.watch_triton(monkeypatch)
@@ -89,18 +124,11 @@ class FakeGPU:
         def run_directly(executor, prepare, packed):
             where = {"stream": self.stream, "device": self.current, "captured": bool(self.graph)}
             self.calls.append(SimpleNamespace(batch=len(packed), plan=prepare.args[0], **where))
-            logits = original(executor, prepare, packed)
-            runner = prepare.func.__self__
-            cache = runner.cache
-
-            def replay():
-                assert runner.cache is cache, "a graph has outlived its cache"
-                with self.setting(replaying=True):
-                    logits.copy_(original(executor, prepare, packed))
-
             if self.graph:
-                self.graph.replay = replay
-            return logits
+                runner = prepare.func.__self__
+                cache = runner.cache
+                self.graph.is_current = lambda: runner.cache is cache
+            return original(executor, prepare, packed)
 
         monkeypatch.setattr(Executor, "run_directly", run_directly)
 
@@ -124,8 +152,7 @@ class FakeGPU:
     def let_references_answer(self, ops):
         def both(kernel, reference):
             def call(*args):
-                if not self.replaying:
-                    kernel(*args)
+                kernel(*args)
                 return reference(*args)
 
             return call

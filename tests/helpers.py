@@ -151,3 +151,14 @@ def edit(path, **changes):
 
 def contents(folder):
     return {path: path.is_dir() or path.read_bytes() for path in Path(folder).rglob("*")}
+
+
+def carrying(one_pass):
+    """An edit to `Stack.one_pass`: each pass hands a tensor on to the next."""
+
+    def edited(self, span, x, rows, kv):
+        shifted = x + kv["carried"] if "carried" in kv else x
+        kv["carried"] = self.norm(shifted)[0]
+        return one_pass(self, span, shifted, rows, kv)
+
+    return edited

@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.runner import Runner
 from nanolook.drafters.draft import Predictions
 from nanolook.kernels.mask import TreeMask
 from nanolook.kernels.tables import table_ops
+from nanolook.measuring import scoring
 from nanolook.step import Batch, StepPlan, pack
 
 
@@ -109,6 +111,11 @@ class Stepper:
     @property
     def graphs(self):
         return self.runner.executor.captured
+
+
+def block_scores(model, blocks, batch_size, sequential=False):
+    runner = Runner(model, prefill=Prefill(sequential=sequential))
+    return scoring.block_scores(runner, blocks, batch_size)
 
 
 def tree_mask(rule, ring, trees, lengths, queries, device="cpu"):

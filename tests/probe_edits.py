@@ -67,7 +67,7 @@ def check_training(layout, job):
 def check_decoding(model, plain):
     """Every logit that a token is drawn from is the one that `plain(ids)` gives there."""
     from helpers import Oracle
-    from internals import Stepper
+    from internals import Stepper, block_scores
 
     from nanolook.decoding.decode import Decoder
     from nanolook.decoding.generation import Sampling
@@ -75,7 +75,6 @@ def check_decoding(model, plain):
     from nanolook.drafters.adaptive import Adaptive
     from nanolook.kvcache import Streaming
     from nanolook.lookahead import Lookahead
-    from nanolook.measuring.scoring import block_scores
 
     wanted = plain(IDS, sequential=True)
     close(model(IDS), plain(IDS))

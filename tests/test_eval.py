@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 from helpers import LAYOUTS, naive_logits, tiny_model
+from internals import block_scores
 
 from nanolook import eval as evaluate
 from nanolook.checkpoint import load_model
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.errors import UserError
-from nanolook.measuring.scoring import block_scores
 from nanolook.text.tokenizer import load_tokenizer
 
 ROWS = [
@@ -73,9 +73,11 @@ def test_streaming_perplexity_follows_the_definition(trained, corpus, capsys, tm
     assert len(found["blocks"]) == 3 and (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_token_by_token_over_blocks_of_unequal_length():
-    model, blocks = tiny_model(**LAYOUTS["lckv"]), [[*range(12)] * 2, [3, 1], [5] * 15]
-    for block, (losses, _) in zip(blocks, block_scores(model, blocks, 2, True), strict=True):
+@pytest.mark.parametrize("sequential", [False, True])
+def test_a_cyclic_layout_is_scored_as_it_decodes_however_it_was_trained(sequential):
+    model = tiny_model(forward_passes=0, **LAYOUTS["lckv"])
+    blocks = [[*range(12)] * 2, [3, 1], [5] * 15]
+    for block, (losses, _) in zip(blocks, block_scores(model, blocks, 2, sequential), strict=True):
         wanted = F.cross_entropy(
             naive_logits(model, block[:-1]), torch.tensor(block[1:]), reduction="none"
         )

@@ -7,7 +7,8 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import LAYOUTS, naive_logits, tiny_model
+import torch.nn.functional as F
+from helpers import LAYOUTS, carrying, naive_logits, tiny_model
 from internals import Stepper
 
 from nanolook.checkpoint import load_model, save_checkpoint
@@ -17,7 +18,7 @@ from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.draft import Drafter
 from nanolook.kvcache import Streaming
-from nanolook.model import Attention
+from nanolook.model import Attention, Stack
 
 CYCLIC = {
     "lckv": LAYOUTS["lckv"],
@@ -64,17 +65,74 @@ def test_converged_groups_have_the_token_by_token_gradient(layout, recompute):
     close(*(torch.autograd.grad(loss, [*model.parameters()]) for loss in losses))
 
 
-def test_the_default_is_near_the_models_own_passes_and_one_group_is_them():
+def kl(found, wanted):
+    found, wanted = found.double().log_softmax(1), wanted.double().log_softmax(1)
+    return F.kl_div(found, wanted, reduction="batchmean", log_target=True)
+
+
+@every_cyclic
+@pytest.mark.parametrize(("size", "groups"), [(0.05, 1), (0.15, 1), (0.15, None)])
+def test_by_default_a_prompt_is_as_good_as_token_by_token(layout, size, groups):
+    """The larger the weights, the slower the passes converge."""
+    model = tiny_model(initializer_range=size, forward_passes=0, **layout)
+    text = random.Random(1).choices(range(12), k=60)
+    wanted = naive_logits(model, text)
+    prefill = Prefill(chunk=40, groups=groups)
+    assert kl(fed(model, [text], prefill, all_logits=False)[0], wanted[-1:]) < 1e-5
+    assert kl(fed(tune(model), [text], prefill)[0], wanted) < 1e-5
+
+
+@every_cyclic
+@pytest.mark.parametrize("all_logits", [False, True])
+def test_passes_that_do_not_converge_give_way_to_token_by_token(layout, all_logits):
+    model = tune(tiny_model(initializer_range=1.0, **layout))
+    texts = [IDS * 3, IDS[::-1] * 2]
+    wanted = fed(model, texts, Prefill(sequential=True), all_logits=all_logits)
+    found = fed(model, texts, Prefill(groups=1, tolerance=1e-9), all_logits=all_logits)
+    assert all(map(torch.equal, found, wanted))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_rounding_does_not_keep_the_passes_going(dtype, kernels):
+    model, calls = (
+        tune(tiny_model(initializer_range=0.02, **LAYOUTS["lckv"]).to(dtype), kernels),
+        [],
+    )
+    model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))
+    Stepper(model, prefill=Prefill(groups=1)).read(IDS * 4)
+    assert 2 < len(calls) < 10
+
+
+def test_one_group_and_a_fixed_count_are_the_passes_of_training():
     model = tiny_model(**LAYOUTS["lckv"])
-    close(fed(model, [IDS], Prefill(groups=1))[0], model(torch.tensor([IDS]))[0].detach())
-    assert Prefill().schedule(model, 256) == (8, 3)
-    assert Prefill().schedule(model, 24) == (24, 1)  # exact
-    assert Prefill(tolerance=0.1).schedule(model, 256) == (1, 9)
-    assert Prefill().schedule(tiny_model(forward_passes=30, **LAYOUTS["lckv"]), 256) == (8, 9)
-    for groups, passes in ((1, 2), (4, 3), (15, 8)):  # eight groups would save these no pass
-        own = tiny_model(pass_groups=groups, forward_passes=passes - 2, **LAYOUTS["lckv"])
-        assert Prefill().schedule(own, 256) == (groups, passes)
-    assert Prefill().schedule(model.to("meta"), 256) == (1, 9)
+    close(fed(model, [IDS], Prefill(groups=1, passes=9))[0], model(torch.tensor([IDS]))[0].detach())
+
+
+@every_cyclic
+@pytest.mark.parametrize("size", [0.1, 0.3])
+def test_converging_prompts_share_replayed_calls_and_end_at_their_own_pass(layout, size):
+    draw = random.Random(str(layout))
+    model = tune(tiny_model(initializer_range=size, **layout))
+    texts = [[1] * 40, [2, 3] * 3, *(draw.choices(range(12), k=k) for k in (40, 37, 32, 12))]
+    prefill = Prefill(chunk=40, groups=2, tolerance=0.02)
+    alone = [fed(model, [text], prefill, all_logits=False)[0] for text in texts]
+    stepper = Stepper(model, prefill=prefill)
+    for turn in range(2):
+        together = stepper.start(40, 4).feed(*texts[turn * 2 :][:4])
+        assert all(map(torch.equal, together, alone[turn * 2 :]))
+    loops = [each for each in stepper.recordings.values() if len(each.parts) > 1]
+    assert len(loops) == 1 and len(loops[0].logits) == 4
+
+
+def test_an_edit_that_links_the_passes_is_not_replayed_as_a_loop(monkeypatch):
+    monkeypatch.setattr(Stack, "one_pass", carrying(Stack.one_pass))
+    prefill = Prefill(chunk=len(IDS), groups=2)
+    wanted = Stepper(tiny_model(**LAYOUTS["lckv"]), prefill=prefill).read(IDS)
+    stepper = Stepper(tune(tiny_model(**LAYOUTS["lckv"])), prefill=prefill)
+    for _ in range(2):
+        close(stepper.read(IDS), wanted)
+    assert "from one pass to the next" in stepper.obstacle
 
 
 @pytest.mark.parametrize("layout", (LAYOUTS | CYCLIC).values(), ids=LAYOUTS | CYCLIC)

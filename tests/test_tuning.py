@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LAYOUTS, tiny_model, train_args
+from internals import block_scores
 from torch import nn
 from torch.nn.utils import prune
 
@@ -17,7 +18,6 @@ from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
 from nanolook.kernels import cross_entropy
 from nanolook.kernels.runtime.packed import Packed
-from nanolook.measuring.scoring import block_scores
 from nanolook.model import MLP
 
 IDS = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6], [2, 7, 1, 8, 2, 8, 1, 8]])

@@ -1,6 +1,6 @@
 """How a step's model call is run: directly, from a recording (replay.py) or a graph (graphs.py)."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,6 +14,17 @@ class Call(NamedTuple):
 
 
 Prepare = Callable[[Tensor], Call]  # from a step's integers, packed into one tensor
+Again = Callable[[], bool]  # after each pass of a loop: whether to make another
+
+
+def run_parts(parts: Sequence[Callable[[], object]], again: Again) -> None:
+    """Runs a call that was recorded in parts. Every second part is the body of a loop."""
+    for number, part in enumerate(parts):
+        if number % 2 == 0:
+            part()
+        else:
+            while again():
+                part()
 
 
 class Executor:
@@ -22,6 +33,7 @@ class Executor:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.setup_s = 0.0  # spent so far on recording or capturing
+        self.again: Again = lambda: False  # the caller sets it before a call that uses `repeat`
 
     def check_model(self) -> None:
         """Before a request starts: drops what was recorded, if the model has changed."""
@@ -40,3 +52,13 @@ class Executor:
 
     def run_directly(self, prepare: Prepare, packed: Tensor) -> Tensor:
         return prepare(packed.to(self.model.device, non_blocking=True)).run()
+
+    def repeat(self) -> Iterator[int]:
+        """A loop of two passes or more inside a call, as `Rows.countdown` gives it.
+
+        Its length depends on the numbers, so what is recorded is its first pass, and its second as
+        the body that runs for as long as `again` says.
+        """
+        yield 2
+        while self.again():
+            yield 1

@@ -2,8 +2,9 @@
 
 import gc
 import time
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -11,15 +12,22 @@ from torch import Tensor, nn
 
 from nanolook.errors import first_line, notice_once
 from nanolook.kernels.runtime import watch
-from nanolook.kernels.runtime.executor import Executor, Prepare
+from nanolook.kernels.runtime.executor import Executor, Prepare, run_parts
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _STREAMS = 32  # PyTorch has this many for a device, and hands them out in turn
 _owners = WeakValueDictionary[torch.cuda.Stream, "Graphs"]()
+_failed: list[torch.cuda.CUDAGraph] = []  # torch 2.11's allocators go on pointing at these
 
 
 def padded_size(nodes: int) -> int:
     return next((size for size in SIZES if size >= nodes), nodes)
+
+
+class Captured(NamedTuple):
+    parts: list[torch.cuda.CUDAGraph]  # one, or more around the body of each loop
+    inputs: Tensor
+    logits: Tensor
 
 
 class Graphs(Executor):
@@ -27,12 +35,14 @@ class Graphs(Executor):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self.captured: dict[Hashable, Captured] = {}
         self.pool: Any = None  # shared, since each step's logits are read before the next step
         self.capturable = True
         self.modules: list[nn.Module] = []
         self.model_state: watch.State | None = None
         self._stream: torch.cuda.Stream | None = None
+        self._parts: list[torch.cuda.CUDAGraph] = []  # of the call that is being captured
+        self._capturing = ExitStack()
 
     def check_model(self) -> None:
         self.modules = list(self.model.modules())
@@ -68,10 +78,25 @@ class Graphs(Executor):
                 self._clear()
                 self.capturable = False
                 return self.run_directly(prepare, packed)
-        graph, inputs, logits = self.captured[shape]
-        inputs.copy_(packed, non_blocking=True)
-        graph.replay()
-        return logits
+        return self._replay(self.captured[shape], packed)
+
+    def _replay(self, captured: Captured, packed: Tensor) -> Tensor:
+        captured.inputs.copy_(packed, non_blocking=True)
+        run_parts([graph.replay for graph in captured.parts], self.again)
+        return captured.logits
+
+    def repeat(self) -> Iterator[int]:
+        if not self._parts:
+            yield from super().repeat()
+            return
+        for remaining in (2, 1):
+            yield remaining
+            self._start_part()
+
+    def _start_part(self) -> None:
+        self._capturing.close()
+        self._parts.append(torch.cuda.CUDAGraph())
+        self._capturing.enter_context(torch.cuda.graph(self._parts[-1], self.pool, self._stream))
 
     def _own_stream(self, device: torch.device) -> torch.cuda.Stream | None:
         """A stream that no other graphs use: their end would free the workspace under these."""
@@ -88,19 +113,36 @@ class Graphs(Executor):
         if stream is None:
             return f"{_STREAMS} other decoders hold every stream"
         stream.wait_stream(torch.cuda.current_stream())
+        self.pool = self.pool or torch.cuda.graph_pool_handle()
         with torch.cuda.stream(stream):  # a failed capture does not give the stream back itself
-            self.run_directly(prepare, inputs)  # builds the kernels; staging K/V twice is harmless
-            graph = torch.cuda.CUDAGraph()
+            # This builds the kernels. Staging the K/V again later is harmless.
+            expected = self.run_directly(prepare, inputs)
             collects = gc.isenabled()
             gc.disable()  # freeing a dropped decoder's graphs would spoil the capture
             try:
-                with torch.cuda.graph(graph, pool=self.pool, stream=stream):
+                with self._capturing:
+                    self._start_part()
                     logits = self.run_directly(prepare, inputs)
+                captured = Captured(self._parts, inputs, logits)
             except RuntimeError as error:  # an edit that waits for the GPU, such as .item()
+                self._end_failed_capture()
                 return first_line(error)
             finally:
+                self._parts = []
                 if collects:
                     gc.enable()
-        self.captured[shape] = graph, inputs, logits
-        self.pool = graph.pool()
+        if len(captured.parts) > 1:
+            found = self._replay(captured, inputs)
+            if not found.allclose(expected, rtol=0, atol=0, equal_nan=True):
+                return "the model carries a tensor from one pass to the next"
+        self.captured[shape] = captured
         return None
+
+    def _end_failed_capture(self) -> None:
+        """torch 2.11 would never free memory again, and would refuse to make random numbers."""
+        _failed.append(self._parts[-1])
+        with suppress(RuntimeError):  # later versions have done it already
+            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self.pool)
+        # Only the end of a capture takes the generator out of its capturing state.
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream):
+            torch.zeros(1, device=self.model.device)

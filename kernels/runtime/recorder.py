@@ -2,8 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from nanolook.kernels.copies import STAND_INS
 from nanolook.kernels.runtime import launch
+from nanolook.kernels.runtime.executor import Again
 from nanolook.kernels.runtime.jit import cdiv
 from nanolook.kernels.runtime.memory import big_zeros
 from nanolook.kernels.runtime.packed import METADATA, embedding_c
@@ -46,13 +49,15 @@ class _Stage:
 
 @dataclass
 class Recording:
-    calls: bytes
+    parts: list[bytes]  # the calls, cut where the body of a loop starts and ends
     table: bytes  # of every tensor but the step's inputs, which come before them
     memory: list[object]  # all that the table points into
     logits: Tensor = field(default_factory=Tensor)  # where a run leaves them
 
-    def run(self, inputs: Sequence[Tensor]) -> None:
-        launch.run(self.calls, b"".join([*map(_describe_input, inputs), self.table]))
+    def bind(self, inputs: Sequence[Tensor]) -> list[Callable[[], None]]:
+        """Each part, ready to run on these inputs."""
+        table = b"".join([*map(_describe_input, inputs), self.table])
+        return [partial(launch.run, calls, table) for calls in self.parts]
 
 
 def _describe_input(tensor: Tensor) -> bytes:
@@ -94,6 +99,7 @@ class Recorder(TorchFunctionMode):
         self.buffers: WeakKeyDictionary[Any, _Buffer] = WeakKeyDictionary()  # of living storages
         self.weights: list[object] = []
         self.stages = [_Stage()]
+        self.cuts = [0]  # the first stage of each part
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -103,7 +109,37 @@ class Recorder(TorchFunctionMode):
         if self.defers:
             self.defers = False
             with torch._C.DisableTorchFunction():
-                self.finish().run(self.inputs)
+                self.finish().bind(self.inputs)[0]()
+
+    def repeat(self, again: Again) -> Iterator[int]:
+        """`Executor.repeat`. From the third pass on, it replays the body that it has recorded."""
+        again = partial(_unseen, again)
+        older = set(self.buffers.values())
+        yield 2
+        self.run_deferred()
+        before_body = set(self.buffers.values())
+        again()
+        body = self._cut()
+        yield 1
+        constant = older & set(self.buffers.values())
+        if any(buffer.last_stage >= body for buffer in before_body - constant):
+            self.refuse("carries a tensor from one pass to the next")
+        if self.obstacle:
+            while again():
+                yield 1
+            return
+        replay_body = _unseen(lambda: self.finish().bind(self.inputs)[-1])
+        while again():
+            replay_body()
+        after = self._cut()
+        for buffer in self.buffers.values():  # the next pass reads them again
+            buffer.last_stage = after
+
+    def _cut(self) -> int:
+        """Starts a new part, and returns the number of its first stage."""
+        self.cuts.append(len(self.stages))
+        self.stages.append(_Stage())
+        return self.cuts[-1]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -187,7 +223,7 @@ class Recorder(TorchFunctionMode):
         recording = self.finish()
         recording.logits = self._tensor_in(buffer, *layout)
         if self.defers:
-            recording.run(self.inputs)
+            recording.bind(self.inputs)[0]()  # a loop would have ended the deferring
             logits = recording.logits
         if self.buffers:
             self.obstacle = "keeps a tensor from a step"
@@ -229,8 +265,17 @@ class Recorder(TorchFunctionMode):
                 address = living.get(buffer, start + buffer.offset) + offset
                 entry = launch.TENSOR.pack(address, *rest)
             table.append(entry)
-        calls = b"".join(call for stage in self.stages for call in stage.calls)
-        return Recording(calls, b"".join(table), [arena, *self.weights])
+        parts = [
+            b"".join(call for stage in self.stages[start:stop] for call in stage.calls)
+            for start, stop in pairwise([*self.cuts, len(self.stages)])
+        ]
+        return Recording(parts, b"".join(table), [arena, *self.weights])
+
+
+def _unseen(call: Callable[[], Any]) -> Any:
+    """Keeps PyTorch calls that are not the model's from the recorder."""
+    with torch._C.DisableTorchFunction():
+        return call()
 
 
 def _view(func: Any, args: Any, kwargs: Any) -> Any:

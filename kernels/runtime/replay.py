@@ -5,14 +5,14 @@ operator with no C kernel, running a hook or counting, then it runs at every ste
 """
 
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from nanolook.errors import notice_once
 from nanolook.kernels.runtime import launch, watch
-from nanolook.kernels.runtime.executor import Executor, Prepare
+from nanolook.kernels.runtime.executor import Executor, Prepare, run_parts
 from nanolook.kernels.runtime.recorder import Arena, Recorder, Recording
 
 MAX_RECORDINGS = 256  # the oldest is dropped; each takes about 6 KB a layer
@@ -29,6 +29,7 @@ class Replays(Executor):
         self.has_run_whole = False  # every layer has run once under the recorder
         self.state: watch.State | None = None
         self.marks: tuple[object, ...] = ()
+        self.recorder: Recorder | None = None  # while a call is recorded
 
     def check_model(self) -> None:
         self.marks = watch.change_marks(self.model)
@@ -59,7 +60,7 @@ class Replays(Executor):
         # Two inputs that are one tensor in this step may be two in another.
         key = shape, *map(indices.get, map(id, inputs))
         if recording := self.recordings.get(key):
-            recording.run(inputs)
+            run_parts(recording.bind(inputs), self.again)
             return recording.logits
         # The kernels' own time is no part of what recording costs.
         started = time.perf_counter() - launch.threads.total_s
@@ -71,6 +72,9 @@ class Replays(Executor):
             self.recordings[key] = recording
         return logits
 
+    def repeat(self) -> Iterator[int]:
+        return self.recorder.repeat(self.again) if self.recorder else super().repeat()
+
     def _record(
         self, call: Callable[[], Tensor], inputs: Sequence[Tensor], keep_recording: bool
     ) -> tuple[Tensor, Recording | None]:
@@ -78,8 +82,11 @@ class Replays(Executor):
         looked = any(each.logits.numel() for each in self.recordings.values())
         before = watch.State(self.model) if keep_recording and not looked else None
         # The first step defers nothing, since a C++ extension would read its tensors unseen.
-        recorder = Recorder(inputs, self.arena, defers=self.has_run_whole)
-        logits, recording = recorder.record(call)
+        recorder = self.recorder = Recorder(inputs, self.arena, defers=self.has_run_whole)
+        try:
+            logits, recording = recorder.record(call)
+        finally:
+            self.recorder = None
         self.obstacle = recorder.obstacle
         if before and not before.same_as(watch.State(self.model)):
             self.obstacle = self.obstacle or "changes a Python value as it runs"

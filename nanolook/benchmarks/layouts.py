@@ -89,7 +89,8 @@ def passes(args: Namespace, device: torch.device) -> Result:
 
 
 def tolerance(args: Namespace, device: torch.device) -> Result:
-    prefills = {str(each): Prefill(groups=1, tolerance=each) for each in (0.0, *args.tolerances)}
+    prefills = {"default": Prefill()}
+    prefills |= {str(each): Prefill(tolerance=each) for each in args.tolerances}
     rows = _prefill_table("tolerance", prefills, args, device)
     return Result({"tolerance": rows}, ["prefill x", "perplexity"])
 

@@ -51,9 +51,9 @@ def add_prefill_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("prompts on cyclic layouts").add_argument
     add("--sequential", action="store_true", help="read token by token, which is exact")
     add("--groups", type=int, help="interleaved groups in a pass; default 8 on a CPU, 1 on a GPU")
-    add("--passes", type=int, help="default: the model's m + b, or fewer with more groups")
-    add("--tolerance", type=float, default=0.0,
-        help="end the passes once the K/V change by less than this fraction")  # fmt: skip
+    add("--passes", type=int, help="a fixed count; by default passes go on until K/V converge")
+    add("--tolerance", type=float,
+        help="end the passes once no token's K/V change by more; default 0.005")  # fmt: skip
 
 
 def _refuse_unused(args: Namespace, flags: str, why: str) -> None:

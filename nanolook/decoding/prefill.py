@@ -1,7 +1,7 @@
 """How prompts become model calls: their chunks, their passes, and which of them go together.
 
-A sequence's chunks and groups depend only on its own tokens, so its batch cannot change its result.
-A longer prompt in the same call may change them, but only where the tokens are exact either way.
+A sequence's chunks, groups and passes depend only on its own tokens, so its batch cannot change its
+result. A longer prompt in the same call may change them, but only where it is exact either way.
 """
 
 import math
@@ -9,8 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nanolook.config import ModelConfig, at_least
+import torch
+
+from nanolook.config import at_least
+from nanolook.decoding.tuning import cache_dtype
 from nanolook.errors import require
+from nanolook.kernels.runtime.packed import matmul_unit
 from nanolook.kvcache import Streaming
 from nanolook.model import Llama
 from nanolook.step import StepPlan
@@ -22,7 +26,12 @@ PADDING_TOKENS = 64  # of those, at most; more would cost more than another call
 _GPU_CALL_TOKENS = 8192
 _GPU_PADDING_TOKENS = 1024
 _GPU_LOGITS = 1 << 27  # in one call, at most
-CPU_GROUPS = 8  # docs/benchmarks.md has the times and errors behind it
+# docs/benchmarks.md has the times and errors behind these.
+CPU_GROUPS = 8
+TOLERANCE = 0.005
+USUAL_PASSES = 4
+MAX_PASSES = 16  # K/V that need more converge so slowly that a small change proves little
+ROUNDING = 8  # times the activations' eps; rounding alone moves K/V by about half of this
 
 
 class PrefillCall(NamedTuple):
@@ -30,6 +39,9 @@ class PrefillCall(NamedTuple):
     chains: list[Tree]  # a chunk of each slot's prompt
     plan: StepPlan
     is_full: bool  # its chunks have the full size, so its shape is likely to come again
+    # For a plan that `converges`:
+    max_passes: int = 0
+    tolerances: Sequence[float] = ()  # for each chunk
 
 
 @dataclass(frozen=True)
@@ -38,13 +50,14 @@ class Prefill:
 
     chunk: int = 256  # on a GPU, the default grows where that cannot change the result
     sequential: bool = False  # token by token, which is exact, in place of the passes
-    tolerance: float = 0.0  # end the passes once K/V move by less than this fraction
-    groups: int | None = None  # that take turns in a pass; default: CPU_GROUPS, where that pays
-    passes: int | None = None  # default: as many as are worth the model's own
+    tolerance: float | None = None  # passes end once no token's K or V moves by more than this
+    groups: int | None = None  # that take turns in a pass; default: CPU_GROUPS, or 1 on a GPU
+    passes: int | None = None  # a fixed count, or beside a tolerance, the most
 
     def __post_init__(self) -> None:
         require(self.chunk >= 1, f"the prefill chunk is {self.chunk}; use 1 or more")
-        require(0 <= self.tolerance < math.inf, f"the tolerance is {self.tolerance}; use 0 or more")
+        tolerance = self.tolerance or 0
+        require(0 <= tolerance < math.inf, f"the tolerance is {tolerance}; use 0 or more")
         at_least(1, self, "groups passes")
 
     def chunk_for(self, model: Llama, streaming: Streaming | None = None) -> int:
@@ -58,23 +71,6 @@ class Prefill:
         most = _GPU_CALL_TOKENS if model.ops.attends_in_triton else CALL_TOKENS
         return max(self.chunk, min([most, *reaches]))
 
-    def schedule(self, model: Llama, tokens: int) -> tuple[int, int]:
-        """The groups and the passes for a chunk of so many tokens."""
-        if not model.config.layout.spans:
-            return 1, 1
-        groups = self.groups or self._default_groups(model)
-        passes = self.passes or _equal_passes(model.config, 1 if self.tolerance else groups)
-        if groups > 1 and tokens <= groups * passes:  # all would end up exact; this is less work
-            return tokens, 1
-        return groups, min(passes, tokens)
-
-    def _default_groups(self, model: Llama) -> int:
-        # Groups multiply the kernel calls, and only the CPU's replay makes those cheap.
-        if self.tolerance or model.device.type != "cpu":
-            return 1
-        saves_passes = _equal_passes(model.config, CPU_GROUPS) < sum(model.config.passes)
-        return CPU_GROUPS if saves_passes or self.passes else model.config.pass_groups
-
     def calls(
         self, model: Llama, texts: Mapping[int, Sequence[int]], all_logits: bool, chunk: int
     ) -> Iterator[PrefillCall]:
@@ -84,8 +80,6 @@ class Prefill:
         size = max(min(chunk, limit), self.chunk)
         if config.layout.spans and (self.sequential or config.use_sequential):
             size = 1
-        if self.tolerance:  # each sequence stops at its own pass, so each has a call to itself
-            limit = 1
         for start in range(0, max(map(len, texts.values())), size):
             chains = {}
             for slot, text in texts.items():
@@ -93,9 +87,7 @@ class Prefill:
                     is_last = len(text) <= start + size
                     chains[slot] = Tree.chain(tokens, len(tokens) if all_logits else int(is_last))
             for slots in _batches({slot: len(chains[slot]) for slot in chains}, limit, padding):
-                together = [chains[slot] for slot in slots]
-                plan = self._plan(model, together)
-                yield PrefillCall(slots, together, plan, is_full=plan.nodes == size)
+                yield self._call(model, slots, [chains[slot] for slot in slots], size)
 
     def _call_limits(self, model: Llama, all_logits: bool) -> tuple[int, int]:
         """The most tokens in a call, and the most padding. All their logits take much memory."""
@@ -106,17 +98,45 @@ class Prefill:
             limit = max(self.chunk, min(limit, _GPU_LOGITS // model.config.vocab_size))
         return limit, _GPU_PADDING_TOKENS
 
-    def _plan(self, model: Llama, chains: list[Tree]) -> StepPlan:
+    def _call(self, model: Llama, slots: list[int], chains: list[Tree], size: int) -> PrefillCall:
         nodes = max(map(len, chains))
         wanted = max(len(chain.wanted) for chain in chains)
-        groups, passes = self.schedule(model, nodes)
-        return StepPlan(nodes, wanted, wanted < nodes, passes, groups, self.tolerance)
+        # Groups multiply the kernel calls, and only the CPU's replay makes those cheap.
+        groups = self.groups or (CPU_GROUPS if model.device.type == "cpu" else 1)
+        converges = self.tolerance is not None or self.passes is None
+        passes = min(self.passes or MAX_PASSES, nodes)
+        # A short chunk is exact after the passes that it would get, or very soon after them.
+        short = groups * (min(USUAL_PASSES, passes) if converges else passes)
+        if not model.config.layout.spans:
+            plan = StepPlan(nodes, wanted, wanted < nodes)
+        elif groups > 1 and nodes <= short:  # a group for each token is exact too, with less work
+            plan = StepPlan(nodes, wanted, wanted < nodes, groups=nodes)
+        elif converges and passes > 1:
+            plan = StepPlan(nodes, wanted, wanted < nodes, groups=groups, converges=True)
+        else:
+            plan = StepPlan(nodes, wanted, wanted < nodes, passes, groups)
+        tolerance = self._tolerance(model)
+        tolerances = [0.0 if len(chain) <= short else tolerance for chain in chains]
+        return PrefillCall(slots, chains, plan, nodes == size, passes, tolerances)
+
+    def _tolerance(self, model: Llama) -> float:
+        if self.tolerance is not None:
+            return self.tolerance
+        rounds_inputs = matmul_unit(next(model.parameters())) == "pairs"
+        rounding = ROUNDING * torch.finfo(torch.bfloat16 if rounds_inputs else model.dtype).eps
+        return max(TOLERANCE, rounding, torch.finfo(cache_dtype(model)).eps)
 
 
-def _equal_passes(config: ModelConfig, groups: int) -> int:
-    """A pass after the first is worth about 1 + log2(groups) passes in one group."""
-    worth = (1 + math.log2(config.pass_groups)) / (1 + math.log2(groups))
-    return 1 + math.ceil((sum(config.passes) - 1) * worth)
+def token_by_token(chains: Mapping[int, Tree]) -> Iterator[PrefillCall]:
+    """The calls that read these slots' chunks one token at a time."""
+    for node in range(max(map(len, chains.values()), default=0)):
+        slots = [slot for slot, chain in chains.items() if node < len(chain)]
+        singles = [
+            Tree.chain([chains[slot].tokens[node]], int(node in chains[slot].wanted))
+            for slot in slots
+        ]
+        wanted = max(len(single.wanted) for single in singles)
+        yield PrefillCall(slots, singles, StepPlan(1, wanted, not wanted), is_full=True)
 
 
 def _batches(lengths: dict[int, int], limit: int, padding: int) -> Iterator[list[int]]:

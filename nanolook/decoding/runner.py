@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from nanolook.decoding.approximate import warm_start
-from nanolook.decoding.prefill import Prefill
+from nanolook.decoding.convergence import Convergence
+from nanolook.decoding.prefill import Prefill, PrefillCall, token_by_token
 from nanolook.decoding.tuning import cache_dtype
 from nanolook.errors import require
 from nanolook.hardware import free_memory, require_memory
@@ -142,13 +143,28 @@ class Runner:
         """
         chunk = min(self.prefill.chunk_for(self.model, self.streaming), self.max_staged)
         for call in self.prefill.calls(self.model, texts, all_logits, chunk):
-            # Of a prompt's calls, only the many small launches of a cyclic span repay a graph.
-            keep_recording = call.is_full and (self.cyclic or not self.static)
-            logits = self._call(call.slots, call.chains, call.plan, keep_recording).clone()
-            self.cache.commit(call.slots, call.chains, [range(len(each)) for each in call.chains])
-            for b, (slot, chain) in enumerate(zip(call.slots, call.chains, strict=True)):
-                if chain.wanted:
-                    yield slot, logits[b, : len(chain.wanted)]
+            yield from self._feed_call(call)
+
+    def _feed_call(self, call: PrefillCall) -> Iterator[tuple[int, Tensor]]:
+        failed: set[int] = set()
+        if call.plan.converges:
+            convergence = Convergence(self.cache, call)
+            self.executor.again = convergence.again
+            failed = failed if self.prefill.passes else convergence.failed
+        # Of a prompt's calls, only the many small launches of a cyclic span repay a graph.
+        keep_recording = call.is_full and (self.cyclic or not self.static)
+        logits = self._call(call.slots, call.chains, call.plan, keep_recording).clone()
+        chains = dict(zip(call.slots, call.chains, strict=True))
+        for b, (slot, chain) in enumerate(chains.items()):
+            if slot in failed:
+                self.cache.discard_staged(slot)
+                continue
+            self.cache.commit([slot], [chain], [range(len(chain))])
+            if chain.wanted:
+                yield slot, logits[b, : len(chain.wanted)]
+        # Where passes do not converge, token by token is exact, and faster than more of them.
+        for one_token in token_by_token({slot: chains[slot] for slot in sorted(failed)}):
+            yield from self._feed_call(one_token)
 
     def read(self, text: Sequence[int], all_logits: bool = False) -> Iterator[Tensor]:
         """`feed` for one whole text in the first slot, on a runner that no decoder is using."""
@@ -178,7 +194,8 @@ class Runner:
         self, slots: Sequence[int], trees: Sequence[Tree], plan: StepPlan, keep_recording: bool
     ) -> Tensor:
         if self.static and keep_recording:
-            plan = replace(plan, static=True)
+            # The graph of a loop is checked by its logits, so it needs some.
+            plan = replace(plan, static=True, wanted=max(plan.wanted, int(plan.converges)))
         lengths = [self.cache.length(slot) for slot in slots]
         packed = pack(trees, slots, lengths, plan)
         # PyTorch's attention copies nothing if it is told where the batch's K/V lie. A CUDA graph
@@ -187,8 +204,6 @@ class Runner:
         fills_cache = list(slots) == list(range(self.cache.shape.slots))
         runs = consecutive_runs(slots) if fills_cache or not plan.static else []
         prepare = partial(self._prepare, plan, end, runs)
-        if plan.tolerance:  # its passes depend on the values, so it cannot be replayed
-            return self.executor.run_directly(prepare, packed)
         pinned = [ring.pinned for ring in self.cache.storage]
         shape = len(slots), plan, plan.static and fills_cache, *pinned
         return self.executor.run(prepare, packed, shape, keep_recording)
@@ -200,7 +215,7 @@ class Runner:
             i: CachedKV(keys, values, batch.slots, dtype, end, runs)
             for i, (keys, values) in self.cache.kv.items()
         }
-        step = Step.of(self.cache, self.model.ops, plan, batch, kv)
+        step = Step.of(self.cache, self.model.ops, plan, batch, kv, self.executor.repeat)
         return Call(partial(self._forward, step), step.tensors)
 
     @torch.no_grad()

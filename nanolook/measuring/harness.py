@@ -64,10 +64,8 @@ class HarnessModel(TemplateLM):
             require(len(answer) <= self.max_length, why)
         blocks = [(context + answer)[-self.max_length - 1 :] for _, context, answer in requests]
         order = sorted(range(len(blocks)), key=lambda i: -len(blocks[i]))  # for less padding
-        sequential = self.decoder.runner.prefill.sequential or None
-        scores = block_scores(
-            self.decoder.model, [blocks[i] for i in order], self.decoder.batch_size, sequential
-        )
+        by_length = [blocks[i] for i in order]
+        scores = block_scores(self.decoder.runner, by_length, self.decoder.batch_size)
         results = {}
         for i, (losses, greedy) in zip(order, scores, strict=True):
             answer = slice(len(losses) - len(requests[i][2]), None)

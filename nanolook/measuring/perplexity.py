@@ -66,8 +66,4 @@ def _block_losses(
     starts = range(0, len(ids) - 1, size)
     for i in range(0, len(starts), args.batch_size):
         blocks = [ids[start : start + size] for start in starts[i : i + args.batch_size]]
-        if args.tolerance or args.groups or args.passes:  # only a prefill follows these flags
-            yield from (stream_losses(runner, block) for block in blocks)
-        else:
-            scores = block_scores(decoder.model, blocks, args.batch_size, args.sequential or None)
-            yield from (losses for losses, _ in scores)
+        yield from (losses for losses, _ in block_scores(runner, blocks, args.batch_size))

@@ -14,22 +14,42 @@ from nanolook.model import Llama
 
 @torch.inference_mode()
 def block_scores(
-    model: Llama, blocks: Sequence[Sequence[int]], batch_size: int, sequential: bool | None = None
+    runner: Runner, blocks: Sequence[Sequence[int]], batch_size: int
 ) -> list[tuple[Tensor, Tensor]]:
     """For each block: every token's loss, and whether it is the top token. The first has none."""
     scores = []
     for start in range(0, len(blocks), batch_size):
         batch = blocks[start : start + batch_size]
-        width = max(map(len, batch))
-        # Padding goes on the right, where no real token sees it.
-        ids = torch.tensor([[*b, *[0] * (width - len(b))] for b in batch], device=model.device)
-        with model.evaluating():
-            all_logits = model(ids[:, :-1], sequential)
-        for block, padded, logits in zip(batch, ids, all_logits, strict=True):
-            logits = logits[: len(block) - 1].float()  # [T, V]
-            targets = padded[1 : len(block)]
+        texts = [block[:-1] for block in batch]
+        # A cyclic layout needs the cache, since the passes of training may not have converged.
+        found = _as_prompts(runner, texts) if runner.cyclic else _whole(runner.model, texts)
+        for block, logits in zip(batch, found, strict=True):
+            targets = torch.tensor(block[1:], device=logits.device)
             scores.append((_losses(logits, targets), (logits.max(1).indices == targets).cpu()))
     return scores
+
+
+def _whole(model: Llama, texts: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Each text's logits [T, V], from one call with no cache."""
+    width = max(map(len, texts))
+    # Padding goes on the right, where no real token sees it.
+    padded = [[*text, *[0] * (width - len(text))] for text in texts]
+    with model.evaluating():
+        logits = model(torch.tensor(padded, device=model.device))
+    is_padded = min(map(len, texts)) < width
+    if is_padded and logits.amax().isnan():  # padding that overflows gets through the mask
+        return [_whole(model, [text])[0] for text in texts]
+    return [each[: len(text)] for text, each in zip(texts, logits, strict=True)]
+
+
+def _as_prompts(runner: Runner, texts: Sequence[Sequence[int]]) -> list[Tensor]:
+    runner.reserve(len(texts), max(map(len, texts)))
+    pieces: list[list[Tensor]] = [[] for _ in texts]
+    for slot in range(len(texts)):
+        runner.cache.clear(slot)
+    for slot, logits in runner.feed(dict(enumerate(texts)), all_logits=True):
+        pieces[slot].append(logits)
+    return [torch.cat(each) for each in pieces]
 
 
 def _losses(logits: Tensor, targets: Tensor) -> Tensor:
