@@ -2,10 +2,11 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from helpers import LAYOUTS, Oracle, naive_logits, tiny_model
-from internals import Stepper
+from internals import Stepper, block_scores
 
 from nanolook.checkpoint import load_model, save_checkpoint
 from nanolook.decoding.decode import Decoder
@@ -14,12 +15,14 @@ from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
+from nanolook.drafters.draft_model import DraftModel
 from nanolook.errors import UserError
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
-from nanolook.measuring.scoring import block_scores, stream_losses
+from nanolook.measuring.scoring import stream_losses
 from nanolook.text.stream import TextStream
 from nanolook.text.tokenizer import load_tokenizer
+from nanolook.tree import Tree
 
 DRAFTERS = {
     "lookahead": Lookahead,
@@ -191,13 +194,13 @@ def test_a_tolerance_ends_the_passes_early_and_stays_close():
     model, calls = tiny_model(initializer_range=0.02, **LAYOUTS["lckv"]), []
     model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))
     logits, passes = [], []
-    for tolerance in (0.0, 0.1):
-        stepper = Stepper(model, prefill=Prefill(groups=1, tolerance=tolerance))
+    for how in ({"passes": 9}, {"tolerance": 0.1}, {"tolerance": 1e-9, "passes": 3}):
+        stepper = Stepper(model, prefill=Prefill(groups=1, **how))
         calls.clear()
         logits.append(stepper.read([*range(12)] * 3))
         passes.append(len(calls))
-    assert passes[0] == 9 and 2 < passes[1] < 7
-    torch.testing.assert_close(*logits, atol=1e-2, rtol=0)
+    assert passes[0] == 9 and 2 < passes[1] < 7 and passes[2] == 3
+    torch.testing.assert_close(*logits[:2], atol=1e-2, rtol=0)
 
 
 @torch.inference_mode()
@@ -206,7 +209,10 @@ def test_use_sequential_makes_training_and_prompts_exact():
     for sequential in (False, True):
         model = tiny_model(forward_passes=0, use_sequential=sequential, **LAYOUTS["lckv"])
         exact = naive_logits(model, ids)
-        found = model(torch.tensor([ids]))[0, -1], Stepper(model).read(ids)[0]
+        found = (
+            model(torch.tensor([ids]))[0, -1],
+            Stepper(model, prefill=Prefill(groups=1, passes=2)).read(ids)[0],
+        )
         errors[sequential] = [(logits - exact[-1]).abs().max() for logits in found]
     assert max(errors[True]) < 1e-4 and min(errors[False]) > 1e-2
 
@@ -291,3 +297,67 @@ def test_a_decoder_works_again_after_such_an_error():
     with pytest.raises(UserError, match="not finite"):
         decoder.generate([[unused] * 9] * 2, settings)
     assert decoder.generate([[2], [2] * 8], settings)[0].ids == wanted.ids
+
+
+def overflowing(layout, part):
+    """A float16 model that overflows on token 0 alone, and never predicts it."""
+    model = tiny_model(**LAYOUTS[layout])
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 0
+        model.model.embed_tokens.weight[0, 0] = 100
+        model.get_parameter(f"model.layers.0.self_attn.{part}.weight")[0, 0] = 60_000
+        model.lm_head.weight[0] = 0
+    return model.half()
+
+
+class Unlucky(Drafter):
+    max_rows = 6
+    top_k = 2
+
+    def propose(self, text, max_depth):
+        tree = Tree(text[-1], max_depth)
+        tree.guess([len(text) % 11 + 1])
+        if len(text) % 3:
+            tree.guess([0, 5])
+            tree.scratch(0, 0)
+        return tree
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch", "graphs"])
+@pytest.mark.parametrize("layout", ["standard", "lckv"])
+@pytest.mark.parametrize("part", ["k_proj", "v_proj"])
+def test_a_guess_that_overflows_changes_nothing(kernels, layout, part):
+    model = tune(overflowing(layout, part), kernels)
+    prompts = [[1, 2, 3, 4, 5], [7]]
+    for streaming in (None, Streaming(1, 4)):
+        wanted = ids_of(Decoder(model, streaming=streaming), prompts, 8)
+        decoder = Decoder(model, None, Unlucky(), 2, streaming)
+        assert ids_of(decoder, prompts, 8) == wanted
+        with pytest.raises(UserError, match="not finite"):
+            decoder.generate([[1, 0, 2]])
+
+
+def test_a_draft_model_that_overflows_changes_nothing():
+    model, prompts = tune(tiny_model()), [[1, 0, 2, 0], [3]]
+    drafter = DraftModel(tune(overflowing("standard", "v_proj")), 4)
+    assert ids_of(Decoder(model, drafter=drafter), prompts, 8) == ids_of(Decoder(model), prompts, 8)
+    assert np.isfinite(drafter.evidence.tables.probs).all()
+    assert np.isfinite(drafter.evidence.weights).all()
+
+
+@pytest.mark.parametrize("layout", ["standard", "lckv"])
+def test_padding_that_overflows_changes_no_score(layout):
+    model, blocks = overflowing(layout, "v_proj"), [[1, 2, 3, 4, 5, 6], [7, 8, 9]]
+    together, alone = (block_scores(model, blocks, batch_size) for batch_size in (2, 1))
+    torch.testing.assert_close(together, alone, atol=0.02, rtol=0)
+
+
+def test_a_seed_is_its_value_whatever_its_type():
+    def text(seed, **how):
+        (done,) = Decoder(tiny_model()).generate([[1]], Sampling(12, 1.0, seed=seed, **how))
+        return done.ids
+
+    assert text(1) == text(np.int64(1)) == text(torch.tensor(1), sample=np.int8(0)) != text(2)
+    assert len(text(1, eos=np.int64(text(1)[0]))) == 1
+    with pytest.raises(UserError, match="seed is '1'"):
+        text("1")

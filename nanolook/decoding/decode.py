@@ -22,14 +22,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from nanolook.decoding.generation import Completion, Event, Sampling, Token
+from nanolook.decoding.generation import NOT_FINITE, Completion, Event, Sampling, Token
 from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.prompts import Prompt, ending_ids, prompt_ids, sampling_for_each
 from nanolook.decoding.request import Request, token_choosers
 from nanolook.decoding.runner import Runner
 from nanolook.decoding.scheduler import Scheduler
 from nanolook.drafters.draft import NO_PREDICTIONS, Drafter, Prediction, Predictions
-from nanolook.errors import first_line, notice_once, require
+from nanolook.errors import UserError, first_line, notice_once, require
 from nanolook.kvcache import Streaming
 from nanolook.model import Llama
 from nanolook.text.tokenizer import Tokenizer
@@ -223,28 +223,33 @@ class Decoder:
         in_use = [each.slot for each in self.scheduler.unfinished() if each.result.ids]
         self.runner.reserve(*self.scheduler.cache_needed(), keep=[0] if self.keep_cache else in_use)
         started = time.perf_counter()
-        texts = {}
         for request in requests:
             request.start()
             # The last token is always read again, since its logits are needed.
             reusable = request.text[:-1] if self.keep_cache else []
-            kept = self.runner.cache.keep_prefix(request.slot, reusable)
-            texts[request.slot] = request.text[kept:]
-        last_logits, predicted = self._read_prompts(texts)
-
-        logits = torch.stack([last_logits[request.slot] for request in requests])  # [B, 1, V]
-        self._accept(requests, [Tree(request.text[-1]) for request in requests], logits)
-        for request in requests:
-            if not request.result.error:
-                with request.failing_alone():
-                    request.cached = self.runner.cache.tokens[request.slot]
-                    request.guesser = self.drafter.guesser()
-                    request.guesser.on_generation(self, request)
-                    request.guesser.start(request.text)
-                    request.guesser.observe_prompt(request.text, predicted[request.slot])
+            self.runner.cache.keep_prefix(request.slot, reusable)
+        self._read_and_emit(requests)
         per_token_s = (time.perf_counter() - started) / sum(len(each.text) for each in requests)
         for request in requests:
             request.result.prefill_s = per_token_s * len(request.text)
+
+    def _read_and_emit(self, requests: list[Request]) -> None:
+        """Reads what the cache lacks of each text, emits one token, and starts a guesser there."""
+        cache = self.runner.cache
+        texts = {each.slot: each.text[cache.length(each.slot) :] for each in requests}
+        last_logits, predicted = self._read_prompts(texts)
+        logits = torch.stack([last_logits[request.slot] for request in requests])  # [B, 1, V]
+        paths = self._accept(requests, [Tree(request.text[-1]) for request in requests], logits)
+        for request, path in zip(requests, paths, strict=True):
+            if not path:
+                request.fail(request.result.error or UserError(NOT_FINITE))
+                continue
+            with request.failing_alone():
+                request.cached = cache.tokens[request.slot]
+                request.guesser = self.drafter.guesser()
+                request.guesser.on_generation(self, request)
+                request.guesser.start(request.text)
+                request.guesser.observe_prompt(request.text, predicted[request.slot])
 
     def _read_prompts(
         self, texts: dict[int, list[int]]
@@ -276,10 +281,15 @@ class Decoder:
         predictions = self._predictions(trees, logits)
         paths = self._accept(requests, trees, logits)
         self.runner.cache.commit(slots, trees, paths)
-        for request, tree, predicted in zip(requests, trees, predictions, strict=True):
-            if not request.result.error:
+        for request, tree, predicted, path in zip(requests, trees, predictions, paths, strict=True):
+            if path:
                 with request.failing_alone():
                     request.guesser.observe(request.text, tree, predicted)
+            elif not request.finished:
+                # A wrong guess that overflows spoils its whole tree, even from behind the mask.
+                # So only the current token, run alone, can tell whether the text itself does.
+                self.runner.cache.discard_staged(request.slot)
+                self._isolate(self._read_and_emit, [request])
 
         seconds = time.perf_counter() - started
         setup_s = self.runner.executor.setup_s - setup_before

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from nanolook.decoding.generation import NOT_FINITE, Completion, Event, Sampling, Token
+from nanolook.decoding.generation import Completion, Event, Sampling, Token
 from nanolook.decoding.sampler import NO_TOKEN, Sampler, argmax, argmax_on_cpu
 from nanolook.drafters.draft import Guesser
 from nanolook.errors import require
@@ -81,8 +81,13 @@ class Request:
         return self.sampler.scores(chosen, [tree.path(node) for node in nodes])
 
     def accept(self, tree: Tree, logits: Tensor, token_after: Callable[[int], int]) -> list[int]:
-        """Emits the guesses that were right, and one more token. Returns the nodes to commit."""
+        """Emits the guesses that were right, and one more token. Returns the nodes to commit.
+
+        If logits on the way are not finite, it emits nothing.
+        """
         path, tokens = tree.walk(token_after)
+        if tokens[-1] == NO_TOKEN:
+            return []
         for count, (node, token) in enumerate(zip(path, tokens, strict=True), 1):
             self._emit(token, logits, tree.wanted.index(node), guessed=count < len(path))
             if self.finished:
@@ -90,7 +95,6 @@ class Request:
         return path
 
     def _emit(self, token: int, logits: Tensor, row: int, guessed: bool) -> None:
-        require(token != NO_TOKEN, NOT_FINITE)
         self.text.append(token)
         finish = self.end_reason if len(self.text) == self.end else None
         if token in (self.sampling.eos or ()):
