@@ -9,15 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanolook.hardware import is_ampere
+
+_CUDNN_MULTIPLE = 512  # tokens
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def sdpa(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:  # fmt: skip
-    """PyTorch's attention over [B, heads, tokens, D], kept from two slow choices on a GPU."""
+    """PyTorch's attention over [B, heads, tokens, D], kept from some bad choices on a GPU."""
     attend = partial(F.scaled_dot_product_attention, is_causal=causal, scale=scale, enable_gqa=True)
     if q.is_cpu:
         return attend(q, k, v, mask)
@@ -26,17 +30,19 @@ def sdpa(
         # Only flash takes grouped heads. PyTorch's last resort holds every score in memory.
         k = k.repeat_interleave(group, 1)
         v = v.repeat_interleave(group, 1)
-    # cuDNN is the fastest, but plans anew for each shape. Only training keeps to one.
-    trains = q.requires_grad and q.shape[2] > 1
-    if trains or torch.compiler.is_compiling():
+    # cuDNN is the fastest, but it plans anew for each shape, and with a mask its gradients can be
+    # NaN (pytorch issue 196678). So it gets only training's round lengths, less one for `nodiag`.
+    is_round = q.shape[2] % _CUDNN_MULTIPLE in (0, _CUDNN_MULTIPLE - 1)
+    if q.requires_grad and mask is None and is_round:
         return attend(q, k, v, mask)
-    if not (cuda.cudnn_sdp_enabled() and cuda.math_sdp_enabled()):  # the user has chosen
+    if not torch.compiler.is_compiling() and _user_has_chosen():
         return attend(q, k, v, mask)
-    cuda.enable_cudnn_sdp(False)
-    try:
+    with sdpa_kernel(_WITHOUT_CUDNN):
         return attend(q, k, v, mask)
-    finally:
-        cuda.enable_cudnn_sdp(True)
+
+
+def _user_has_chosen() -> bool:
+    return not (cuda.cudnn_sdp_enabled() and cuda.math_sdp_enabled())
 
 
 def causal_attention(

@@ -13,7 +13,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import LAYOUTS, tiny_model
+from helpers import LAYOUTS, carrying, tiny_model
 from internals import Stepper, setup_cost
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -31,11 +31,12 @@ from nanolook.drafters.draft import Drafter, Tree
 from nanolook.drafters.draft_model import DraftModel
 from nanolook.errors import UserError, notice_once
 from nanolook.hardware import pick_dtype
-from nanolook.kernels import causal
+from nanolook.kernels import attention, causal, rmsnorm, rope, store, swiglu
 from nanolook.kernels.attention import tree_attention
 from nanolook.kernels.fast_paths import TRITON_KERNELS, fast_paths
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
+from nanolook.model import Stack
 from nanolook.training.optimize import is_half
 
 triton = pytest.importorskip("triton")
@@ -182,6 +183,32 @@ def test_a_step_that_cannot_be_captured_still_runs(gpu, capsys):
     decoder = Decoder(model)
     assert ids_of(decoder, [text(5)]) == wanted and gc.isenabled()
     assert "not permitted" in capsys.readouterr().err and stepped(gpu, Stepper.of(decoder)) == 1
+    assert not gpu.left_capturing
+
+
+def test_the_first_launch_of_a_kernel_costs_no_graph(gpu, monkeypatch):
+    for module in (attention, rmsnorm, rope, store, swiglu):
+        monkeypatch.delitem(vars(module), "tl", raising=False)  # as in a new process
+    decoder = Decoder(on(gpu, num_hidden_layers=1))
+    for _ in range(2):
+        ids_of(decoder, [text(5)])
+    assert len(gpu.captures) == 1
+
+
+@pytest.mark.parametrize("carries", [False, True])
+def test_one_graph_serves_any_number_of_passes(gpu, monkeypatch, carries):
+    if carries:
+        monkeypatch.setattr(Stack, "one_pass", carrying(Stack.one_pass))
+    layout = {"sharing": "index", "layer_types": "1_1_3_3", "initializer_range": 0.08}
+    prefill = Prefill(chunk=24)
+    texts = [text(72), [1] * 48, text(24, 1)]
+    wanted = Stepper(tiny_model(**layout), prefill=prefill).start(72, 3).feed(*texts)
+    gpu.calls.clear()
+    stepper = Stepper(tune(tiny_model(**layout), "graphs"), prefill=prefill).start(72, 3)
+    for _ in range(2):
+        assert all(map(torch.allclose, stepper.start(72, 3).feed(*texts), wanted))
+    assert [len(each.parts) for each in stepper.graphs.values()] == ([] if carries else [5] * 3)
+    assert len(gpu.captures) == (1 if carries else 3)
 
 
 def test_captures_are_left_out_of_pacing_and_of_the_benchmark(gpu, monkeypatch):
@@ -219,9 +246,10 @@ def attended(monkeypatch):
     """Runs a model on no device, and gives what each call of PyTorch's attention was handed."""
     calls = []
 
-    def spy(q, k, v, *_, **__):
+    def spy(q, k, v, mask, **_):
         cudnn = torch.backends.cuda.cudnn_sdp_enabled()
-        calls.append(Namespace(cudnn=cudnn, grouped=q.shape[1] != k.shape[1]))
+        grouped = q.shape[1] != k.shape[1]
+        calls.append(Namespace(cudnn=cudnn, masked=mask is not None, grouped=grouped))
         return q + 0
 
     def run(sequential=False, length=6, dtype=torch.float32, **settings):
@@ -234,9 +262,14 @@ def attended(monkeypatch):
     return run
 
 
-def test_only_training_on_whole_sequences_may_use_cudnn(attended):
-    assert all(call.cudnn for call in attended())
+def test_only_training_on_round_lengths_with_no_mask_may_use_cudnn(attended):
+    assert all(call.cudnn for call in attended(length=1024))
+    assert attended(length=1024, **LAYOUTS["lckv"])[-2].cudnn
+    assert not any(call.cudnn for length in range(16, 512, 48) for call in attended(length=length))
+    for masked in (LAYOUTS["sliding"], LAYOUTS["lckv"] | {"pass_groups": 2}):
+        assert {call.cudnn for call in attended(length=1024, **masked) if call.masked} == {False}
     with torch.no_grad():
+        assert {call.cudnn for call in attended(length=1024)} == {False}
         assert {call.cudnn for call in attended(True, **LAYOUTS["lckv"])} == {False}
     assert {call.cudnn for call in attended(length=1)} == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
@@ -277,10 +310,11 @@ def test_prompts_enter_in_calls_of_a_gpus_size(gpu):
 @pytest.mark.parametrize("sequential", [False, True])
 def test_a_prompts_logits_are_those_on_a_cpu(monkeypatch, layout, sequential):
     ids = text(20 if sequential else 600)
+    prefill = Prefill(groups=1, sequential=sequential, tolerance=0.01, passes=9)
 
     @torch.inference_mode()
     def logits(model):
-        return Stepper(model, prefill=Prefill(groups=1, sequential=sequential)).read(ids, True)
+        return Stepper(model, prefill=prefill).read(ids, True)
 
     model = tiny_model(max_position_embeddings=1024, **LAYOUTS[layout])
     wanted = logits(model)

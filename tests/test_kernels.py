@@ -17,10 +17,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from nanolook.config import ModelConfig
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
+from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter, Tree
 from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, store, swiglu
+from nanolook.kernels.causal import sdpa
 from nanolook.kernels.fast_paths import FAST_PATHS, TRITON_KERNELS
 from nanolook.kernels.kv import CachedKV
 from nanolook.kernels.mask import RingBuffer, Rule
@@ -293,6 +295,32 @@ def test_graphs_survive_a_failed_capture_and_the_end_of_other_graphs():
     torch.cuda.empty_cache()
     assert text(kept) == wanted
     assert kept.generate([[1]], Sampling(4, temperature=1)) and torch.rand(1, device=DEVICE) < 1
+    reserved = torch.cuda.memory_reserved()
+    torch.empty(1 << 28, device=DEVICE)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved
+
+
+@pytest.mark.skipif(not GPU, reason="real graphs need a GPU")
+@pytest.mark.parametrize("layout", ["lckv", "sliding"])
+def test_graphs_of_converging_passes_give_the_logits_of_token_by_token(layout, dtype):
+    model = tiny_model(hidden_size=64, initializer_range=0.05, **LAYOUTS[layout]).to(DEVICE, dtype)
+    texts = [random.Random(seed).choices(range(12), k=96) for seed in range(3)]
+    wanted = copy.deepcopy(model).double()(torch.tensor(texts, device=DEVICE), sequential=True)
+    stepper = Stepper(tune(model), prefill=Prefill(chunk=32, tolerance=8 * TOLERANCE[dtype]))
+    assert_close(torch.stack(stepper.start(96, 3).feed(*texts, all_logits=True)), wanted, dtype)
+    assert 3 in [len(each.parts) for each in stepper.graphs.values()]
+
+
+@pytest.mark.skipif(not GPU, reason="cuDNN needs a GPU")
+@pytest.mark.parametrize("length", [192, 512, 704])
+def test_masked_attention_has_finite_gradients_in_bfloat16(length):
+    q, k, v = 0.1 * torch.randn(3, 1, 2, length, 64, device=DEVICE, dtype=torch.bfloat16)
+    q[..., 0] = 1
+    k[..., 0] = -1000  # every score is far below zero
+    mask = torch.ones(length, length, dtype=torch.bool, device=DEVICE).tril()
+    sdpa(q.requires_grad_(), k, v, mask).sum().backward()
+    assert q.grad.isfinite().all()
 
 
 @pytest.mark.skipif(GPU or not linear.ONEDNN, reason="for a CPU with oneDNN")

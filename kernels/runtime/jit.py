@@ -3,7 +3,8 @@
 import os
 import tempfile
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property, partial, update_wrapper
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -33,8 +34,11 @@ class Kernel:
         import triton
         import triton.language
 
-        self.function.__globals__["tl"] = triton.language  # kernel files import it only for typing
-        return triton.jit(self.function, do_not_specialize=self._varying)
+        # Kernel files import `tl` only for typing. A change to their own globals would look like
+        # an edit to the model, and cost it all its graphs.
+        names = self.function.__globals__ | {"tl": triton.language}
+        function = update_wrapper(FunctionType(self.function.__code__, names), self.function)
+        return triton.jit(function, do_not_specialize=self._varying)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return partial(self._launch, grid)
