@@ -14,7 +14,7 @@ from nanolook.decoding.generation import Sampling, Token
 from nanolook.decoding.prompts import Prompt
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
-from nanolook.errors import UserError, notice_once, require
+from nanolook.errors import UserError, require
 from nanolook.hardware import pick_device, pick_dtype
 from nanolook.kernels.fast_paths import fast_paths, usable
 from nanolook.model import Llama
@@ -39,7 +39,7 @@ class Loaded:
     def _template(self) -> ChatTemplate:
         if self.tokenizer is None:
             raise UserError("chat needs a tokenizer, and the checkpoint has none")
-        return ChatTemplate(self.tokenizer, say=notice_once)
+        return ChatTemplate(self.tokenizer)
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Token]:
         return self.decoder.stream(prompt, Sampling(**sampling))

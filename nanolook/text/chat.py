@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,13 +12,14 @@ from typing import Any, NoReturn
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from nanolook.errors import UserError, first_line, notice, notice_once, require
+from nanolook.errors import UserError, first_line, notice_once, require
 from nanolook.text import declared
 from nanolook.text.long_text import encode_after, encode_whole
 from nanolook.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]  # role and content, and whatever else a template reads
 Tools = list[Any] | None
+Variables = dict[str, Any] | None  # what else a template reads, such as enable_thinking
 PLAIN = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content | trim }}\n"
     "{% endfor %}Assistant:"
@@ -54,15 +55,16 @@ class Sample:
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: Tokenizer, system: str | None = None, say: Callable[[str], None] = notice
+        self, tokenizer: Tokenizer, system: str | None = None, variables: Variables = None
     ) -> None:
         self.tokenizer = tokenizer
+        self.variables = variables or {}
         self._system_turn = [] if system is None else [{"role": "system", "content": system}]
         stored = partial(declared.stored_template, tokenizer.folder, tokenizer.settings)
         self._source = stored() or PLAIN
         self._tools_source = stored("tool_use")
         if self._source is PLAIN:
-            say("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
+            notice_once("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
         self.sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -77,7 +79,13 @@ class ChatTemplate:
         self._named |= {f"{r}_token": tokenizer.spelling(r) for r in ("bos", "eos", "unk", "pad")}
         self._named = {k: v for k, v in self._named.items() if v or k in ("bos_token", "eos_token")}
 
-    def _render(self, messages: Sequence[Message], as_prompt: bool, tools: Tools = None) -> str:
+    def _render(
+        self,
+        messages: Sequence[Message],
+        as_prompt: bool,
+        tools: Tools = None,
+        variables: Variables = None,
+    ) -> str:
         has_system = any(each.get("role") == "system" for each in messages[:1])
         try:
             return self._compile((tools and self._tools_source) or self._source).render(
@@ -85,7 +93,7 @@ class ChatTemplate:
                 add_generation_prompt=as_prompt,
                 tools=tools,
                 documents=None,
-                **self._named,
+                **self._named | self.variables | (variables or {}),
             )
         except Exception as error:  # a template can raise anything
             cause = first_line(error)
@@ -97,9 +105,11 @@ class ChatTemplate:
             return self.tokenizer.encode(text)
         return encode_whole(self.tokenizer.encode_marked, text)
 
-    def encode(self, messages: Sequence[Message], tools: Tools = None) -> list[int]:
+    def encode(
+        self, messages: Sequence[Message], tools: Tools = None, variables: Variables = None
+    ) -> list[int]:
         """The conversation's ids, up to where the assistant speaks next."""
-        return self._ids(self._render(messages, True, tools))
+        return self._ids(self._render(messages, True, tools, variables))
 
     def ask(self, text: str) -> list[int]:
         return self.encode([{"role": "user", "content": text}])
@@ -123,7 +133,9 @@ class ChatTemplate:
         own = self.end_id
         return tuple(eos) if own is None else (*eos, own)
 
-    def samples(self, messages: Sequence[Message], tools: Tools = None) -> Iterator[Sample]:
+    def samples(
+        self, messages: Sequence[Message], tools: Tools = None, variables: Variables = None
+    ) -> Iterator[Sample]:
         """Training samples, in which each answer follows exactly the ids that `encode` gives.
 
         Most templates only append to the earlier turns, so the conversation is one sample. Where a
@@ -133,7 +145,7 @@ class ChatTemplate:
         for i, message in enumerate(messages):
             if message["role"] != "assistant" or message.get("weight") == 0 or i == 0:
                 continue
-            prompt, answer = self._turn(messages[:i], message, tools)
+            prompt, answer = self._turn(messages[:i], message, tools, variables)
             if prompt[: len(sample.ids)] != sample.ids:
                 yield sample
                 sample = Sample([], [])
@@ -143,16 +155,21 @@ class ChatTemplate:
             yield sample
 
     def _answer_text(
-        self, asked: str, earlier: Sequence[Message], message: Message, tools: Tools
+        self,
+        asked: str,
+        earlier: Sequence[Message],
+        message: Message,
+        tools: Tools,
+        variables: Variables,
     ) -> tuple[str, str]:
         """What a model must write after `asked`, and the added token that ends it, if any."""
-        whole = self._render([*earlier, message], False, tools)
-        shown = self._render([*earlier, _PLACEHOLDER], False, tools)
+        whole = self._render([*earlier, message], False, tools, variables)
+        shown = self._render([*earlier, _PLACEHOLDER], False, tools, variables)
         before, content, after = shown.partition(_PLACEHOLDER["content"])
         require(content, "the chat template leaves out the assistant's turns; use another")
         if has_calls := bool(message.get("tool_calls")):
             without = {key: value for key, value in message.items() if key != "tool_calls"}
-            is_shown = whole != self._render([*earlier, without], False, tools)
+            is_shown = whole != self._render([*earlier, without], False, tools, variables)
             require(is_shown, "the chat template leaves out tool_calls; write them in the content")
         if whole.startswith(asked):
             text = whole.removeprefix(asked)
@@ -171,11 +188,11 @@ class ChatTemplate:
         return text.removesuffix(after.partition(mark)[2] if mark else after), mark
 
     def _turn(
-        self, earlier: Sequence[Message], message: Message, tools: Tools
+        self, earlier: Sequence[Message], message: Message, tools: Tools, variables: Variables
     ) -> tuple[list[int], list[int]]:
         """The ids of the prompt, and those of the answer up to and including its end token."""
-        asked = self._render(earlier, True, tools)
-        text, mark = self._answer_text(asked, earlier, message, tools)
+        asked = self._render(earlier, True, tools, variables)
+        text, mark = self._answer_text(asked, earlier, message, tools, variables)
         end = self.tokenizer.added.get(mark, self.tokenizer.eos_id)
         if end is None:
             raise UserError("nothing can end an answer; give the tokenizer an eos_token")

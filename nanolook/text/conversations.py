@@ -1,6 +1,6 @@
 """Turns a record in one of the four usual shapes into a list of messages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nanolook.errors import UserError, require
@@ -19,6 +19,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "functi
 class Conversation:
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
 
 def conversation_in(record: dict[str, Any]) -> Conversation | None:
@@ -59,7 +60,7 @@ def read_messages(value: Any, key: str) -> list[dict[str, Any]]:
     for number, stored in enumerate(_listed(value, key)):
         name = f"{key}[{number}]"
         require(isinstance(stored, dict), f"{name} must be an object with role and content")
-        fields = {field: each for field, each in stored.items() if each is not None}
+        fields = {label: each for label, each in stored.items() if each is not None}
         role = str(fields.pop("role", None) or fields.pop("from", None)).strip().lower()
         role = _SPEAKERS.get(role, role)
         require(role in _ROLES, f"{name} has the role {role!r}; use system, user or assistant")

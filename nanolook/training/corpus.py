@@ -167,9 +167,11 @@ def file_parts(
         if isinstance(document, list):
             yield document
         elif isinstance(document, Conversation):
-            template = template or ChatTemplate(tokenizer, say=notice_once)
+            template = template or ChatTemplate(tokenizer)
             with naming(where):
-                samples = list(template.samples(document.messages, document.tools))
+                samples = list(
+                    template.samples(document.messages, document.tools, document.variables)
+                )
             if not samples:
                 unanswered.append(where)
             yield from samples

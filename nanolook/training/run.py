@@ -11,7 +11,7 @@ import torch
 
 from nanolook.checkpoint import read_config
 from nanolook.config import FORMAT_VERSION, Config, ModelConfig
-from nanolook.errors import naming, notice_once, require
+from nanolook.errors import naming, require
 from nanolook.kernels.cross_entropy import IGNORE
 from nanolook.kernels.fast_paths import C_KERNELS, fast_paths
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
@@ -150,7 +150,7 @@ class Run:
         """A model must stop generating at the tokens that end its training texts and answers."""
         ends = [self.tokenizer.eos_id]
         if isinstance(self.training, ChatSplit):
-            ends.append(ChatTemplate(self.tokenizer, say=notice_once).end_id)
+            ends.append(ChatTemplate(self.tokenizer).end_id)
         known = [i for i in ends if i is not None and i < self.model_config.vocab_size]
         self.model_config = self.model_config.ending_at(*known)
 
