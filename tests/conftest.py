@@ -9,7 +9,7 @@ from forks import SERVER
 from helpers import SMOL, train_args
 
 from nanolook import train
-from nanolook.errors import UserError
+from nanolook.errors import UserError, notice_once
 from nanolook.kernels.runtime import build
 from nanolook.storage.hub import find_folder
 
@@ -51,6 +51,12 @@ def smol():
         return find_folder(SMOL)
     except UserError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(autouse=True)
+def fresh_notices():
+    """A note that is printed once is printed once in each test."""
+    notice_once.cache_clear()
 
 
 @pytest.fixture

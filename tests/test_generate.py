@@ -17,7 +17,7 @@ from nanolook import generate
 from nanolook.cli.terminal import Printer
 from nanolook.decoding.generation import Completion, Token
 from nanolook.drafters.draft import Drafter
-from nanolook.errors import require
+from nanolook.errors import notice_once, require
 
 LINES = '{"prompt": "def café(你好):", "note": 1}\n{"ids": [1, 300, 301]}\n'
 C_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -216,6 +216,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(trained):
 def test_chat_is_the_same_with_lookahead_off(ask, monkeypatch):
     answers = []
     for mode in ("plain", "lookahead"):
+        notice_once.cache_clear()
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"one\n\ntwo\n"), "utf-8"))
         printed = ask("--interactive", "--json", "--temperature", 1, "--decode", mode)
         answers.append([line["ids"] for line in json_lines(printed.out)])
