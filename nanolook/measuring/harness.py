@@ -45,7 +45,7 @@ class HarnessModel(TemplateLM):
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
         bare = add_special_tokens is False
-        return self.codec.encode_marked(string) if bare else self.codec.encode(string)
+        return self.codec.encode_bare(string) if bare else self.codec.encode(string)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> Any:
         require(all(any(each.args) for each in requests), "a task has no context and no answer")

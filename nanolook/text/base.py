@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,22 @@ from nanolook.storage.files import read_json, replacing
 from nanolook.storage.paths import as_path
 from nanolook.text import byte_pairs, declared
 from nanolook.text.declared import CONFIG, SIDE_FILES
-from nanolook.text.long_text import encode_whole
+from nanolook.text.long_text import encode_after, encode_whole
 
 SPACE_MARK = "▁"  # what SentencePiece writes for a space
+# In a rendered chat, this goes before each special token that the template itself wrote. It is a
+# lone surrogate, which no valid text can hold.
+CONTROL = "\ud800"
+NO_MATCH = "(?!)"
 NOT_A_TOKENIZER = "it is not a tokenizer, so fetch it again"
+_UNMERGED = "\U0010fffd"  # a character that no normalizer removes and no piece joins to the next
 _KEEP_SPACING = "llama_spacing"  # our own key, for a Mistral that has a Llama's tokenizer
 _USUAL_SPELLINGS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+
+
+def any_of(spellings: Iterable[str]) -> str:
+    """A regular expression that matches any of them, and prefers the longest."""
+    return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or NO_MATCH
 
 
 class Tokenizer:
@@ -25,8 +37,9 @@ class Tokenizer:
     size: int
     special: dict[str, int]  # tokens that stand for no text, by their spelling
     added: Mapping[str, int]  # the special tokens, and the words that are also matched whole
+    _unknown_id: int | None
     _base_size: int  # the size without added tokens
-    _prefix: list[int]  # the ids that go before every prompt
+    prefix: list[int]  # the ids that go before every prompt
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -86,22 +99,66 @@ class Tokenizer:
     def eos_id(self) -> int | None:
         return self.special.get(self.spelling("eos"))
 
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        return re.compile(any_of(self.special))
+
+    @cached_property
+    def _special_spellings(self) -> dict[int, str]:
+        return {i: text for text, i in self.special.items()}
+
     def encode_plain(self, text: str) -> list[int]:
         """Treats everything as text, even what is spelled like a special token."""
+        return self._spelled_out(self._encode_words(text))
+
+    def _encode_words(self, text: str) -> list[int]:
+        """Recognises only those added tokens that are not special."""
         raise NotImplementedError
 
+    def _spelled_out(self, ids: list[int]) -> list[int]:
+        """Replaces each special token by its characters, but keeps the one for unknown text.
+
+        A special token that is also an ordinary piece of the vocabulary can come out of any text.
+        """
+        found = self._special_spellings.keys() & ids
+        found.discard(self._unknown_id)
+        if not found:
+            return ids
+        spelled: dict[int, list[int]] = {i: [] for i in found}
+        for i in found:
+            for character in self._special_spellings[i]:
+                spelled[i] += encode_after(self._encode_words, _UNMERGED, character)
+        return [each for i in ids for each in spelled.get(i, [i])]
+
     def encode_marked(self, text: str) -> list[int]:
-        """Recognises special tokens by their spelling, as a chat template needs."""
+        """Recognises special tokens by their spelling."""
+        raise NotImplementedError
+
+    def encode_chat(self, text: str) -> list[int]:
+        """Recognises only the special tokens that follow CONTROL. Any other stays text."""
+        bare = text.replace(CONTROL, "")
+        ids = self.encode_marked(bare)
+        spelled = len(self.special_pattern.findall(bare))
+        found = sum(i in self._special_spellings for i in ids)  # a normalizer may spell more
+        return ids if max(spelled, found) <= text.count(CONTROL) else self._encode_controls(text)
+
+    def _encode_controls(self, text: str) -> list[int]:
+        """`encode_chat` for a text in which some special tokens must stay text."""
         raise NotImplementedError
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens, and ids past the tokenizer's end, give no text."""
         raise NotImplementedError
 
+    def encode_bare(self, text: str) -> list[int]:
+        """As in transformers, special tokens are recognised unless split_special_tokens is set."""
+        as_text = self.settings.get("split_special_tokens")
+        return encode_whole(self.encode_plain if as_text else self.encode_marked, text)
+
     def encode(self, text: str) -> list[int]:
         """Encodes a prompt, with BOS if the tokenizer asks for it and the text has none."""
-        ids = encode_whole(self.encode_marked, text)
-        return ids if ids[: len(self._prefix)] == self._prefix else self._prefix + ids
+        ids = self.encode_bare(text)
+        return ids if ids[: len(self.prefix)] == self.prefix else self.prefix + ids
 
     def spellings(self) -> dict[str, int]:
         """Every token's id."""

@@ -47,6 +47,7 @@ class _Settings(TypedDict, total=False):
     add_bos_token: bool | None
     add_prefix_space: bool | None
     legacy: bool | None
+    split_special_tokens: bool | None
     tokenizer_class: str | None
     chat_template: str | list[_Template] | dict[str, str] | None
 

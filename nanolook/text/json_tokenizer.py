@@ -1,8 +1,11 @@
 """A tokenizer.json, or a vocab.json with its merges.txt, run by the `tokenizers` library."""
 
 import itertools
+import re
+import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
@@ -11,7 +14,7 @@ from tokenizers import decoders, pre_tokenizers
 from nanolook.errors import parsing, require
 from nanolook.storage.files import require_text
 from nanolook.text import declared
-from nanolook.text.base import NOT_A_TOKENIZER, SPACE_MARK, Tokenizer
+from nanolook.text.base import CONTROL, NOT_A_TOKENIZER, SPACE_MARK, Tokenizer
 from nanolook.text.declared import Added
 
 
@@ -26,8 +29,8 @@ class JsonTokenizer(Tokenizer):
             probe = self.backend.encode("a")
         # As in transformers, the post-processor decides on BOS, whatever add_bos_token says.
         leading_specials = list(itertools.takewhile(bool, probe.special_tokens_mask))
-        self._prefix = probe.ids[: len(leading_specials)]
-        if self._prefix:
+        self.prefix = probe.ids[: len(leading_specials)]
+        if self.prefix:
             self.settings.setdefault("bos_token", probe.tokens[0])
         self._base_size = self.backend.get_vocab_size(with_added_tokens=False)
         is_byte_level = self.backend.token_to_id("<0x00>") is None
@@ -39,6 +42,8 @@ class JsonTokenizer(Tokenizer):
         added = self.backend.get_added_tokens_decoder()
         self.added = {token.content: i for i, token in added.items()}
         self.special = {token.content: i for i, token in added.items() if token.special}
+        unknown = getattr(self.backend.model, "unk_token", self.spelling("unk"))
+        self._unknown_id = self.special.get(unknown)
 
     def _use_llama_spacing(self, scheme: str) -> None:
         steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -55,22 +60,50 @@ class JsonTokenizer(Tokenizer):
         tokens = declared.added_tokens(self.folder, self.settings, own)
         known = set(own)
         self.rules += [asdict(token) for token in tokens if token not in known]
-        self.marking = [self._prefix]
+        self.marking = [self.prefix]
         # The file's own tokens are added again, since the normalizer may have been replaced.
         flags = [{k: v for k, v in asdict(token).items() if k != "id"} for token in tokens]
         self.backend.add_tokens([tokenizers.AddedToken(**each) for each in flags])
 
-    def encode_plain(self, text: str) -> list[int]:
-        return self._encode(text, specials_as_text=True)
+    def _encode_words(self, text: str) -> list[int]:
+        return self._encode(self.backend, text, specials_as_text=True)
 
     def encode_marked(self, text: str) -> list[int]:
-        return self._encode(text, specials_as_text=False)
+        return self._encode(self.backend, text, specials_as_text=False)
 
-    def _encode(self, text: str, specials_as_text: bool) -> list[int]:
-        self.backend.encode_special_tokens = specials_as_text
+    @cached_property
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+        """A copy of the backend in which each special token has a random alias that is not special.
+
+        The library reads either all special tokens as text or none, so this lets it read some.
+        """
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        aliases = {text: f"<{uuid.uuid4().hex}>" for text in self.special}
+        tokens = [
+            tokenizers.AddedToken(
+                aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
+            for token in self.backend.get_added_tokens_decoder().values()
+            if token.special
+        ]
+        backend.add_tokens(tokens)
+        return backend, aliases
+
+    def _encode_controls(self, text: str) -> list[int]:
+        backend, aliases = self._aliased
+        controls = re.compile(f"{CONTROL}({self.special_pattern.pattern})")
+        text = controls.sub(lambda match: aliases[match[1]], text).replace(CONTROL, "")
+        ids = self._spelled_out(self._encode(backend, text, specials_as_text=True))
+        originals = {backend.token_to_id(aliases[token]): i for token, i in self.special.items()}
+        return [originals.get(i, i) for i in ids]
+
+    def _encode(
+        self, backend: tokenizers.Tokenizer, text: str, specials_as_text: bool
+    ) -> list[int]:
+        backend.encode_special_tokens = specials_as_text
         require_text(text, "the text")
         with parsing(self.path):  # some faults in the file show only on some texts
-            return self.backend.encode(text, add_special_tokens=False).ids
+            return backend.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids))

@@ -12,12 +12,10 @@ from sentencepiece import SentencePieceProcessor
 
 from nanolook.errors import parsing
 from nanolook.text import declared
-from nanolook.text.base import NOT_A_TOKENIZER, SPACE_MARK, Tokenizer
+from nanolook.text.base import CONTROL, NO_MATCH, NOT_A_TOKENIZER, SPACE_MARK, Tokenizer
 from nanolook.text.declared import Added
 from nanolook.text.long_text import Encode, encode_after
 from nanolook.text.piece_model import NO_NORMALIZER, user_defined_ids
-
-_NO_MATCH = "(?!)"
 
 
 class PieceTokenizer(Tokenizer):
@@ -37,15 +35,16 @@ class PieceTokenizer(Tokenizer):
                 self.settings.setdefault(f"{role}_token", self.backend.id_to_piece(i))
         self._add_declared(symbols)
         wants_bos = self.settings.get("add_bos_token", True)
-        self._prefix = [self.bos_id] if wants_bos and self.bos_id is not None else []
-        self._special_ids = set(self.special.values())
+        self.prefix = [self.bos_id] if wants_bos and self.bos_id is not None else []
+        self._unknown_id = self.backend.unk_id()
         everything = list(self._tokens.values())
         words = [token for token in everything if not token.special]
         self._any_added = _pattern(everything)
+        self._any_control = _pattern(everything, before_special=f"(?<={CONTROL})")
         self._any_word = _pattern(words)
         self._words = {self.added[token.content]: token.content for token in words}
         self.rules = [*filter(None, [self._spacing]), *map(asdict, words)]
-        self.marking = [self._prefix, self.settings.get("legacy"), *map(asdict, everything)]
+        self.marking = [self.prefix, self.settings.get("legacy"), *map(asdict, everything)]
         self._space_mark_ids = self._space_mark_as_bytes()
 
     def _add_declared(self, symbols: dict[str, int]) -> None:
@@ -57,7 +56,9 @@ class PieceTokenizer(Tokenizer):
             if pieces.is_control(i) or pieces.is_unknown(i)
         ]
         if self._spacing:  # otherwise the library matches them itself
-            own += [Added(text, i, special=False) for text, i in symbols.items()]
+            listed = declared.added_tokens(self.folder, self.settings, [])
+            special = {token.content for token in listed if token.special}
+            own += [Added(text, i, special=text in special) for text, i in symbols.items()]
         tokens = declared.added_tokens(self.folder, self.settings, own)
         self._tokens = {token.content: token for token in tokens}
         ids: dict[str, int] = {}
@@ -79,24 +80,27 @@ class PieceTokenizer(Tokenizer):
         return ids if pieces.is_byte(ids[0]) and not adds_space else None
 
     def _assumed(self) -> dict[str, Any]:
-        return super()._assumed() | {"add_bos_token": bool(self._prefix)}
+        return super()._assumed() | {"add_bos_token": bool(self.prefix)}
 
     def _as_written(self) -> dict[str, Any]:
         return {
             "tokenizer_class": "SentencePieceBackend",
-            "special_tokens_pattern": "bos" if self._prefix else "none",
+            "special_tokens_pattern": "bos" if self.prefix else "none",
             "unk_token": self.spelling("unk") or None,
         }
 
-    def encode_plain(self, text: str) -> list[int]:
+    def _encode_words(self, text: str) -> list[int]:
         return self._encode(text, self._any_word, self._encode_start)
 
     def encode_marked(self, text: str) -> list[int]:
         return self._encode(text, self._any_added, self.encode_plain)
 
+    def _encode_controls(self, text: str) -> list[int]:
+        return self._encode(text, self._any_control, self.encode_plain)
+
     def _encode(self, text: str, added: re.Pattern[str], encode_first: Encode) -> list[int]:
         """Splits the text at the `added` tokens, and encodes the parts between them."""
-        parts = added.split(text)  # text and added tokens in turn
+        parts = [part.replace(CONTROL, "") for part in added.split(text)]  # text and tokens in turn
         for i in range(1, len(parts), 2):
             if self._tokens[parts[i]].lstrip:
                 parts[i - 1] = parts[i - 1].rstrip()
@@ -110,7 +114,7 @@ class PieceTokenizer(Tokenizer):
             encode_later = partial(encode_after, self.encode_plain, "\n")
         ids = encode_first(parts[0])
         for token, part in zip(parts[1::2], parts[2::2], strict=True):
-            ids += [self.added[token], *encode_later(part)]
+            ids += [self.added[token], *self._spelled_out(encode_later(part))]
         return ids
 
     def _encode_start(self, text: str) -> list[int]:
@@ -127,7 +131,7 @@ class PieceTokenizer(Tokenizer):
         shown = [
             i
             for i in ids
-            if i in self._words or (i < self._base_size and i not in self._special_ids)
+            if i in self._words or (i < self._base_size and i not in self._special_spellings)
         ]
         pieces = self._verbatim if self._spacing else self.backend
         text = ""
@@ -145,10 +149,10 @@ class PieceTokenizer(Tokenizer):
         return {self.backend.id_to_piece(i): i for i in range(self._base_size)} | dict(self.added)
 
 
-def _pattern(tokens: list[Added]) -> re.Pattern[str]:
+def _pattern(tokens: list[Added], before_special: str = "") -> re.Pattern[str]:
     """Matches any of the tokens, and prefers the longest."""
     choices = []
     for token in sorted(tokens, key=lambda token: -len(token.content)):
-        escaped = re.escape(token.content)
+        escaped = (before_special if token.special else "") + re.escape(token.content)
         choices.append(rf"(?<!\w){escaped}(?!\w)" if token.single_word else escaped)
-    return re.compile(f"({'|'.join(choices) or _NO_MATCH})")
+    return re.compile(f"({'|'.join(choices) or NO_MATCH})")
