@@ -201,7 +201,7 @@ TEMPLATES = {
         "{}<|end|>",
     ),
     "no end token": ("{% for m in messages %}{{ m.content }}\n{% endfor %}", 2, "{}</s>"),
-    "none": (None, 2, " {}</s>"),
+    "none": (None, 1, " {}</s>"),
 }
 
 

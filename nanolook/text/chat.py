@@ -1,48 +1,39 @@
-"""Chat templates. A checkpoint's template is untrusted, so it runs in Jinja's sandbox."""
+"""From a conversation to token ids, for generating and for training."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
-from functools import lru_cache, partial
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
-from jinja2.ext import Extension
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from nanolook.errors import UserError, first_line, notice_once, require
+from nanolook.errors import UserError, notice_once, require
+from nanolook.storage.files import require_text
 from nanolook.text import declared
-from nanolook.text.long_text import encode_after, encode_whole
+from nanolook.text.long_text import encode_after, encode_more, encode_whole
+from nanolook.text.rendering import Rendering
+from nanolook.text.template import Message as Message
+from nanolook.text.template import Template, Tools, new_sandbox, token_variables
+from nanolook.text.thoughts import Thoughts
 from nanolook.text.tokenizer import Tokenizer
+from nanolook.text.tool_calls import ToolForm, find_form
 
-Message = dict[str, Any]  # role and content, and whatever else a template reads
-Tools = list[Any] | None
 Variables = dict[str, Any] | None  # what else a template reads, such as enable_thinking
+# An earlier answer keeps the end token that it was trained with, so a conversation is one sample.
 PLAIN = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content | trim }}\n"
-    "{% endfor %}Assistant:"
+    "{% for message in messages %}{{ message['role'] | capitalize }}: "
+    "{{ message['content'] | trim }}{{ eos_token if message['role'] == 'assistant' }}\n"
+    "{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
 )
-_PLACEHOLDER = {"role": "assistant", "content": "\ue000"}  # shows where a template puts an answer
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise ValueError(message)
-
-
-class _GenerationTag(Extension):
-    """transformers marks answers with this tag. We find them without it, so it does nothing."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+_RESERVED = {"messages", "tools", "add_generation_prompt"}
 
 
 def has_template(tokenizer: Tokenizer) -> bool:
     return bool(declared.stored_template(tokenizer.folder, tokenizer.settings))
+
+
+def _has_calls(messages: Sequence[Message]) -> bool:
+    return any(message.get("tool_calls") for message in messages)
 
 
 @dataclass(frozen=True)
@@ -54,79 +45,95 @@ class Sample:
 
 
 class ChatTemplate:
+    """`system` and `variables` are defaults, which a conversation's own replace."""
+
     def __init__(
         self, tokenizer: Tokenizer, system: str | None = None, variables: Variables = None
     ) -> None:
         self.tokenizer = tokenizer
         self.variables = variables or {}
+        self.sandbox = new_sandbox()
         self._system_turn = [] if system is None else [{"role": "system", "content": system}]
         stored = partial(declared.stored_template, tokenizer.folder, tokenizer.settings)
         self._source = stored() or PLAIN
-        self._tools_source = stored("tool_use")
+        self._tools_source = stored("tool_use") or self._source
         if self._source is PLAIN:
             notice_once("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
-        self.sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=["jinja2.ext.loopcontrols", _GenerationTag],
-        )
-        self.sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        self.sandbox.globals["raise_exception"] = _raise_exception
-        self.sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-        self._compile = lru_cache(2)(self.sandbox.from_string)
-        named = declared.named_tokens(tokenizer.settings)
-        self._named = {role: token.content for role, token in named.items()}
-        self._named |= {f"{r}_token": tokenizer.spelling(r) for r in ("bos", "eos", "unk", "pad")}
-        self._named = {k: v for k, v in self._named.items() if v or k in ("bos_token", "eos_token")}
+        self._compiled: dict[str, tuple[Template, Thoughts]] = {}
+        self._forms: dict[str, ToolForm | None] = {}
+        self._reserved = _RESERVED.union(self.sandbox.globals, token_variables(tokenizer))
+        for name in self.variables:
+            require(self._reads(name), f"{self._unread(name)}; correct its name, or remove it")
 
-    def _render(
-        self,
-        messages: Sequence[Message],
-        as_prompt: bool,
-        tools: Tools = None,
-        variables: Variables = None,
-    ) -> str:
-        has_system = any(each.get("role") == "system" for each in messages[:1])
-        try:
-            return self._compile((tools and self._tools_source) or self._source).render(
-                messages=[*([] if has_system else self._system_turn), *messages],
-                add_generation_prompt=as_prompt,
-                tools=tools,
-                documents=None,
-                **self._named | self.variables | (variables or {}),
-            )
-        except Exception as error:  # a template can raise anything
-            cause = first_line(error)
-            raise UserError(f"the chat template failed ({cause}); fix it or the chat") from None
+    def _compile(self, source: str) -> tuple[Template, Thoughts]:
+        if source not in self._compiled:
+            template = Template(source, self.tokenizer, self.sandbox)
+            self._compiled[source] = template, Thoughts(template)
+        return self._compiled[source]
+
+    def _reads(self, name: str) -> bool:
+        require(name not in self._reserved, f"{name} cannot be a template variable; remove it")
+        sources = (self._source, self._tools_source)
+        return any(name in self._compile(source)[0].reads for source in sources)
+
+    @staticmethod
+    def _unread(name: str) -> str:
+        return f"the chat template does not read the variable {name!r}"
+
+    def _prepare(
+        self, messages: Sequence[Message], tools: Tools, variables: Variables
+    ) -> tuple[Rendering, list[Message]]:
+        """The conversation's template, and its messages as that template takes them."""
+        for name in variables or {}:
+            if not self._reads(name):
+                notice_once(f"note: {self._unread(name)}, which a conversation sets")
+        variables = self.variables | (variables or {})
+        if not (messages and messages[0].get("role") == "system"):
+            messages = [*self._system_turn, *messages]
+        everything = json.dumps([messages, tools, variables], ensure_ascii=False, default=str)
+        require_text(everything, "the conversation")
+        source = self._tools_source if tools else self._source
+        template, thoughts = self._compile(source)
+        form = None
+        if tools or _has_calls(messages):
+            if source not in self._forms:
+                self._forms[source] = find_form(partial(template.render, variables=variables))
+            form = self._forms[source]
+            is_usable = form or not _has_calls(messages)
+            require(is_usable, "the chat template garbles a tool call's arguments; use another")
+        prepared = [thoughts.for_template(m) if m["role"] == "assistant" else m for m in messages]
+        return Rendering(template, thoughts, form, tools or None, variables), prepared
 
     def _ids(self, text: str) -> list[int]:
         # A checkpoint's own template writes BOS where it wants one.
-        if self._source is PLAIN:
-            return self.tokenizer.encode(text)
-        return encode_whole(self.tokenizer.encode_marked, text)
+        prefix = self.tokenizer.prefix if self._source is PLAIN else []
+        return prefix + encode_whole(self.tokenizer.encode_chat, text)
 
     def encode(
         self, messages: Sequence[Message], tools: Tools = None, variables: Variables = None
     ) -> list[int]:
         """The conversation's ids, up to where the assistant speaks next."""
-        return self._ids(self._render(messages, True, tools, variables))
+        rendering, turns = self._prepare(messages, tools, variables)
+        text = rendering.prompt(turns)
+        rendering.require_shown(turns, _has_calls(turns))
+        return self._ids(text)
 
     def ask(self, text: str) -> list[int]:
         return self.encode([{"role": "user", "content": text}])
 
     def _first_added_token(self, text: str) -> str:
         """The first added token that the text spells, or an empty string."""
-        found = [mark for mark in self.tokenizer.added if mark.strip() and mark in text]
+        found = [mark for mark in self.tokenizer.added if mark in text and mark.strip()]
         return min(found, key=lambda mark: (text.index(mark), -len(mark)), default="")
 
     @property
     def end_id(self) -> int | None:
         """The token that ends an answer: the first that the template adds to one, or else EOS."""
-        text = ""
+        after = ""
         with suppress(UserError):  # the template may still work for other conversations
-            text = self._render([{"role": "user", "content": "Hello"}, _PLACEHOLDER], False)
-        mark = self._first_added_token(text.partition(_PLACEHOLDER["content"])[2])
-        return self.tokenizer.added.get(mark, self.tokenizer.eos_id)
+            rendering, turns = self._prepare([{"role": "user", "content": "Hello"}], None, None)
+            _, after = rendering.around_answer(turns)
+        return self.tokenizer.added.get(self._first_added_token(after), self.tokenizer.eos_id)
 
     def ending(self, eos: Sequence[int]) -> tuple[int, ...]:
         """`eos`, and the template's own end token, which a checkpoint may not list there."""
@@ -141,65 +148,50 @@ class ChatTemplate:
         Most templates only append to the earlier turns, so the conversation is one sample. Where a
         template rewrites earlier turns, as Qwen3's does, a new sample starts.
         """
+        rendering, turns = self._prepare(messages, tools, variables)
+        first = len(turns) - len(messages) + 1  # an answer needs a turn before it
+        trained = [
+            i
+            for i in range(first, len(turns))
+            if turns[i]["role"] == "assistant" and turns[i].get("weight") != 0
+        ]
+        if not trained:
+            return
+        rendering.require_shown(turns[: trained[-1]], _has_calls(turns))
         sample = Sample([], [])
-        for i, message in enumerate(messages):
-            if message["role"] != "assistant" or message.get("weight") == 0 or i == 0:
-                continue
-            prompt, answer = self._turn(messages[:i], message, tools, variables)
+        asked = ""
+        prompt: list[int] = []
+        for i in trained:
+            earlier = asked
+            asked = rendering.prompt(turns[:i])
+            prompt = self._extended(prompt, earlier, asked)
+            require(prompt, "the chat template gives no token before the first answer; use another")
             if prompt[: len(sample.ids)] != sample.ids:
                 yield sample
                 sample = Sample([], [])
-            ids = prompt + answer
+            ids = prompt + self._answer_ids(asked, *rendering.answer(asked, turns[:i], turns[i]))
             sample = Sample(ids, [*sample.answers, range(len(prompt), len(ids))])
-        if sample.ids:
-            yield sample
+        yield sample
 
-    def _answer_text(
-        self,
-        asked: str,
-        earlier: Sequence[Message],
-        message: Message,
-        tools: Tools,
-        variables: Variables,
-    ) -> tuple[str, str]:
-        """What a model must write after `asked`, and the added token that ends it, if any."""
-        whole = self._render([*earlier, message], False, tools, variables)
-        shown = self._render([*earlier, _PLACEHOLDER], False, tools, variables)
-        before, content, after = shown.partition(_PLACEHOLDER["content"])
-        require(content, "the chat template leaves out the assistant's turns; use another")
-        if has_calls := bool(message.get("tool_calls")):
-            without = {key: value for key, value in message.items() if key != "tool_calls"}
-            is_shown = whole != self._render([*earlier, without], False, tools, variables)
-            require(is_shown, "the chat template leaves out tool_calls; write them in the content")
-        if whole.startswith(asked):
-            text = whole.removeprefix(asked)
-        elif asked.startswith(before) and not has_calls:
-            # The prompt already starts the answer, as with <think>. Such templates drop a stored
-            # turn's reasoning, so the text is taken from the message itself.
-            begun = asked.removeprefix(before)
-            text = message["content"].lstrip()
-            if not text.startswith(begun.strip()):
-                notice_once(f"note: prompts end with {begun!r}; some answers do not start with it")
-            text = text.removeprefix(begun.strip()).lstrip() + after
-        else:  # a space that leads up to the answer is part of it
-            before = before if asked.endswith(" ") else before.rstrip(" ")
-            text = whole[len(os.path.commonprefix([before, whole])) :]  # noqa: RUF071 (no paths)
+    def _extended(self, ids: list[int], earlier: str, text: str) -> list[int]:
+        """The ids of `text`. Where it continues `earlier`, whose `ids` we have, those are kept."""
+        if earlier and text.startswith(earlier):
+            more = encode_more(self.tokenizer.encode_chat, earlier, text[len(earlier) :])
+            if more is not None:
+                return ids + more
+        return self._ids(text)
+
+    def _answer_ids(self, asked: str, text: str, after: str) -> list[int]:
+        """The ids up to and including the end token. `after` is what follows an ordinary answer."""
         mark = self._first_added_token(after)
-        return text.removesuffix(after.partition(mark)[2] if mark else after), mark
-
-    def _turn(
-        self, earlier: Sequence[Message], message: Message, tools: Tools, variables: Variables
-    ) -> tuple[list[int], list[int]]:
-        """The ids of the prompt, and those of the answer up to and including its end token."""
-        asked = self._render(earlier, True, tools, variables)
-        text, mark = self._answer_text(asked, earlier, message, tools, variables)
         end = self.tokenizer.added.get(mark, self.tokenizer.eos_id)
         if end is None:
             raise UserError("nothing can end an answer; give the tokenizer an eos_token")
-        prompt = self._ids(asked)
-        require(prompt, "the chat template gives no token before the first answer; use another")
-        both = self._ids(asked + text)
-        answer = both[len(prompt) :]
-        if both[: len(prompt)] != prompt:  # a token spans both, which no model could write
-            answer = encode_after(self.tokenizer.encode_marked, "\n", text)
-        return prompt, answer if answer[-1:] == [end] else [*answer, end]
+        text = text.removesuffix(after.partition(mark)[2] if mark else after)
+        if mark and text.rstrip().endswith(mark):  # other spaces may follow a tool call
+            text = text.rstrip()
+        encode = self.tokenizer.encode_chat
+        ids = encode_more(encode, asked, text)
+        if ids is None:  # a token spans the prompt and the answer, which no model could write
+            ids = encode_after(encode, "\n", text)
+        return ids if ids[-1:] == [end] else [*ids, end]

@@ -40,6 +40,14 @@ def encode_whole(encode: Encode, text: str) -> list[int]:
     return list(itertools.chain.from_iterable(encode_long(encode, [text])))
 
 
+def encode_more(encode: Encode, earlier: str, text: str) -> list[int] | None:
+    """The ids that `text` adds to those of `earlier`. None if a token would span the two."""
+    context = earlier[-_CONTEXT:]
+    before = encode(context)
+    ids = encode_whole(encode, context + text)
+    return ids[len(before) :] if ids[: len(before)] == before else None
+
+
 def _find_cut(encode: Encode, text: str) -> int:
     """A position that no token spans. The end of a word is preferred."""
     positions = range(_PART, _PART // 2, -1)
