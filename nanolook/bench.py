@@ -169,7 +169,7 @@ def main(argv: list[str] | None = None) -> None:
     report = {"machine": machine, "settings": settings, "tables": result.tables}
     print(json.dumps(report) if args.json else markdown(machine, result.tables))
     if args.out:
-        write_json(args.out, report)
+        write_json(args.out.resolve(), report)
     if args.plot:
         plot(args.plot, result)
 

@@ -6,7 +6,8 @@ from nanolook.cli import options
 from nanolook.config import MAX_SIZE, ModelConfig, at_least, at_most
 from nanolook.errors import Parser, command, require
 from nanolook.layout import NOTATIONS
-from nanolook.storage.paths import output_file, require_new_folder, user_path
+from nanolook.storage.new_outputs import require_new_folder
+from nanolook.storage.paths import output_file, user_path
 
 FIT_TOKENS = 32768
 MAX_SEED = 2**63 - 1
@@ -74,6 +75,7 @@ def parse(argv: list[str] | None) -> Namespace:
         require(args.format, "give --producers P --fit, or --layer-types, --format or --samples")
     require(not (args.fit and args.kv == "average"), "--fit keeps a producer's own K/V; drop --kv")
     require_new_folder(args.out)
+    output_file(args.out / "config.json")  # an unwritable folder fails before the work
     return args
 
 

@@ -18,6 +18,7 @@ from nanolook.conversion import pipeline, samples
 from nanolook.conversion.choose import sensitivities
 from nanolook.conversion.layers import Layers
 from nanolook.conversion.text import own_text
+from nanolook.storage.hub import find_folder
 from nanolook.text.chat import ChatTemplate
 from nanolook.text.tokenizer import load_tokenizer
 from nanolook.training.corpus import file_tokens
@@ -265,6 +266,22 @@ def test_samples_of_a_padded_vocabulary_and_odd_templates(trained, capsys, start
     texts = [tokenizer.decode(ids) for ids in file_tokens(Path("a.jsonl"), tokenizer)]
     assert ("no sample will be a chat" in capsys.readouterr().err) == ("generation" in start)
     assert any(text.startswith("2025Q") for text in texts) == ("strftime" in start)
+
+
+@pytest.mark.parametrize("out, mine", [("s.jsonl", "s.jsonl"), ("new", "new/config.json")])
+def test_what_appears_at_out_meanwhile_stays_and_so_does_the_work(monkeypatch, out, mine):
+    def load(folder):
+        Path(mine).parent.mkdir(exist_ok=True)
+        Path(mine).write_text("mine")
+        return find_folder(folder)
+
+    monkeypatch.setattr("nanolook.storage.hub.find_folder", load)
+    flags = ["--samples", "32"] if out == mine else ["--format", "lckv"]
+    with pytest.raises(SystemExit, match="taken meanwhile") as stopped:
+        convert.main(["--ckpt", "original", "--out", out, *flags])
+    kept = Path(stopped.value.code.split()[-1])
+    assert Path(mine).read_text() == "mine"
+    assert kept.read_text().startswith("{") if out == mine else load_model(kept)
 
 
 def test_a_format_alone_casts_nothing(original):

@@ -12,8 +12,10 @@ from safetensors.torch import load_file, save_file
 
 from nanolook import convert, train
 from nanolook.checkpoint import load_model
+from nanolook.storage.scratch import PREFIX
 from nanolook.storage.weights import read_notes
 from nanolook.text.tokenizer import load_tokenizer
+from nanolook.training import logs
 from nanolook.training.run_tokenizer import train_tokenizer
 
 FIRST_RELEASE = ROOT / "tests/format-1"
@@ -83,8 +85,7 @@ def test_a_checkpoint_in_out_dir_however_it_is_spelled(refused, monkeypatch, nam
 @pytest.mark.parametrize(
     "name",
     "model.safetensors tokenizer.model tokenizer.json generation_config.json metrics.jsonl "
-    "best/notes.txt pytorch_model.bin added_tokens.json state-9/mine state.partial/mine "
-    "run.json".split(),
+    "best/notes.txt pytorch_model.bin added_tokens.json state-9/mine run.json".split(),
 )
 def test_a_users_file_under_one_of_a_runs_names(refused, name):
     Path("x", name).parent.mkdir(parents=True)
@@ -137,15 +138,28 @@ def test_a_resume_loses_none_of_the_tokenizers_files():
 
 
 def test_other_files_are_left_alone():
-    for name in ("x/log.txt", "x/tokenizer/tokenizer.model", "x/tokens/mine", "x/.lock"):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text("mine")
+    names = "log.txt tokenizer/tokenizer.model tokens/mine .lock"
+    for name in f"{names} state.partial/mine run.json.partial metrics.jsonl.partial".split():
+        Path("x", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("x", name).write_text("mine")
     before = contents("x")
     go("train.out_dir=x")
     shutil.copytree("x/state-4", "x/state-2")  # a backup
     go("train.out_dir=x", "train.steps=5")
     assert before.items() <= contents("x").items()
-    assert sorted(path.name for path in Path("x").glob("state*")) == ["state-2", "state-5"]
+    assert sorted(path.name for path in Path("x").glob("state-*")) == ["state-2", "state-5"]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "metrics.jsonl"])
+def test_a_file_that_appears_while_a_run_starts(refusal, monkeypatch, name):
+    monkeypatch.setattr(logs, "announce", lambda _: Path("x", name).write_text("mine"))
+    line = refusal(train, "config.yaml", "train.out_dir=x", "data.tokenizer=run")
+    assert f"x/{name}" in line and Path("x", name).read_text() == "mine"
+    if name == "model.safetensors":  # the run has trained, and what it saved can be resumed
+        monkeypatch.setattr(logs, "announce", lambda _: None)
+        kept = line.split()[-1]
+        go(f"train.out_dir={kept}", "train.steps=5")
+        assert len(logged(Path(kept))) == 1 and note_of(kept, "step") == "5"
 
 
 def test_a_refused_new_run_leaves_nothing(refused):
@@ -211,7 +225,7 @@ def test_a_kill_at_any_rename_of_a_save(folder, monkeypatch):
     replace, left, args = Path.replace, [0], [f"train.out_dir={folder}", "train.steps=5"]
 
     def dying(path, target):
-        left[0] -= "state.partial" not in str(target) and "tokens" not in str(target)
+        left[0] -= PREFIX not in str(target) and "tokens" not in str(target)
         if left[0] < 0:
             raise Killed
         return replace(path, target)

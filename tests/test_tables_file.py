@@ -165,10 +165,24 @@ def test_a_wild_temperature_and_a_half_written_entry_leave_a_sound_file(file):
     assert abs(load_tables(file, VOCABULARY).weights).max() < 6
 
 
-def test_a_private_file_stays_private(file):
-    file.chmod(0o600)
-    save_tables(file, load_tables(file, VOCABULARY), VOCABULARY)
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_new_file_is_private_and_an_old_one_keeps_its_mode(file, mode):
+    learned = load_tables(file, VOCABULARY)
+    file.unlink()
+    save_tables(file, learned, VOCABULARY)
     assert file.stat().st_mode & 0o777 == 0o600
+    file.chmod(mode)
+    save_tables(file, learned, VOCABULARY)
+    assert file.stat().st_mode & 0o777 == mode
+
+
+def test_a_file_made_meanwhile_is_not_replaced(file):
+    learned = load_tables(file, VOCABULARY)
+    file.write_text("mine")
+    with pytest.raises(UserError, match="the result is in") as error:
+        save_tables(file, learned, VOCABULARY)
+    kept = load_tables(str(error.value).split()[-1], VOCABULARY)
+    assert file.read_text() == "mine" and (kept.tables.counts == learned.tables.counts).all()
 
 
 @pytest.mark.parametrize("target, why", [("link", "to itself"), ("my.tables/x", "not a folder")])

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from glob import glob
 
 import pytest
 import torch
@@ -21,7 +22,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from nanolook import train
 from nanolook.checkpoint import load_model
 from nanolook.config import TrainConfig
-from nanolook.storage.files import locked
+from nanolook.storage.locks import locked
+from nanolook.storage.scratch import PREFIX
 from nanolook.training.data import MicroBatch
 from nanolook.training.divergence import trial_step
 from nanolook.training.optimize import learning_rate, make_optimizer
@@ -83,7 +85,7 @@ def test_signals_and_kills_change_no_bit(corpus, tmp_path):
         before, process = saved_step(broken), start(*line)
         wait_for(lambda before=before: saved_step(broken) > before, process)
         if ending == "in a save":
-            wait_for((broken / "state.partial").exists, process)
+            wait_for(lambda: glob(f"{broken}/.*/run/save"), process)
         time.sleep(rng.random() / 10 * (ending == "at random"))
         os.kill(process.pid, signal.SIGKILL if isinstance(ending, str) else ending)
         assert exit_code(process) == (-signal.SIGKILL if isinstance(ending, str) else 128 + ending)
@@ -94,6 +96,7 @@ def test_signals_and_kills_change_no_bit(corpus, tmp_path):
     assert_same_weights(whole, broken)
     assert_same_weights(whole / "best", broken / "best")
     assert logged(whole) == logged(broken)
+    assert not list(broken.glob(f"{PREFIX}*"))
 
 
 @pytest.fixture
@@ -110,7 +113,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus, trained, resumable
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert done.stderr.splitlines()[-1].startswith("error: cannot save")
     assert_same_weights(trained, resumable)
-    assert not list(resumable.rglob("*.partial"))
+    assert not list(resumable.rglob(f"{PREFIX}*"))
     train.main(args)
     assert saved_step(resumable) == 32
 

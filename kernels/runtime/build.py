@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 
 from nanolook.errors import first_line, notice_once, require
-from nanolook.storage.files import locked, replacing
+from nanolook.storage.files import replacing
+from nanolook.storage.locks import locked
 
 SOURCES = Path(__file__).parents[1]
 # No fused or reordered arithmetic but what the source spells out: see vector.h.

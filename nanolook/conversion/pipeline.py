@@ -1,7 +1,6 @@
 """The work of convert.py, from its checked arguments to the files that it writes."""
 
 import shutil
-import tempfile
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +20,7 @@ from nanolook.errors import UserError, notice, require
 from nanolook.hardware import pick_device
 from nanolook.kvcache import CacheShape
 from nanolook.loaded import load_tuned
-from nanolook.storage.paths import making, output_file, require_new_folder
+from nanolook.storage.new_outputs import creating_folder
 from nanolook.storage.weights import read_weights
 from nanolook.text.tokenizer import Tokenizer, load_tokenizer
 from nanolook.training.corpus import find_files
@@ -60,18 +59,16 @@ def convert_checkpoint(args: Namespace, folder: Path) -> None:
             weights = rewire(weights, old, config, kv)
             return build_model(config, weights, cast, torch.device("cpu")).state_dict()
 
-    with making(args.out):
-        output_file(args.out / "config.json")  # an unwritable folder fails before the work
-        fitted = None
-        if args.fit:
-            weights = rewired(weights, old, "copy")
-            device = pick_device(args.device)
-            text = _text_to_fit_on(args, folder, tokenizer, old)
-            new, fitted = _fit(args, Layers(old, weights, device), text, new)
-            weights = rewired(weights | fitted.weights, new, "copy")
-        else:
-            weights = rewired(weights, new, args.kv or "average")
-        _save(args, folder, new, weights, tokenizer)
+    fitted = None
+    if args.fit:
+        weights = rewired(weights, old, "copy")
+        device = pick_device(args.device)
+        text = _text_to_fit_on(args, folder, tokenizer, old)
+        new, fitted = _fit(args, Layers(old, weights, device), text, new)
+        weights = rewired(weights | fitted.weights, new, "copy")
+    else:
+        weights = rewired(weights, new, args.kv or "average")
+    _save(args, folder, new, weights, tokenizer)
 
     notice(f"{describe(new, dtype)}\ncheckpoint in {args.out}")
     if fitted:
@@ -128,15 +125,10 @@ def _fit(
 def _save(
     args: Namespace, folder: Path, new: ModelConfig, weights: Weights, tokenizer: Tokenizer | None
 ) -> None:
-    """Writes into a scratch folder first, so that a failure leaves --out empty."""
-    require_new_folder(args.out)  # it was checked before, but a fit takes minutes
-    with tempfile.TemporaryDirectory(".partial", dir=args.out) as name:
-        scratch = Path(name)
+    with creating_folder(args.out) as scratch:
         save_checkpoint(scratch, new, weights, tokenizer, lckv=args.format == "lckv")
         for file in folder.glob("generation_config.json"):
             shutil.copyfile(file, scratch / file.name)
-        for file in scratch.iterdir():
-            file.rename(args.out / file.name)
 
 
 def _report(old: ModelConfig, new: ModelConfig, fitted: Fitted) -> None:

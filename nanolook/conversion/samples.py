@@ -16,7 +16,7 @@ from nanolook.decoding.generation import Sampling, Token
 from nanolook.errors import UserError, notice
 from nanolook.kvcache import bytes_per_cell
 from nanolook.model import Llama
-from nanolook.storage.files import replacing
+from nanolook.storage.new_outputs import creating
 from nanolook.text.chat import ChatTemplate, has_template
 from nanolook.text.tokenizer import Tokenizer
 from nanolook.training.corpus import IDS_KEY
@@ -109,7 +109,7 @@ def write_samples(
     """Writes JSON Lines. A chat is written as ids, since a corpus's text has no special tokens."""
     length = max(2, min(LENGTH, model.config.max_position_embeddings // 2))
     maker = SampleMaker(model, tokenizer, length, seed)
-    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+    with creating(path) as partial, partial.open("w", encoding="utf-8") as file:
         for sample in maker.make(math.ceil(tokens / length)):
             # The embedding may have more rows than the tokenizer has tokens.
             record: dict[str, object] = {IDS_KEY: [i for i in sample.ids if i < maker.vocabulary]}

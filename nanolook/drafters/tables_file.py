@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 from pathlib import Path
 from typing import TypedDict
 
@@ -11,9 +10,10 @@ import safetensors.numpy
 from numpy import ndarray
 
 from nanolook.drafters.evidence import Evidence
-from nanolook.errors import naming, parsing, require
+from nanolook.errors import UserError, naming, parsing, require
 from nanolook.kernels.tables import KEPT_WAYS, WIDTH
 from nanolook.storage.files import parse_object, replacing
+from nanolook.storage.new_outputs import creating
 from nanolook.storage.paths import as_path
 from nanolook.storage.typed import typed
 
@@ -68,10 +68,19 @@ def save_tables(path: str | Path, evidence: Evidence, vocabulary: Vocabulary) ->
     arrays["weights"] = evidence.weights.swapaxes(0, 1).copy()
     header = {"vocabulary": vocabulary, "sha256": _checksum(arrays)}
     metadata = {"nanolook_tables": str(VERSION), "header": json.dumps(header)}
-    with replacing(path.resolve(), shared=True) as partial, partial.open("wb") as file:
-        if path.exists():  # it holds the user's text, and may have been made private
-            shutil.copymode(path, partial)
-        file.write(safetensors.numpy.save(arrays, metadata))
+    writing = replacing if _may_replace(path, vocabulary) else creating
+    with writing(path.resolve(), private=True) as partial:  # it holds the user's text
+        partial.write_bytes(safetensors.numpy.save(arrays, metadata))
+
+
+def _may_replace(path: Path, vocabulary: Vocabulary) -> bool:
+    """A file that loading would refuse may have been put there since."""
+    try:
+        if path.exists() and path.stat().st_size:
+            _read(path, vocabulary)
+    except UserError:
+        return False
+    return True
 
 
 def load_tables(path: str | Path, vocabulary: Vocabulary) -> Evidence:
@@ -80,13 +89,7 @@ def load_tables(path: str | Path, vocabulary: Vocabulary) -> Evidence:
     evidence = Evidence()
     if not path.exists():
         return evidence
-    header, arrays = _read(path)
-    theirs = header["vocabulary"]
-    require(
-        theirs["fingerprint"] == vocabulary["fingerprint"],
-        f"{path} was made for the tokenizer of {theirs['name']!r}, and {vocabulary['name']!r} has "
-        "another; name another file",
-    )
+    arrays = _read(path, vocabulary)
     tables = evidence.tables
     tables.clock = int(arrays["clock"].max(initial=1))
     # As kernels/tables.py places them. If BUCKETS has shrunk, the newest of each bucket stay.
@@ -103,7 +106,7 @@ def load_tables(path: str | Path, vocabulary: Vocabulary) -> Evidence:
     return evidence
 
 
-def _read(path: Path) -> tuple[_Header, dict[str, ndarray]]:
+def _read(path: Path, vocabulary: Vocabulary) -> dict[str, ndarray]:
     require(path.is_file(), f"{path} is not a file; name a file of tables")
     require(path.stat().st_size <= MAX_BYTES, f"{path} is too large to hold tables; {_HINT}")
     with parsing(path, _HINT):
@@ -127,4 +130,10 @@ def _read(path: Path) -> tuple[_Header, dict[str, ndarray]]:
                 sound = array.dtype == dtype and array.shape == (length, *shape)
                 require(sound and np.isfinite(array).all(), f"its {name} are wrong; {_HINT}")
         require(arrays["counts"][:, 0].all(), f"its counts are wrong; {_HINT}")
-    return header, arrays
+    theirs = header["vocabulary"]
+    require(
+        theirs["fingerprint"] == vocabulary["fingerprint"],
+        f"{path} was made for the tokenizer of {theirs['name']!r}, and {vocabulary['name']!r} has "
+        "another; name another file",
+    )
+    return arrays

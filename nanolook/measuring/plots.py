@@ -26,5 +26,5 @@ def figure(path: Path, panels: int = 1) -> Iterator[list[Any]]:
     for each in axes:
         each.spines[["top", "right"]].set_visible(False)
     yield axes
-    with replacing(path) as partial:
+    with replacing(path.resolve()) as partial:
         canvas.savefig(partial, format=path.suffix[1:], dpi=110)

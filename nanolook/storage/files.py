@@ -1,7 +1,6 @@
 """Reading the text files that users bring, and writing files atomically."""
 
 import bz2
-import fcntl
 import gzip
 import importlib.util
 import io
@@ -9,13 +8,15 @@ import json
 import lzma
 import os
 import re
+import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from nanolook.errors import UserError, require
+from nanolook.storage.scratch import removed_if_killed, scratch_folder
 
 MAX_LINE = 16 << 20  # characters
 COMPRESSED = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bzip2", ".xz": "xz"}
@@ -102,34 +103,31 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, shared: bool = False) -> Iterator[Path]:
-    """Yields a scratch path, which replaces `path` only once it is complete.
+def scratch_file(path: Path, private: bool) -> Iterator[Path]:
+    """Where to write `path`. A `private` file is for its owner alone, and no kill leaves it."""
+    with (
+        scratch_folder(path.parent, path.name) as scratch,
+        removed_if_killed(scratch) if private else nullcontext(),
+    ):
+        partial = scratch / path.name
+        partial.touch(0o600 if private else 0o666)
+        yield partial
 
-    If the file is `shared`, other processes may be writing it too, and the last one wins.
+
+@contextmanager
+def replacing(path: Path, private: bool = False) -> Iterator[Path]:
+    """Yields a scratch path, which replaces `path` once it is complete, and takes over its mode.
+
+    Of several writers, the last one wins.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    owner = f".{os.getpid()}" if shared else ""
-    partial = path.with_name(f"{path.name}{owner}.partial")
-    try:
+    with scratch_file(path, private) as partial:
         yield partial
         sync(partial)
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, partial)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: object) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
-@contextmanager
-def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """Lets one process in at a time. The system frees the lock even if its holder is killed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / ".lock", "ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise UserError(f"another process is using {folder}; stop it or use another") from None
-        yield

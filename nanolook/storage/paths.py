@@ -42,11 +42,6 @@ def output_file(name: str | Path) -> Path:
     return path
 
 
-def require_new_folder(path: Path) -> None:
-    is_free = not path.exists() or (path.is_dir() and not any(path.iterdir()))
-    require(is_free, f"{path} is in use; name a new folder")
-
-
 @contextmanager
 def making(folder: Path) -> Iterator[None]:
     """Makes a folder and its parents. At the end, it removes any of those that are still empty."""

@@ -17,8 +17,10 @@ from tqdm import tqdm
 
 from nanolook.config import FORMAT_VERSION, DataConfig
 from nanolook.errors import notice_once, require
-from nanolook.storage.files import locked, replacing, sync, write_json
+from nanolook.storage.files import replacing, sync, write_json
+from nanolook.storage.locks import locked
 from nanolook.storage.records import TABLES, format_of
+from nanolook.storage.scratch import scratch_folder
 from nanolook.storage.typed import Count, read_typed
 from nanolook.text import declared
 from nanolook.text.chat import Sample
@@ -103,13 +105,9 @@ def tokenize(
             if (folder / "index.json").exists():
                 return Tokens(folder)
             shutil.rmtree(folder, ignore_errors=True)
-        with_chats.mkdir()
-        try:
-            write_shards(files, tokenizer, text_key, with_chats)
-        except BaseException:
-            shutil.rmtree(with_chats)
-            raise
-        return Tokens(with_chats if (with_chats / _ANSWERS).exists() else with_chats.rename(plain))
+        with scratch_folder(cache, with_chats.name) as scratch:
+            write_shards(files, tokenizer, text_key, scratch)
+            return Tokens(scratch.rename(with_chats if (scratch / _ANSWERS).exists() else plain))
 
 
 def _folder_name(inputs: Sequence[object]) -> str:

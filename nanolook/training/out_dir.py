@@ -11,16 +11,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from nanolook.errors import UserError
-from nanolook.storage.files import locked, sync, write_json
+from nanolook.errors import UserError, require
+from nanolook.storage.files import sync, write_json
 from nanolook.storage.hf_config import MODELING_FILE
+from nanolook.storage.locks import locked
+from nanolook.storage.new_outputs import set_aside
 from nanolook.storage.paths import making
+from nanolook.storage.scratch import scratch_folder
 from nanolook.storage.typed import read_typed
 from nanolook.storage.weights import SMALL_FILES, WEIGHT_FILES, read_notes
 from nanolook.training.metrics import METRICS
 from nanolook.training.run_state import saved_states
 
-SCRATCH = "state.partial"
 MOVE_IT = "move it away, and the run will save its own"
 # The names that a run writes, or that would be read as part of its checkpoints. Weights come last.
 _CHECKPOINT = [*SMALL_FILES, MODELING_FILE, *WEIGHT_FILES]
@@ -44,11 +46,12 @@ class Record(TypedDict):
 
 
 class OutDir:
+    scratch: Path  # where a save is written; it comes from `claimed`
+
     def __init__(self, folder: Path) -> None:
         """Only reads the folder. resume.py decides whether a command may use it."""
         self.folder = folder
         self.best = folder / "best"
-        self.scratch = folder / SCRATCH
         self.path = folder / "run.json"
         self.record = read_typed(self.path, Record) if os.path.lexists(self.path) else None
         self.state = next(reversed(saved_states(folder)), None)  # the newest
@@ -75,12 +78,7 @@ class OutDir:
 
     def foreign_files(self) -> list[Path]:
         """The files that have a name which a run uses, but which this run did not make."""
-        paths = [self.folder / name for name in _present(self.folder) if name not in self.made]
-        # Only a run makes the lock, so a scratch folder beside one was left by a killed save.
-        had_a_run = self.record or (self.folder / ".lock").exists()
-        if self.scratch.exists() and not had_a_run:
-            paths.append(self.scratch)
-        return paths
+        return [self.folder / name for name in _present(self.folder) if name not in self.made]
 
     def saves_to(self, folder: Path) -> bool:
         return folder.resolve() in (self.folder.resolve(), self.best.resolve())
@@ -93,6 +91,9 @@ class OutDir:
     def begin(self, record: Record) -> None:
         """Lists metrics.jsonl as the run's own, before the first step writes to it."""
         if self.record is None or METRICS not in self.made:
+            path = self.folder / METRICS
+            is_free = METRICS in self.made or not os.path.lexists(path)
+            require(is_free, f"{path} is not this run's; {MOVE_IT}")
             self.made.add(METRICS)
             self._write(self.record or record)
 
@@ -100,6 +101,12 @@ class OutDir:
         """Moves the scratch folder's files into place. A kill at any point leaves a whole run."""
         files = _present(self.scratch)
         states = _states(self.scratch)
+        for name in files + states:
+            if name not in self.made and os.path.lexists(self.folder / name):
+                # With a run.json, the save is a run of its own, which can be resumed where it is.
+                own = record | {"has_state": bool(states), "made": files + states}
+                write_json(self.scratch / self.path.name, own)
+                raise set_aside(self.scratch, self.folder, self.folder / name)
         self.has_saved = True
         self.made |= {*files, *states}
         # The stored settings describe the stored state, so they change only once it has.
@@ -146,12 +153,15 @@ def _states(folder: Path) -> list[str]:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Makes and locks the folder. A run that is refused before it begins removes what it made."""
-    new = {name for name in (".lock", "tokens", SCRATCH) if not os.path.lexists(folder / name)}
-    with making(folder), locked(folder):
+def claimed(folder: Path) -> Iterator[str]:
+    """Makes and locks the folder, and yields the path from there to the run's scratch folder.
+
+    A run that is refused before it begins removes what it made.
+    """
+    new = {name for name in (".lock", "tokens") if not os.path.lexists(folder / name)}
+    with making(folder), locked(folder), scratch_folder(folder, "run") as scratch:
         try:
-            yield
+            yield str(scratch.relative_to(folder) / "save")
         except (UserError, OSError):
             if not (folder / "run.json").exists():
                 if "tokens" in new:
@@ -159,6 +169,3 @@ def claimed(folder: Path) -> Iterator[None]:
                 if ".lock" in new:
                     (folder / ".lock").unlink()
             raise
-        finally:
-            if SCRATCH in new:
-                shutil.rmtree(folder / SCRATCH, ignore_errors=True)

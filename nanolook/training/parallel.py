@@ -53,6 +53,13 @@ class World:
         if self.leads:
             self.barrier()
 
+    def from_leader(self, text: str) -> str:
+        """The leader's text, in every process."""
+        texts = [text]
+        if self.size > 1:
+            dist.broadcast_object_list(texts)
+        return texts[0]
+
     def mean(self, values: Tensor) -> list[float]:
         if self.size > 1:
             dist.all_reduce(values)

@@ -52,11 +52,14 @@ class Run:
         )
 
         folder = user_path(str(settings.out_dir))
+        scratch = ""
+        if world.leads:
+            resume.check_folder(folder)  # before even a lock is left in somebody else's folder
+            scratch = cleanup.enter_context(claimed(folder))
+        scratch = world.from_leader(scratch)
         with world.leader_first():  # it makes the tokenizer and token files that the others read
-            if world.leads:
-                resume.check_folder(folder)  # before even a lock is left in somebody else's folder
-                cleanup.enter_context(claimed(folder))
             self.out_dir = resume.check_folder(folder)
+            self.out_dir.scratch = folder / scratch
             state = self.out_dir.state
             self._progress = read_progress(state) if state else _NO_PROGRESS
             self.changes = resume.check_init_from(config, self.out_dir)  # for the user, in words

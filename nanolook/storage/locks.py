@@ -1,0 +1,43 @@
+"""Lets one process or thread into a folder at a time. A killed holder does not keep its lock."""
+
+import fcntl
+import socket
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from nanolook.errors import UserError
+
+LEASE = 30.0  # seconds after which a holder that has stopped renewing its lease counts as dead
+ONE_LOOK = 0.1  # seconds; enough to take a free lease, or that of a dead process on this machine
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    busy = UserError(f"another process is using {folder}; stop it or use another")
+    with open(folder / ".lock", "ab") as file, ExitStack() as held:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise busy from None
+        except OSError:  # some Lustre and NFS mounts have no flock
+            try:
+                held.enter_context(_take_lease(folder / ".lease", wait))
+            except filelock.Timeout:
+                raise busy from None
+        yield
+
+
+def _take_lease(path: Path, wait: bool) -> AbstractContextManager[object]:
+    """FileLock's own fallback is only for ENOSYS, and never frees another machine's lock."""
+    lease = filelock.SoftFileLease(path, lease_duration=LEASE)
+    if wait:
+        return lease.acquire()
+    with suppress(filelock.Timeout):
+        return lease.acquire(timeout=ONE_LOOK)
+    # A holder on this machine is alive. Of one elsewhere, only its lease running out can tell.
+    is_here = (owner := lease.owner) and owner.hostname == socket.gethostname()
+    return lease.acquire(timeout=0 if is_here else 1.5 * LEASE)

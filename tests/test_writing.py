@@ -1,0 +1,171 @@
+"""Outputs and locks beside other writers, users' files and kills, and on lesser file systems."""
+
+import errno
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, contents
+
+from nanolook.errors import UserError
+from nanolook.storage import locks
+from nanolook.storage.files import replacing, write_json
+from nanolook.storage.locks import locked
+from nanolook.storage.new_outputs import creating, creating_folder, require_new_folder
+
+OUT = Path("out")
+PRELUDE = """
+import fcntl, os, signal, socket
+from pathlib import Path
+from nanolook.storage import files, locks, new_outputs
+OUT = Path("out")
+def die(*_): os.killpg(0, signal.SIGKILL)
+def fail(*_): raise OSError(38, "not implemented")
+"""
+
+
+def failing(number):
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return fail
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=["whole", "no flock or links"])
+def system(request, monkeypatch):
+    """Returns the code that gives another process the same file system."""
+    if request.param == "whole":
+        return ""
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
+    monkeypatch.setattr(os, "link", failing(errno.EPERM))
+    return "fcntl.flock = os.link = fail\n"
+
+
+def killed(code):
+    """Runs code that kills its whole process group. It does not import torch."""
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    line = [sys.executable, "-c", PRELUDE + code]
+    done = subprocess.run(line, env=env, start_new_session=True, capture_output=True)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+
+
+@contextmanager
+def two_files(path):
+    with creating_folder(path) as scratch:
+        (scratch / "b").touch()
+        yield scratch / "a"
+
+
+def text_of(path):
+    return (path / "a" if path.is_dir() else path).read_text()
+
+
+@pytest.mark.parametrize("writing", [replacing, creating, two_files])
+def test_two_writers_at_once(system, writing):
+    Path("out.partial").write_text("mine")
+    try:
+        with writing(OUT) as slow:
+            slow.write_text("slow")
+            with writing(OUT) as quick:
+                quick.write_text("quick")
+    except UserError as error:
+        kept = Path(str(error).split()[-1])
+        assert (text_of(OUT), text_of(kept)) == ("quick", "slow") and writing is not replacing
+    else:
+        assert text_of(OUT) == "slow" and writing is replacing
+    assert Path("out.partial").read_text() == "mine" and not list(Path().rglob(".*"))
+
+
+def test_a_file_in_place_of_the_folder():
+    with pytest.raises(UserError) as error:
+        OUT.write_text("mine")
+        with two_files(OUT) as file:
+            file.write_text("ours")
+    assert (text_of(OUT), text_of(Path(str(error.value).split()[-1]))) == ("mine", "ours")
+
+
+@pytest.mark.parametrize("writing", [replacing, creating, two_files])
+def test_new_files_follow_the_umask_and_may_have_the_longest_name(writing):
+    path = Path("n" * 255)
+    before = os.umask(0o027)
+    try:
+        with writing(path) as file:
+            file.write_text("")
+    finally:
+        os.umask(before)
+    assert {each.stat().st_mode & 0o666 for each in Path().rglob("*")} == {0o640}
+
+
+def test_the_next_writer_clears_up_after_a_killed_one(system):
+    killed(system + "os.fsync = die; files.write_json(OUT, 1)")
+    assert contents(".")
+    write_json(OUT, 2)
+    assert contents(".") == {OUT: b"2\n"}
+
+
+@pytest.mark.parametrize("links", [0, 1, 2])
+def test_a_killed_folder_blocks_its_rerun_only_if_it_is_whole(links):
+    killed(f"""
+with new_outputs.creating_folder(OUT) as scratch:
+    (scratch / "a").write_text("first")
+    (scratch / "b").touch()
+    for name in "ab"[:{links}]:
+        os.link(scratch / name, OUT / name)
+    die()
+""")
+    if links == 2:
+        with pytest.raises(UserError, match="in use"):
+            require_new_folder(OUT)
+    else:
+        require_new_folder(OUT)
+        with two_files(OUT) as file:
+            file.write_text("second")
+    assert sorted(os.listdir(OUT)) == ["a", "b"]
+    assert text_of(OUT) == ("first" if links == 2 else "second")
+
+
+def test_a_kill_leaves_nothing_of_a_private_file(system):
+    OUT.write_text("old")
+    killed(f"""{system}
+os.replace = die
+with files.replacing(OUT, private=True) as file:
+    file.write_text("secret")
+""")
+    assert contents(".") == {OUT: b"old"}
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_flock_a_second_user_is_refused_at_once(monkeypatch, number):
+    monkeypatch.setattr(fcntl, "flock", failing(number))
+    started = time.monotonic()
+    with locked(OUT), pytest.raises(UserError, match="another process"), locked(OUT):
+        pass
+    with locked(OUT):
+        assert time.monotonic() - started < locks.LEASE
+
+
+@pytest.mark.parametrize("host", [socket.gethostname(), "elsewhere"], ids=["here", "elsewhere"])
+def test_without_flock_a_killed_holder_loses_its_lock(monkeypatch, host):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+    monkeypatch.setattr(locks, "LEASE", 0.5 if host == "elsewhere" else 600.0)
+    killed(f"""
+fcntl.flock = fail
+socket.gethostname = lambda: {host!r}
+locks.LEASE = {locks.LEASE}
+with locks.locked(OUT):
+    die()
+""")
+    with locked(OUT):
+        pass
