@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+from copy import copy
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -12,10 +14,11 @@ from safetensors.torch import load_file, save_file
 
 from nanolook import convert, train
 from nanolook.checkpoint import load_model
+from nanolook.storage.config_file import load_config
 from nanolook.storage.scratch import PREFIX
 from nanolook.storage.weights import read_notes
 from nanolook.text.tokenizer import load_tokenizer
-from nanolook.training import logs
+from nanolook.training import logs, resume
 from nanolook.training.run_tokenizer import train_tokenizer
 
 FIRST_RELEASE = ROOT / "tests/format-1"
@@ -222,13 +225,13 @@ class Killed(BaseException):
 
 @pytest.mark.parametrize("folder", ["run", "new"])
 def test_a_kill_at_any_rename_of_a_save(folder, monkeypatch):
-    replace, left, args = Path.replace, [0], [f"train.out_dir={folder}", "train.steps=5"]
+    rename, left, args = Path.replace, [0], [f"train.out_dir={folder}", "train.steps=5"]
 
     def dying(path, target):
         left[0] -= PREFIX not in str(target) and "tokens" not in str(target)
         if left[0] < 0:
             raise Killed
-        return replace(path, target)
+        return rename(path, target)
 
     monkeypatch.setattr(Path, "replace", dying)
     for allowed in range(2, 99):  # each attempt takes over from the last, and gets one further
@@ -275,13 +278,36 @@ def test_a_finished_run_is_left_alone_and_gets_back_lost_weights(capsys, folder)
 
 def test_a_resume_names_each_change_and_refuses_another_start(refused, capsys):
     assert "train.init_from=None, not old" in refused("train.steps=6", "train.init_from=old")
-    go("train.steps=6", "train.lr=1e-3", "train.seed=5")
+    go("train.steps=6", "train.lr=1e-3", "train.beta1=0.5")
     notes = [line for line in capsys.readouterr().err.splitlines() if line.startswith("note")]
     assert [note.split()[3] for note in notes] == [
         "train.steps=4,",
         "train.lr=0.03,",
-        "train.seed=0,",
+        "train.beta1=0.9,",
     ]
+
+
+@pytest.mark.parametrize("folder", ["run", "old"])
+def test_another_seed_is_another_experiment(refused, folder):
+    args = f"train.out_dir={folder}", "train.seed=1"
+    for longer in (["train.steps=9"], ["train.steps=null", "train.epochs=9"]):
+        assert "train.seed=0, not 1; change it back" in refused(*args, *longer)
+    lose_the_state(folder)
+    assert "train.seed=0, not 1; change it back" in refused(*args)
+
+
+def test_no_setting_changes_unnoticed():
+    """Each is compared by its value or by the contents that it names, unless it is only a place."""
+    out_dir = resume.check_folder(Path("run"))
+    config = load_config("config.yaml", [])
+    for section in ("data", "train"):
+        settings = getattr(config, section)
+        for key in asdict(settings):
+            other = copy(settings)
+            object.__setattr__(other, key, "other")
+            changed = replace(config, **{section: other})
+            noted = resume.check_changes(changed, out_dir, {"step": 4}, {}, 5, [])
+            assert noted or key in ("train", "tokenizer", "init_from", "cache_dir", "out_dir")
 
 
 def test_the_start_is_known_by_its_weights(refused, capsys):

@@ -1,9 +1,9 @@
 """May this command start, resume or continue a run in this folder? Every such rule is here.
 
 - If the folder holds no saved state, the run starts from the beginning. It may replace the files
-  of an earlier attempt, but nobody else's.
-- A saved run with steps left resumes. Its starting weights, tokenizer and model must be the same.
-  Any other new setting is used, with a warning.
+  of an earlier attempt with the same seed, but nobody else's.
+- A saved run with steps left resumes. Its seed, starting weights, tokenizer and model must be the
+  same. Any other new setting is used, with a warning.
 - A finished run continues only if the command asks for more steps. Otherwise a change that would
   have given other weights is refused, since the folder does not hold what was asked for.
 
@@ -61,6 +61,14 @@ def check_folder(folder: Path) -> OutDir:
     return out_dir
 
 
+def check_seed(config: Config, out_dir: OutDir) -> None:
+    """Another seed is another experiment, so it may not replace any weights that this one saved."""
+    has_weights = out_dir.state or out_dir.best.exists()
+    if out_dir.record and has_weights:
+        old = stored_settings(out_dir.record, out_dir.path)["train.seed"]
+        _require_unchanged("train.seed", old, config.train.seed, out_dir)
+
+
 def check_init_from(config: Config, out_dir: OutDir) -> list[str]:
     """Refuses other starting weights, and returns any harmless change in words.
 
@@ -85,7 +93,9 @@ def check_init_from(config: Config, out_dir: OutDir) -> list[str]:
         return []
     same_name = old and os.path.realpath(user_path(old)) == os.path.realpath(user_path(new))
     require(same_name or not (old or found), f"{change}; {_CHANGE_IT_BACK}")
-    return [f"{new} has changed since {out_dir.path} started from it"] if found else []
+    if found:
+        return [f"{new} has changed since {out_dir.path} started from it"]
+    return [] if same_name else [change]
 
 
 def check_source(out_dir: OutDir, source: Path) -> None:
