@@ -1,7 +1,12 @@
 """Building the C kernels, doing without them, and the threads that they run on."""
 
+import ctypes
+import errno
+import fcntl
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -49,13 +54,52 @@ def test_with_no_build_one_line_says_so_and_pytorch_runs(fault, compiler, traine
     out, err = capsys.readouterr()
     (note,) = [line for line in err.splitlines() if line.startswith("note")]
     assert "PyTorch runs" in note and json_lines(out)[0]["ids"] == wanted
+    assert ("gcc" in note) == (fault in ("absent", "fails"))
 
 
-def test_a_compiler_too_old_for_amx_builds_avx512(compiler, monkeypatch):
-    compiler(f'case "$*" in *-mamx*) exit 1;; esac; {writes("library")}')
-    monkeypatch.setattr(build, "chosen_variant", lambda: "amx")
+@pytest.mark.parametrize(
+    "best, is_amd, unknown, built",
+    [
+        ("amx", False, "-mamx", ["amx", "avx512"]),
+        ("avx512_bf16", True, "-mavx512bf16", ["avx512_bf16", "avx512"]),
+        ("avx512_bf16", True, "-mavx", ["avx512_bf16", "avx512", "avx2", "portable"]),
+    ],
+)
+def test_an_old_compiler_builds_the_best_that_it_can(
+    compiler, tmp_path, monkeypatch, best, is_amd, unknown, built
+):
+    chip = dict.fromkeys(build.VARIANTS[best], True) | {"sse4a": is_amd}  # it has no cpu_name
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: chip)
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: True)
+    monkeypatch.delenv("NANOLOOK_VARIANT", raising=False)
     monkeypatch.setattr(build.ctypes, "CDLL", os.path.basename)
-    assert build.library().startswith("avx512-")
+    log = tmp_path / "log"
+    compiler(f"""echo >> '{log}'; case "$*" in *{unknown}*) exit 1;; esac; {writes("library")}""")
+    for _ in range(2):  # the second start runs no compiler
+        build.library.cache_clear()
+        assert build.library().startswith(f"{built[-1]}-") and log.read_text() == "\n" * len(built)
+    os.utime(compiler(writes("library")), (0, 0))  # a newer compiler under the same name
+    assert build.library().startswith(f"{best}-")
+
+
+@pytest.mark.parametrize("damaged", [b"", b"libr", b"librarx\n", b"library\n\0"])
+def test_a_damaged_library_is_built_again(compiler, damaged):
+    compiler(writes("library"))
+    build.build("portable").write_bytes(damaged)
+    assert build.build("portable").read_text() == "library\n"
+
+
+@pytest.mark.parametrize("has_flock", [True, False])
+def test_two_threads_build_once(compiler, tmp_path, monkeypatch, has_flock):
+    def fail(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    if not has_flock:
+        monkeypatch.setattr(fcntl, "flock", fail)
+    compiler(f"echo ran >> '{tmp_path}/log'; {writes('half')}; sleep 0.1; {writes('whole')}")
+    with ThreadPoolExecutor(2) as pool:
+        texts = list(pool.map(lambda name: build.build(name).read_text(), ["portable"] * 2))
+    assert texts == ["half\nwhole\n"] * 2 and (tmp_path / "log").read_text() == "ran\n"
 
 
 @pytest.mark.parametrize("granted, wanted", [(True, "amx"), (False, "avx512")])
@@ -96,6 +140,31 @@ def test_a_variant_that_the_chip_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("NANOLOOK_VARIANT", "avx2")
     with pytest.raises(UserError, match="this chip runs portable"):
         build.chosen_variant()
+
+
+@pytest.mark.parametrize("preloaded, linked, wanted", [(8, 1, 1), (8, 8, 1), (1, 8, 2)])
+def test_of_two_openmp_runtimes_the_one_with_the_cores_is_used(
+    monkeypatch, preloaded, linked, wanted
+):
+    """These are the cores that each sees under KMP_AFFINITY, with no pinning, and OMP_PROC_BIND."""
+
+    def runtime(path):
+        scope = MagicMock()
+        scope.omp_get_num_procs.return_value = linked if path else preloaded
+        scope.__getitem__.return_value = 2 if path else 1  # the address of any function
+        return scope
+
+    monkeypatch.setattr(ctypes, "CDLL", runtime)
+    assert list(threads.openmp.__wrapped__()) == [wanted] * 3
+
+
+@pytest.mark.parametrize("count", [2, 16, 128])
+def test_threads_that_take_a_while_to_wake_are_not_crowded(count, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: count)
+    policy = threads.Threads()
+    for _ in range(200):
+        policy.record(count, 1e-3, count * 8e-4)
+    assert policy.count() == count
 
 
 @pytest.mark.parametrize("cores", [4.0, 3.5, 2.0])

@@ -3,7 +3,9 @@
 import ctypes
 import hashlib
 import os
+import platform
 import shlex
+import shutil
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,8 +15,9 @@ from pathlib import Path
 import torch
 
 from nanolook.errors import first_line, notice_once, require
-from nanolook.storage.files import replacing
+from nanolook.storage.files import sync
 from nanolook.storage.locks import locked
+from nanolook.storage.scratch import scratch_folder
 
 SOURCES = Path(__file__).parents[1]
 # No fused or reordered arithmetic but what the source spells out: see vector.h.
@@ -39,53 +42,112 @@ def runnable_variants() -> list[str]:
     return [name for name in names if name != "amx" or torch.cpu._init_amx()]
 
 
-def chosen_variant() -> str:
+def variants_to_try() -> list[str]:
+    """Best first."""
     names = runnable_variants()
     if asked := os.environ.get("NANOLOOK_VARIANT"):
         require(asked in names, f"NANOLOOK_VARIANT is {asked}; this chip runs {', '.join(names)}")
-        return asked
+        return [asked]
     # Intel's bfloat16 matmul is four micro-operations, so it gains nothing on two plain ones.
-    if names[0] == "avx512_bf16" and not torch.cpu.get_capabilities()["sse4a"]:  # AMD alone has it
-        return names[1]
-    return names[0]
+    is_amd = torch.cpu.get_capabilities().get("sse4a")
+    return [name for name in names if name != "avx512_bf16" or is_amd]
+
+
+def chosen_variant() -> str:
+    return variants_to_try()[0]
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _plan(variant: str, more_flags: Sequence[str] = ()) -> tuple[list[str], Path]:
+    """The compiler's command, and how the cache's files for it are named."""
+    command = [*_compiler(), *FLAGS, *VARIANTS[variant].values(), *more_flags]
+    chip = torch.cpu.get_capabilities().get("cpu_name")
+    sources = [path.read_bytes() for path in sorted(SOURCES.rglob("*.[ch]"))]
+    key = repr((sources, command, chip, platform.machine(), platform.libc_ver()))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nanolook"
+    return command, folder / f"{variant}-{_digest(key.encode())}"
+
+
+def _library_file(stem: Path, content: bytes) -> Path:
+    """A library is named for its contents too, since loading a damaged one can crash Python."""
+    return stem.with_suffix(f".{_digest(content)}.so")
+
+
+def _cached(stem: Path) -> Path | None:
+    for path in stem.parent.glob(f"{stem.name}.*.so"):
+        with suppress(OSError):
+            if path == _library_file(stem, path.read_bytes()):
+                return path
+    return None
 
 
 def build(variant: str, more_flags: Sequence[str] = ()) -> Path:
-    """The library's file, from the cache if it is there."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    command = [*compiler, *FLAGS, *VARIANTS[variant].values(), *more_flags]
-    chip = torch.cpu.get_capabilities()
-    sources = [path.read_bytes() for path in sorted(SOURCES.rglob("*.[ch]"))]
-    key = repr((sources, command, chip["architecture"], chip["cpu_name"]))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nanolook"
-    path = folder / f"{variant}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
-    if path.exists():
+    """The library's file, from the cache if it is there and whole."""
+    command, stem = _plan(variant, more_flags)
+    if path := _cached(stem):
         return path
-    with locked(folder, wait=True):
-        if not path.exists():  # or another process has just built it
-            with replacing(path) as partial:
-                command += [str(SOURCES / "runtime" / "run.c"), "-o", str(partial), "-lm"]
-                subprocess.run(command, check=True, capture_output=True, errors="replace")
+    with locked(stem.parent, wait=True), scratch_folder(stem.parent, stem.name) as scratch:
+        if path := _cached(stem):  # another process has just built it
+            return path
+        built = scratch / "run.so"
+        command += [str(SOURCES / "runtime" / "run.c"), "-o", str(built), "-lm"]
+        subprocess.run(command, check=True, capture_output=True, errors="replace")
+        sync(built)
+        return built.replace(_library_file(stem, built.read_bytes()))
+
+
+def _failure_mark(variant: str) -> Path:
+    """An empty file which says that this compiler cannot build the variant. Another one may."""
+    programs = filter(None, map(shutil.which, _compiler()))
+    stamps = [(os.path.realpath(each), os.path.getmtime(each)) for each in programs]
+    return _plan(variant)[1].with_suffix(f".{_digest(repr(stamps).encode())}.failed")
+
+
+def build_best() -> Path:
+    """The best variant that the compiler can build: gcc 9 has no bfloat16, and gcc 10 no AMX."""
+    *better, last = variants_to_try()
+    failures = {}
+    for variant in [*(name for name in better if not _failure_mark(name).exists()), last]:
+        try:
+            path = build(variant)
+            break
+        except subprocess.CalledProcessError as error:
+            if variant == last:
+                raise
+            failures[variant] = _cause(error)
+    # Only now is it clear that the compiler works, and that those variants were beyond it.
+    for failed, cause in failures.items():
+        notice_once(f"note: the C kernels use {variant}, since {failed} did not build ({cause})")
+        _failure_mark(failed).touch()
     return path
+
+
+def _cause(error: subprocess.CalledProcessError) -> str:
+    causes = [line for line in error.stderr.splitlines() if "error" in line]
+    return causes[0] if causes else f"{error.cmd[0]} gave exit code {error.returncode}"
 
 
 @cache
 def library() -> ctypes.CDLL | None:
     """The C kernels. If they cannot be had, one line says why."""
+    hint = "they need gcc or clang, as cc or in $CC"
     try:
-        variant = chosen_variant()
-        if variant == "amx":
-            with suppress(subprocess.CalledProcessError):  # it needs gcc 11 or clang 12
-                return ctypes.CDLL(str(build(variant)))
-            variant = "avx512"
-        return ctypes.CDLL(str(build(variant)))
+        return ctypes.CDLL(str(build_best()))
     except subprocess.CalledProcessError as error:
-        causes = [line for line in error.stderr.splitlines() if "error" in line]
-        cause = causes[0] if causes else f"{error.cmd[0]} gave exit code {error.returncode}"
+        cause = _cause(error)
     except OSError as error:
         cause = first_line(error)
+        if shutil.which(_compiler()[0]):
+            hint = "set $XDG_CACHE_HOME to a folder where they can be stored and run"
     notice_once(
         f"note: PyTorch runs in place of the faster C kernels, which could not be built ({cause}); "
-        "they need gcc or clang, as cc or in $CC"
+        + hint
     )
     return None

@@ -12,7 +12,7 @@ from functools import cache
 import torch
 
 WINDOW = 0.1  # seconds of running, to judge by
-MIN_STALL = 5e-4  # seconds; a call that lost less has only waited for its threads to wake
+MIN_STALL = 2.5e-4  # seconds a thread; a call that lost less has only waited for them to wake
 CROWDED = 0.25  # cores lost
 FIRST_PAUSE = 0.25  # seconds with fewer threads; it doubles while the crowding lasts
 LONGEST_PAUSE = 4.0
@@ -20,11 +20,18 @@ LONGEST_PAUSE = 4.0
 
 @cache
 def openmp() -> ctypes.Array[ctypes.c_void_p] | None:
-    """`OpenMP` in run.c. LLVM's and Intel's runtimes answer to GNU's name too."""
-    loaded = ctypes.CDLL(torch._C.__file__)  # a lookup searches all that PyTorch is linked to
+    """`OpenMP` in run.c. LLVM's and Intel's runtimes answer to GNU's name too.
+
+    A preloaded runtime runs PyTorch's operators in place of the one that PyTorch is linked to.
+    Whichever of the two pins the main thread first leaves the other with that one core.
+    """
     names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
-    if not all(hasattr(loaded, name) for name in names):
+    # A lookup in the first searches the whole process, and in the second, what PyTorch links to.
+    scopes = ctypes.CDLL(None), ctypes.CDLL(torch._C.__file__)
+    runtimes = [scope for scope in scopes if all(hasattr(scope, name) for name in names)]
+    if not runtimes:
         return None
+    loaded = max(runtimes, key=lambda runtime: runtime.omp_get_num_procs())
     return (ctypes.c_void_p * 3)(*(ctypes.cast(loaded[name], ctypes.c_void_p) for name in names))
 
 
@@ -51,7 +58,7 @@ class Threads:
         if threads == 1:
             return
         lost = threads * seconds - core_seconds
-        self.lost += lost if lost > MIN_STALL else 0.0
+        self.lost += lost if lost > MIN_STALL * threads else 0.0
         self.seconds += seconds
         if self.seconds < WINDOW:
             return
