@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from functools import cache, wraps
 from typing import NoReturn
 
+from nanolook.escaping import escape_controls, one_line
+
 KILLED_BY = 128  # a shell reports a killed process as this plus the signal's number
 
 
@@ -22,7 +24,7 @@ def require(condition: object, message: str) -> None:
 
 
 def notice(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(escape_controls(message), file=sys.stderr, flush=True)
 
 
 @cache
@@ -56,7 +58,7 @@ def parsing(path: object, hint: str = "fetch it again") -> Iterator[None]:
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message} (see --help)\n")
+        self.exit(2, f"error: {one_line(message)} (see --help)\n")
 
     def given(self, args: argparse.Namespace, flags: str) -> str:
         """Lists those of the space-separated `flags` that are not at their defaults."""
@@ -100,7 +102,7 @@ def command(main: Callable[[list[str] | None], None]) -> Callable[..., None]:
                 print(end="", flush=True)
             except OSError:  # it was the output that failed
                 _discard_output()
-            sys.exit(f"error: {first_line(error)}")
+            sys.exit(f"error: {one_line(error)}")
 
     return guarded
 

@@ -10,6 +10,7 @@ from typing import Any
 from nanolook.cli import options
 from nanolook.config import MAX_SIZE, at_least, at_most
 from nanolook.errors import Parser, command, require
+from nanolook.escaping import one_line
 from nanolook.measuring.plots import require_plotting
 from nanolook.storage.paths import output_file, user_path
 
@@ -109,7 +110,7 @@ def evaluate(args: Namespace) -> tuple[Any, str]:
 
         found = run_tasks(args, decoder, eos)
     lines = [f"{task} {key} {value}" for task in found for key, value in found[task].items()]
-    return found, "\n".join(lines)
+    return found, "\n".join(map(one_line, lines))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from nanolook.measuring.plots import figure
+from nanolook.escaping import one_line
+from nanolook.measuring.plots import add_legend, figure, label
 
 Row = dict[str, Any]  # a line of a table, whose first value is its name
 Tables = dict[str, list[Row]]
@@ -35,7 +36,8 @@ def describe_machine(device: torch.device) -> str:
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return "" if value is None else str(value).replace("|", r"\|")
+    # Backslashes before a bar are doubled, or they would undo its escape.
+    return "" if value is None else re.sub(r"(\\*)\|", r"\1\1\\|", one_line(value))
 
 
 def markdown(heading: str, tables: Tables) -> str:
@@ -43,8 +45,9 @@ def markdown(heading: str, tables: Tables) -> str:
     for name, rows in tables.items():
         columns = list(dict.fromkeys(key for row in rows for key in row))
         body = [[_cell(row.get(column)) for column in columns] for row in rows]
+        head = [_cell(column) for column in columns]
         lines += ["", name, ""]
-        lines += [f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *body)]
+        lines += [f"| {' | '.join(line)} |" for line in (head, ["---"] * len(columns), *body)]
     return "\n".join(lines)
 
 
@@ -55,7 +58,7 @@ def _name(row: Row) -> str:
 def plot(path: Path, result: Result) -> None:
     """Draws the first table, with one panel for each plotted column."""
     rows = next(iter(result.tables.values()))
-    with figure(path, len(result.plotted)) as panels:
+    with figure(path, len(result.plotted), map(_name, rows)) as panels:
         for axes, column in zip(panels, result.plotted, strict=True):
             if result.x_axis:
                 _plot_curves(axes, rows, result.x_axis, column, named=axes is panels[0])
@@ -68,17 +71,18 @@ def _plot_bars(axes: Any, rows: Sequence[Row], column: str, named: bool) -> None
     bars = axes.barh(range(len(rows)), values, color="#3b7ea1")
     labels = [f"{v:,.0f}" if v >= 100 else f"{v:.3g}" if v else "" for v in values]
     axes.bar_label(bars, labels, padding=3)
-    axes.set_yticks(range(len(rows)), [_name(row) if named else "" for row in rows])
+    axes.set_yticks(range(len(rows)), [label(_name(row)) if named else "" for row in rows])
     axes.set(xlabel=column, ylim=(len(rows) - 0.5, -0.5))
     axes.margins(x=0.15)
 
 
 def _plot_curves(axes: Any, rows: Sequence[Row], x: str, y: str, named: bool) -> None:
     """Consecutive rows with the same name make one curve."""
+    lines = {}
     for name, group in itertools.groupby(rows, _name):
         points = list(group)
-        axes.plot([row[x] for row in points], [row[y] for row in points], marker="o", label=name)
+        (lines[name],) = axes.plot([p[x] for p in points], [p[y] for p in points], marker="o")
     axes.set(xlabel=x, ylabel=y, xlim=0, ylim=0)
     axes.locator_params("x", integer=True)
     if named:
-        axes.legend(frameon=False)
+        add_legend(axes, lines)

@@ -28,6 +28,8 @@ from nanolook.model import Llama
 def throughput(args: Namespace, device: torch.device) -> Result:
     if args.gguf:
         require(args.ckpt, "--gguf needs the same model as --ckpt too")
+        clash = f"--ckpt {peers.LLAMA_CPP} has the peer's name; write ./{peers.LLAMA_CPP}"
+        require(peers.LLAMA_CPP not in args.ckpt, clash)
         peers.require_llama_cpp(args.llama_batched_bench, args.gguf)
     lengths = (args.prompt_length, args.max_new_tokens)
     models = _models(args, device)

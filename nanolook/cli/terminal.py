@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +9,12 @@ from typing import Any
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Event
 from nanolook.errors import first_line, notice
+from nanolook.escaping import escape_controls
 from nanolook.hardware import format_bytes
 
 GREEN = "\x1b[32m"
 RESET = "\x1b[0m"
 JSON_KEYS = ("text", "ids", "steps", "passes", "prefill_s", "decode_s", "finish")
-
-
-def escape_controls(text: str) -> str:
-    """Control characters, but for tab and newline, become visible escapes."""
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 class Printer:

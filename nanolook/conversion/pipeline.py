@@ -17,6 +17,7 @@ from nanolook.conversion.layers import Layers
 from nanolook.conversion.samples import write_samples
 from nanolook.conversion.text import FitText, file_text, own_text
 from nanolook.errors import UserError, notice, require
+from nanolook.escaping import one_line
 from nanolook.hardware import pick_device
 from nanolook.kvcache import CacheShape
 from nanolook.loaded import load_tuned
@@ -37,7 +38,7 @@ Weights = dict[str, Tensor]
 def sample_corpus(args: Namespace, folder: Path) -> None:
     model, tokenizer = load_tuned(folder, "auto", args.device, kernels="auto", decoding=True)
     write_samples(args.out, model, tokenizer, args.samples, args.seed)
-    notice(f"samples in {args.out}")
+    notice(f"samples in {one_line(args.out)}")
 
 
 def convert_checkpoint(args: Namespace, folder: Path) -> None:
@@ -70,7 +71,7 @@ def convert_checkpoint(args: Namespace, folder: Path) -> None:
         weights = rewired(weights, new, args.kv or "average")
     _save(args, folder, new, weights, tokenizer)
 
-    notice(f"{describe(new, dtype)}\ncheckpoint in {args.out}")
+    notice(f"{describe(new, dtype)}\ncheckpoint in {one_line(args.out)}")
     if fitted:
         _report(old, new, fitted)
     elif old.layout.roles != new.layout.roles:

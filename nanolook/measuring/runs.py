@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from nanolook.errors import require
-from nanolook.measuring.plots import figure
+from nanolook.measuring.plots import add_legend, figure, label
 from nanolook.training.metrics import METRICS, is_loss, read_metrics
 
 Curves = dict[str, dict[int, float]]  # each metric's value by step
@@ -50,14 +50,12 @@ def plot_runs(path: Path, runs: dict[str, Curves]) -> None:
     """Draws a panel for each loss. A run has the same colour in every panel."""
     keys = list(dict.fromkeys(key for curves in runs.values() for key in curves if is_loss(key)))
     lines = {}
-    with figure(path, len(keys)) as panels:
+    with figure(path, len(keys), runs) as panels:
         for axes, key in zip(panels, keys, strict=True):
-            axes.set(xlabel="step", ylabel=key)
+            axes.set(xlabel="step", ylabel=label(key))
             for number, (name, curves) in enumerate(runs.items()):
                 if curve := curves.get(key):
                     marker = "o" if key.startswith("val_") or len(curve) == 1 else ""
                     points = list(curve), list(curve.values())
                     (lines[name],) = axes.plot(*points, f"C{number}", marker=marker, markersize=3)
-        legend = panels[0].legend(lines.values(), lines.keys(), frameon=False)
-        for text in legend.get_texts():
-            text.set_parse_math(False)  # a folder's name may hold a $
+        add_legend(panels[0], lines)

@@ -10,7 +10,6 @@ import torch
 from tqdm import tqdm
 
 from nanolook.cli.summary import describe
-from nanolook.cli.terminal import escape_controls
 from nanolook.config import TrainConfig
 from nanolook.errors import notice, require
 from nanolook.storage.files import replacing
@@ -30,7 +29,7 @@ def announce(run: Run) -> None:
     if isinstance(training, ChatSplit):
         say(f"{plan} of {batch_size} sequences on {run.world.device}")
         say(f"{training.report}; {len(run.validation):,} sequences are for validation")
-        example = escape_controls(training.marked_example(run.tokenizer))
+        example = training.marked_example(run.tokenizer)
         say(f"the first conversation, with «what is scored» marked:\n{example}")
     else:
         say(f"{plan} of {batch_size * training.block:,} tokens on {run.world.device}")
