@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from forks import SERVER, exit_code, start
 from helpers import TINY_RUN
 
 from nanolook import bench, generate
-from nanolook.benchmarks import gpu
+from nanolook.benchmarks import gpu, peers
 from nanolook.benchmarks.decoding import DRAFTED, WARM, Workload
 from nanolook.benchmarks.race import loops
 from nanolook.checkpoint import load_model
@@ -102,6 +103,17 @@ def test_throughput_beside_llama_cpp(tables, trained, stand_in):
     ours, llama = found["throughput"]
     assert (llama["tokens/s"], llama["decode tokens/s"]) == (3 * 4 / 2, 3 * 3 / 1)
     assert llama["x first"] == pytest.approx(llama["tokens/s"] / ours["tokens/s"])
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="only Linux pins threads")
+def test_llama_cpp_gets_all_our_cores_from_a_pinned_thread(stand_in):
+    program = stand_in("llama-batched-bench", {})
+    program.write_text("""#!/bin/sh\nprintf '{"t": %s, "t_tg": 1}' $(env -i nproc)""")
+    cores = os.sched_getaffinity(0)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(os.sched_setaffinity, 0, {min(cores)})
+        seen, _ = pool.submit(peers.llama_batch, str(program), program, False, 2, 2, 1).result()
+    assert seen == len(cores)
 
 
 def test_batches_double_up_to_the_budget(tables):

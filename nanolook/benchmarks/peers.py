@@ -2,9 +2,12 @@
 
 import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -85,10 +88,21 @@ def llama_batch(
     return result["t"], result["t_tg"] / (new - 1)
 
 
+def _cores_in_use() -> set[int]:
+    """By all our threads, on Linux. OpenMP may pin this one, and a program would inherit that."""
+    cores = set()
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(ProcessLookupError):
+            cores |= os.sched_getaffinity(int(thread.name))
+    return cores
+
+
 def _run(program: str, gguf: Path, gpu: bool, flags: str) -> Any:
     hardware = f"-t {torch.get_num_threads()} -ngl {ALL_LAYERS if gpu else 0}"
     line = [program, "-m", str(gguf), *hardware.split(), *flags.split()]
     env = current_gpu_env() if gpu else None
-    done = subprocess.run(line, capture_output=True, text=True, env=env)
+    cores = _cores_in_use()
+    unpin = partial(os.sched_setaffinity, 0, cores) if cores else None
+    done = subprocess.run(line, capture_output=True, text=True, env=env, preexec_fn=unpin)
     require(done.returncode == 0, f"{program} could not run {gguf}; try it alone to see why")
     return json.loads(done.stdout)
