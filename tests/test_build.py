@@ -78,6 +78,8 @@ def test_an_old_compiler_builds_the_best_that_it_can(
     for _ in range(2):  # the second start runs no compiler
         build.library.cache_clear()
         assert build.library().startswith(f"{built[-1]}-") and log.read_text() == "\n" * len(built)
+    compiler("").unlink()  # as on a cluster's nodes, which share the cache but have no compiler
+    assert build.library().startswith(f"{built[-1]}-")
     os.utime(compiler(writes("library")), (0, 0))  # a newer compiler under the same name
     assert build.library().startswith(f"{best}-")
 

@@ -7,6 +7,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -33,6 +34,7 @@ VARIANTS = {
     "avx2": AVX2,
     "portable": {},
 }
+RETRY_AFTER = 24 * 3600  # seconds; a build may have failed only because the disk was full
 
 
 def runnable_variants() -> list[str]:
@@ -110,26 +112,33 @@ def _failure_mark(variant: str) -> Path:
     return _plan(variant)[1].with_suffix(f".{_digest(repr(stamps).encode())}.failed")
 
 
+def _failed_lately(variant: str) -> bool:
+    mark = _failure_mark(variant)
+    return mark.exists() and time.time() - mark.stat().st_mtime < RETRY_AFTER
+
+
 def build_best() -> Path:
     """The best variant that the compiler can build: gcc 9 has no bfloat16, and gcc 10 no AMX."""
     *better, last = variants_to_try()
     failures = {}
-    for variant in [*(name for name in better if not _failure_mark(name).exists()), last]:
+    for variant in [*(name for name in better if not _failed_lately(name)), last]:
         try:
             path = build(variant)
             break
-        except subprocess.CalledProcessError as error:
+        except (subprocess.CalledProcessError, FileNotFoundError) as error:
             if variant == last:
                 raise
             failures[variant] = _cause(error)
-    # Only now is it clear that the compiler works, and that those variants were beyond it.
+    # If nothing builds, nothing is remembered, so that a mended setup works at once.
     for failed, cause in failures.items():
         notice_once(f"note: the C kernels use {variant}, since {failed} did not build ({cause})")
         _failure_mark(failed).touch()
     return path
 
 
-def _cause(error: subprocess.CalledProcessError) -> str:
+def _cause(error: Exception) -> str:
+    if not isinstance(error, subprocess.CalledProcessError):
+        return first_line(error)
     causes = [line for line in error.stderr.splitlines() if "error" in line]
     return causes[0] if causes else f"{error.cmd[0]} gave exit code {error.returncode}"
 
@@ -137,14 +146,12 @@ def _cause(error: subprocess.CalledProcessError) -> str:
 @cache
 def library() -> ctypes.CDLL | None:
     """The C kernels. If they cannot be had, one line says why."""
-    hint = "they need gcc or clang, as cc or in $CC"
     try:
         return ctypes.CDLL(str(build_best()))
-    except subprocess.CalledProcessError as error:
+    except (subprocess.CalledProcessError, OSError) as error:
         cause = _cause(error)
-    except OSError as error:
-        cause = first_line(error)
-        if shutil.which(_compiler()[0]):
+        hint = "they need gcc or clang, as cc or in $CC"
+        if isinstance(error, OSError) and shutil.which(_compiler()[0]):
             hint = "set $XDG_CACHE_HOME to a folder where they can be stored and run"
     notice_once(
         f"note: PyTorch runs in place of the faster C kernels, which could not be built ({cause}); "

@@ -53,7 +53,7 @@ def removed_if_killed(scratch: Path) -> Iterator[None]:
 
     A shell waits for a line from this process, and reads the end of its input if this one dies.
     """
-    line = ["/bin/sh", "-c", 'read line || command -p rm -rf -- "$0"', scratch.parent]
+    line = ["/bin/sh", "-c", 'read line || command -p rm -rf -- "$0"', str(scratch.parent)]
     watcher = subprocess.Popen(line, stdin=subprocess.PIPE, start_new_session=True)
     try:
         yield
