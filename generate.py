@@ -11,6 +11,7 @@ from nanolook.cli import drafting, inputs, options
 from nanolook.cli.record_settings import MAX_SAMPLES, Settings
 from nanolook.config import at_least, at_most
 from nanolook.errors import Parser, command, naming, notice, require
+from nanolook.storage.config_file import parse_variables
 from nanolook.storage.files import require_text
 from nanolook.storage.paths import output_file, user_path
 
@@ -36,6 +37,8 @@ def make_parser() -> Parser:
     add = group.add_argument
     add("--chat", action="store_true", help="wrap each prompt as a user's turn")
     add("--system", metavar="TEXT", help="the system message; implies --chat")
+    add("--chat-template-kwargs", type=parse_variables, metavar="JSON",
+        help='variables such as {"enable_thinking": false}; implies --chat')  # fmt: skip
     add("--batch-size", type=int, default=1)
     add("--json", action="store_true", help="print one JSON line a prompt")
     add("--logprobs", type=int, nargs="?", const=0, metavar="K",
@@ -152,7 +155,7 @@ def show_step(decoder: Decoder, number: int) -> None:
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
 
-    from nanolook.cli.answers import answer, converse, jobs_of, sampling_of
+    from nanolook.cli.answers import Job, answer, converse, jobs_of, sampling_of
     from nanolook.cli.summary import describe
     from nanolook.decoding.decode import Decoder
     from nanolook.drafters.tables_file import load_tables, save_tables
@@ -165,8 +168,9 @@ def main(argv: list[str] | None = None) -> None:
 
     model, tokenizer, eos = options.load(args, decoding=True)
     options.require_effect(prefill, model.config)
-    chat = args.chat or args.interactive or args.system is not None
-    template = inputs.template_for(args.records, tokenizer, chat, args.system)
+    variables = args.chat_template_kwargs
+    chat = args.chat or args.interactive or args.system is not None or variables is not None
+    template = inputs.template_for(args.records, tokenizer, chat, args.system, variables)
     eos = template.ending(eos) if template else eos
     evidence = None
     if args.tables:
@@ -188,12 +192,15 @@ def main(argv: list[str] | None = None) -> None:
     if args.show_step:
         show_step(decoder, args.show_step)
 
-    jobs = []
-    for record in args.records:
-        with naming(record.where):
-            require(args.json or "logprobs" not in record.settings, "logprobs needs --json too")
-            jobs += jobs_of(record, record.wrapped(template, chat), args.sampling, decoder, eos)
+    def jobs_for(records: list[inputs.PromptRecord]) -> list[Job]:
+        jobs = []
+        for record in records:
+            with naming(record.where):
+                require(args.json or "logprobs" not in record.settings, "logprobs needs --json too")
+                jobs += jobs_of(record, record.wrapped(template, chat), args.sampling, decoder, eos)
+        return jobs
 
+    jobs = jobs_for(args.records)
     notice(describe(model.config, decoder.runner.cache.shape.dtype))
     if args.approximate:
         notice("note: APPROXIMATE decoding; the text may differ from plain decoding's")
@@ -202,8 +209,9 @@ def main(argv: list[str] | None = None) -> None:
     try:
         if args.interactive and template:
             converse(decoder, template, sampling_of(args.sampling, eos), args.json)
-        else:
-            answer(decoder, jobs, args.json)
+        while jobs:  # a record with several turns is asked again, after each answer
+            answered = zip(jobs, answer(decoder, jobs, args.json), strict=True)
+            jobs = jobs_for([each for job, text in answered for each in job.follow_up(text)])
     finally:  # after Ctrl-C too
         if evidence:
             save_tables(args.tables, evidence, vocabulary)

@@ -10,7 +10,7 @@ model:
   tie_word_embeddings: true
 
 data:
-  train: []  # the source of Python's standard library
+  train: python-stdlib  # the source of Python's standard library
   holdout: 0.02
   block_size: 128
 

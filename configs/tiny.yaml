@@ -11,7 +11,7 @@ model:
   tie_word_embeddings: true
 
 data:
-  train: []  # files, folders or globs; if empty, the source of Python's standard library
+  train: python-stdlib  # Python's own source; name your files, folders or globs here
   block_size: 128
 
 train:

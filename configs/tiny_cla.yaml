@@ -13,7 +13,7 @@ model:
   layer_types: 2_1_2_1_2_1  # 2 has its own K/V, and 1 reads those of the nearest 2 below it
 
 data:
-  train: []  # files, folders or globs; if empty, the source of Python's standard library
+  train: python-stdlib  # Python's own source; name your files, folders or globs here
   block_size: 128
 
 train:

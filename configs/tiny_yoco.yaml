@@ -14,7 +14,7 @@ model:
   sliding_window: 64
 
 data:
-  train: []  # files, folders or globs; if empty, the source of Python's standard library
+  train: python-stdlib  # Python's own source; name your files, folders or globs here
   block_size: 128
 
 train:

@@ -1,5 +1,6 @@
 """The settings of a model, its data and its training, and the checks on them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,8 @@ MAX_LAYERS = 1024
 MAX_SIZE = 1 << 24  # of any one dimension; it keeps the size of a tensor from overflowing
 FORWARD_PASSES = 7  # the defaults of m and b
 BACKWARD_PASSES = 2
+TEXT_BLOCK = 256  # tokens in a sequence of plain text, unless data.block_size is set
+STANDARD_LIBRARY = "python-stdlib"  # in data.train, this stands for the running Python's source
 DTYPES = ("float32", "bfloat16", "float16")
 ROPE_SCALINGS = {
     "linear": ("factor",),
@@ -231,15 +234,16 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    train: tuple[str, ...] = ()  # files, folders or globs; default: Python's standard library
+    train: tuple[str, ...] = ()  # files, folders or globs; a new model's default: STANDARD_LIBRARY
     validation: tuple[str, ...] = ()  # default: the last `holdout` of the training tokens
     holdout: float = 0.01
     text_key: str | None = "text"  # the field with a record's text; else its conversation is read
     tokenizer: str | None = None  # a file, folder or hub id; default: trained on first use
-    block_size: int = 256
+    block_size: int | None = None  # default: TEXT_BLOCK, and the context for a conversation
     bos_each_row: bool = False
     cache_dir: str | None = None  # for token files; default: OUT_DIR/tokens
     loss_on: str = "assistant"  # or all: the tokens of a conversation that are scored
+    chat_template_kwargs: Mapping[str, Any] | None = None  # such as {enable_thinking: false}
 
     def __post_init__(self) -> None:
         at_least(2, self, "block_size")

@@ -20,7 +20,7 @@ from nanolook.kernels.fast_paths import fast_paths, usable
 from nanolook.model import Llama
 from nanolook.storage.hub import at_revision, find_folder
 from nanolook.text.chat import ChatTemplate, Message
-from nanolook.text.conversations import read_messages
+from nanolook.text.conversations import Conversation, prompt_in
 from nanolook.text.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -55,11 +55,21 @@ class Loaded:
         )
         return "".join(token.text for token in self.stream(prompt, **sampling))
 
-    def chat(self, messages: str | Sequence[Message], **sampling: Any) -> str:
+    def chat(
+        self,
+        messages: str | Sequence[Message],
+        tools: list[Any] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        **sampling: Any,
+    ) -> str:
         """The answer to one question, or to a conversation."""
         template = self._template
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        prompt = template.encode(read_messages(list(turns), "messages"))
+        record = {"messages": list(turns), "tools": tools}
+        asked = prompt_in(record | {"chat_template_kwargs": chat_template_kwargs})
+        if not isinstance(asked, Conversation):
+            raise UserError("messages is empty; give a question, or a list of messages")
+        prompt = template.encode(asked.messages, asked.tools, asked.variables)
         return self.generate(prompt, **{"eos": template.ending(self.decoder.eos)} | sampling)
 
 

@@ -265,9 +265,9 @@ def test_text_wins_over_a_conversation_and_says_so(tmp_path, capsys):
 
 
 def test_tools_reach_the_template(tmp_path):
-    calls = "{{ m.content }}{{ m.tool_calls[0].name if m.tool_calls else '' }}"
+    calls = "{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls else '' }}"
     tokenizer = with_template(
-        tmp_path, "{{ tools[0].name }}" + CHATML.replace("{{ m.content }}", calls)
+        tmp_path, "{{ tools[0].function.name }}" + CHATML.replace("{{ m.content }}", calls)
     )
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "brew"}]}
     ((ids, scored),) = sequences_of(
@@ -282,10 +282,10 @@ def test_tools_pick_their_template_and_are_never_dropped(tmp_path):
         "{{ m.content }}", "{{ m.content or m.tool_calls | default('') | tojson }}"
     )
     tokenizer = with_template(tmp_path, {"default": CHATML, "tool_use": calls})
-    answers = [{"role": "assistant", "tool_calls": [{key: 1}]} for key in "ab"]
+    answers = [{"role": "assistant", "tool_calls": [{"name": key}]} for key in "ab"]
     records = [{"messages": [LONG[1], each], "tools": [{"name": "pot"}]} for each in answers]
     sequences = sequences_of(tmp_path, parquet(records), "a.parquet")
-    assert tokenizer.decode(sequences[0][0]).endswith('[{"a": 1}]')
+    assert tokenizer.decode(sequences[0][0]).endswith('{"name": "a", "arguments": {}}}]')
     with pytest.raises(UserError, match="line 1: the chat template leaves out tool_calls"):
         sequences_of(tmp_path, [records[0] | {"tools": None}])
 
@@ -441,7 +441,7 @@ GOOD = lines([{"messages": LONG}])
         ("a.csv", b"instruction,output\n,b", "instruction holds no text"),
         ("a.jsonl", b'{"question": "a"}', "its fields ('question')"),
         ("a.jsonl", GOOD, "data.holdout=0"),
-        ("a.jsonl", lines([{"messages": chat("a " * 300, "b")}]), "raise data.block_size"),
+        ("a.jsonl", lines([{"messages": chat("a " * 300, "b")}]), "context (256) cuts off"),
         ("a.json", b'[{"text": "a"}, "b"]', "record 2: expected a JSON object"),
         ("a.json", b'[{"text": "a"},', "not valid JSON"),
         ("a.csv", b"text\nfine\none, two\n", "line 3: 2 cells under a header of 1"),

@@ -47,6 +47,8 @@ class Workload:
     def __init__(self, args: Namespace) -> None:
         self.args = args
         self.records = read_prompts(args.prompts)
+        if any("turn" in each.label for each in self.records):
+            notice("note: only the first of a record's turns is timed")
         if any(record.settings for record in self.records):
             notice("note: the records' sampling settings: no effect here; use the flags")
         self.model, self.tokenizer, eos = options.load(args, decoding=True)

@@ -21,6 +21,11 @@ class Job(NamedTuple):
     where: str  # its prompt came from, for messages
     echo: str  # is printed before the text
     label: dict[str, Any]  # starts its JSON line
+    record: PromptRecord | None = None
+
+    def follow_up(self, text: str) -> list[PromptRecord]:
+        """What its record asks after that answer, if anything."""
+        return self.record.after(text, self.label) if self.record else []
 
 
 def sampling_of(settings: dict[str, Any], eos: tuple[int, ...]) -> Sampling:
@@ -39,7 +44,8 @@ def jobs_of(
     """One for each sample. The record's own settings take the place of the flags'."""
     settings = flags | record.settings
     echo = prompt if isinstance(prompt, str) else ""
-    job = Job(decoder.encode(prompt), sampling_of(settings, eos), record.where, echo, record.label)
+    sampling = sampling_of(settings, eos)
+    job = Job(decoder.encode(prompt), sampling, record.where, echo, record.label, record)
     samples = settings["num_samples"]
     if samples == 1:
         return [job]
@@ -48,8 +54,8 @@ def jobs_of(
 
 def answer(
     decoder: Decoder, jobs: Sequence[Job], as_json: bool, pieces: list[str] | None = None
-) -> None:
-    """Prints as it goes. `pieces` gathers the text, so that an interrupted answer is kept too."""
+) -> list[str]:
+    """Prints as it goes, and returns the texts. `pieces` gathers even an interrupted answer."""
     echoes = [job.echo for job in jobs]
     printer = Printer(as_json, decoder.tokenizer is None, echoes, [job.label for job in jobs])
     before = decoder.decode_s
@@ -63,6 +69,7 @@ def answer(
         printer.show(event)
     printer.note_limits(decoder)
     printer.statistics(decoder, decoder.decode_s - before)
+    return [printer.done[index].text for index in range(len(jobs))]
 
 
 def converse(decoder: Decoder, template: ChatTemplate, sampling: Sampling, as_json: bool) -> None:

@@ -7,15 +7,17 @@ import os
 import stat
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nanolook.cli.record_settings import settings_in
-from nanolook.errors import UserError, naming, notice_once, require
-from nanolook.storage.files import require_readable, require_text
-from nanolook.storage.records import any_case, format_of, read_records
-from nanolook.text.conversations import Conversation, conversation_in
+from nanolook.errors import UserError, naming, require
+from nanolook.storage.cells import decoded
+from nanolook.storage.files import require_readable
+from nanolook.storage.records import DELIMITED, any_case, field_names, format_of, read_records
+from nanolook.text.conversations import Conversation, prompt_in
+from nanolook.text.spellings import SPELLINGS
 
 if TYPE_CHECKING:
     from nanolook.text.chat import ChatTemplate
@@ -35,12 +37,24 @@ class PromptRecord:
         prompt = self.prompt
         if isinstance(prompt, Conversation):
             assert template
-            return template.encode(prompt.messages, prompt.tools)
+            return template.encode(prompt.messages, prompt.tools, prompt.variables)
         return template.ask(prompt) if template and chat and isinstance(prompt, str) else prompt
+
+    def after(self, answer: str, label: dict[str, Any]) -> list[PromptRecord]:
+        """The record that asks the next of its turns, if one is left."""
+        if not (isinstance(self.prompt, Conversation) and self.prompt.later):
+            return []
+        label = label | {"turn": label["turn"] + 1}
+        settings = self.settings | {"num_samples": 1}  # each sample goes on by itself
+        return [replace(self, prompt=self.prompt.after(answer), label=label, settings=settings)]
 
 
 def template_for(
-    records: list[PromptRecord], tokenizer: Tokenizer | None, chat: bool, system: str | None = None
+    records: list[PromptRecord],
+    tokenizer: Tokenizer | None,
+    chat: bool,
+    system: str | None = None,
+    variables: dict[str, Any] | None = None,
 ) -> ChatTemplate | None:
     """None if nothing is a chat."""
     from nanolook.text.chat import ChatTemplate
@@ -49,7 +63,7 @@ def template_for(
         return None
     if tokenizer is None:
         raise UserError("chat needs a tokenizer, and the checkpoint has none; give ids")
-    return ChatTemplate(tokenizer, system)
+    return ChatTemplate(tokenizer, system, variables)
 
 
 def is_piped() -> bool:
@@ -72,31 +86,35 @@ def read_standard_input() -> str:
 
 def read_prompts(path: Path) -> list[PromptRecord]:
     records = []
-    for where, record in read_records(path):
-        record = any_case(record)
+    is_csv = format_of(path) in DELIMITED
+    for where, stored in read_records(path):
+        # An empty cell is no value. In JSON, an empty prompt is one that starts from BOS.
+        given = {key: value for key, value in stored.items() if not (is_csv and value == "")}
+        record = any_case(given)
         with naming(where):
-            prompt = _prompt_in(record)
-            settings = settings_in(record, is_csv=format_of(path) in (".csv", ".tsv"))
-        label = {"id": record["id"]} if "id" in record else {}
+            prompt = _prompt_or_ids(record)
+            if prompt is None:
+                raise UserError(
+                    f'needs "prompt" (text), "ids" or "messages", and has ({field_names(given)})'
+                    + "; the first row must name the columns" * is_csv
+                )
+            settings = settings_in(record, is_csv)
+        ids = [record[key] for key in SPELLINGS["id"] if key in record]
+        label = {"id": ids[0]} if ids else {}
+        if isinstance(prompt, Conversation) and prompt.later:
+            label["turn"] = 1
         category = str(record.get("category", "other"))
         records.append(PromptRecord(where, prompt, category, label, settings))
     require(records, f'{path} holds no prompt; write one {{"prompt": "..."}} a line')
     return records
 
 
-def _prompt_in(record: dict[str, Any]) -> str | list[int] | Conversation:
-    text = record.get("prompt")
-    ids = record.get("ids")
-    messages = record.get("messages")
-    require(text is None or ids is None, 'has both "prompt" and "ids"; keep one')
-    if messages and not (text or ids):
-        fields = {key: record.get(key) for key in ("messages", "system", "tools")}
-        if conversation := conversation_in(fields):
-            return conversation
-    elif messages:
-        notice_once('note: a line\'s "prompt" or "ids" is read, and not its "messages"')
-    if isinstance(text, str):
-        return require_text(text, "prompt")
-    if isinstance(ids, list) and all(type(token) is int for token in ids):
-        return ids
-    raise UserError('needs "prompt" (text), "ids" (a list of whole numbers) or "messages"')
+def _prompt_or_ids(record: dict[str, Any]) -> str | list[int] | Conversation | None:
+    ids = decoded(record.get("ids"))
+    if ids is None:
+        return prompt_in(record)
+    is_alone = record.get("prompt") is None and prompt_in(record | {"prompt": ""}) == ""
+    require(is_alone, 'has both "ids" and the text of a prompt or a chat; keep one')
+    is_valid = isinstance(ids, list) and all(type(token) is int for token in ids)
+    require(is_valid, '"ids" must be a list of whole numbers')
+    return ids

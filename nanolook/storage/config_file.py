@@ -6,7 +6,8 @@ converted by the type of its field.
 
 import difflib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -17,6 +18,7 @@ from nanolook.errors import UserError, require
 from nanolook.storage.files import read_text
 from nanolook.storage.paths import user_path
 from nanolook.storage.typed import typed
+from nanolook.text.conversations import read_variables
 
 MAX_BYTES = 1 << 16
 SECTIONS = {"model": ModelConfig, "data": DataConfig, "train": TrainConfig}
@@ -29,8 +31,16 @@ _ROPE_KINDS = {"truncate": bool, "original_max_position_embeddings": int}
 BUNDLED = Path(__file__).parents[1] / "configs"
 
 
+class _Unquoted(str):
+    """A scalar that had no quotes, and so may stand for a number, a boolean or null."""
+
+
 class TextLoader(yaml.BaseLoader):
     """Keeps scalars as text, and refuses duplicate keys."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        text = super().construct_scalar(node)
+        return text if node.style else _Unquoted(text)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         mapping = super().construct_mapping(node, deep)
@@ -67,12 +77,33 @@ def convert(value: Any, kind: Any, name: str) -> Any:
     if get_origin(kind) is tuple:
         items = [] if empty else value if isinstance(value, list) else [value]
         return tuple(convert(item, get_args(kind)[0], name) for item in items)
+    if get_origin(kind) is Mapping:
+        return read_variables(_as_spelled(value), name)
     if get_origin(kind) is dict:
         require(isinstance(value, dict), f"{name} must be a mapping, such as {{factor: 2}}")
         kinds = {key: str if key.endswith("type") else float for key in value} | _ROPE_KINDS
         return {key: convert(item, kinds[key], f"{name}.{key}") for key, item in value.items()}
     require(not empty and not isinstance(value, list | dict), f"{name} needs a single value")
-    return typed(value, kind, name)
+    return typed(str(value) if isinstance(value, str) else value, kind, name)
+
+
+def _as_spelled(value: Any) -> Any:
+    """A template's variables have no declared types, so their spelling gives them one."""
+    if isinstance(value, dict):
+        return {str(key): _as_spelled(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_spelled, value))
+    if isinstance(value, _Unquoted):
+        with suppress(ValueError, yaml.YAMLError):
+            if isinstance(found := yaml.safe_load(value), int | float | None):
+                return found
+        return str(value)
+    return value
+
+
+def parse_variables(text: str) -> dict[str, Any]:
+    """A chat template's variables from the command line, in JSON or YAML."""
+    return read_variables(_as_spelled(parse_yaml(text, "the value")), "the value")
 
 
 def require_known(name: str, valid: Collection[str], where: str) -> None:

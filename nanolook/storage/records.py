@@ -1,8 +1,5 @@
 """Reads files of records: JSON Lines, a JSON array, CSV and Parquet."""
 
-import ast
-import csv
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -11,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from nanolook.errors import UserError, parsing, require
+from nanolook.storage.cells import is_chat
+from nanolook.storage.delimited import read_delimited
 from nanolook.storage.files import (
     COMPRESSED,
     MAX_LINE,
@@ -22,13 +21,11 @@ from nanolook.storage.files import (
 )
 
 Records = Iterator[tuple[str, dict[str, Any]]]  # each after its position, for messages
-TABLES = (".csv", ".tsv", ".parquet", ".pq")
+DELIMITED = (".csv", ".tsv")
+TABLES = (*DELIMITED, ".parquet", ".pq")
 _JSON = (".jsonl", ".ndjson", ".json")
-_DELIMITERS = ",\t;|"
 _BATCH = 256  # rows of a Parquet file that are converted at a time
-_PEEK = 4096  # characters that are read to tell a JSON array from JSON Lines
-# NumPy writes an array with no commas. Quoted text is matched too, so that it is stepped over.
-_GAPS = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=\})\s+(?=\{)""")
+_SHOWN_FIELDS = 8
 
 
 def format_of(path: Path) -> str:
@@ -43,22 +40,37 @@ def holds_records(path: Path) -> bool:
 
 
 def read_records(path: Path) -> Records:
-    """A file is JSON Lines, unless its name or its first character says otherwise."""
+    """A file is JSON Lines, unless its name or its first line says otherwise.
+
+    A bare list of messages, as nanochat stores one on each line, is a record's `messages`.
+    """
     kind = format_of(path)
     if kind in TABLES:
-        return _csv(path) if kind.endswith("sv") else _parquet(path)
+        return read_delimited(path, kind == ".tsv") if kind in DELIMITED else _parquet(path)
     if path.is_file():  # a pipe can be read only once
         with opened(path) as file:
-            opening = file.read(_PEEK)
-            if opening.lstrip().startswith("["):
+            opening = ""
+            while not opening.strip() and (line := file.readline(MAX_LINE)):
+                opening += line
+            if opening.lstrip().startswith("[") and not _messages_on(opening):
                 return _array(opening + file.read(), path)
     return _json_lines(path)
 
 
+def _messages_on(line: str) -> list[Any] | None:
+    if line.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            if is_chat(found := json.loads(line)) and {"content", "value"} & {*found[0]}:
+                return found
+    return None
+
+
 def _json_lines(path: Path) -> Records:
     for number, line in enumerate(read_lines(path), 1):
-        if line.strip():
-            where = f"{path}, line {number}"
+        where = f"{path}, line {number}"
+        if messages := _messages_on(line):
+            yield where, {"messages": messages}
+        elif line.strip():
             yield where, parse_object(line, where)
 
 
@@ -69,83 +81,52 @@ def _array(text: str, path: Path) -> Records:
     except (ValueError, RecursionError) as error:
         hint = "expected one [...] array, or one {...} object a line"
         raise UserError(f"{path}: not valid JSON ({error}); {hint}") from None
-    for number, record in enumerate(records, 1):
+    for number, stored in enumerate(records, 1):
         where = f"{path}, record {number}"
+        record = {"messages": stored} if is_chat(stored) else stored
         require(isinstance(record, dict), f"{where}: expected a JSON object, {{...}}")
         yield where, record
 
 
-def _csv(path: Path) -> Records:
-    """The first row names the columns. Its most frequent delimiter is taken as the real one."""
-    lines = read_lines(path)
-    opening = []
-    for line in lines:
-        opening.append(line)
-        if line.strip():
-            break
-    delimiters = "\t" if format_of(path) == ".tsv" else _DELIMITERS
-    header = "".join(opening)
-    delimiter = max(delimiters, key=header.count)
-    spaced = header.count(delimiter + " ") == header.count(delimiter) > 0  # as in "a, b"
-    csv.field_size_limit(MAX_LINE)
-    lines = itertools.chain(opening, lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    columns: list[str] = []
-    where = f"{path}, line 1"
-    try:
-        for row in reader:
-            if not columns and any(map(str.strip, row)):
-                columns = [name.strip() for name in row]
-                names = list(filter(None, columns))
-                require(len(set(names)) == len(names), f"{where}: two columns have one name")
-            elif any(map(str.strip, row)):
-                require(
-                    len(row) == len(columns),
-                    f"{where}: {len(row)} cells under a header of {len(columns)}; the first row "
-                    f"must name the columns, and a cell that holds {delimiter!r} needs quotes",
-                )
-                yield where, dict(zip(columns, map(_cell, row), strict=True))
-            where = f"{path}, line {reader.line_num + 1}"
-    except csv.Error as error:
-        raise UserError(f'{where}: not valid CSV ({error}); inside quotes, write " as ""') from None
-
-
-def _cell(text: str) -> Any:
-    """A cell stays text, unless it spells a list of messages."""
-    found = spelled_list(text) if text.startswith("[") else None
-    is_chat = found and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in found)
-    return found if is_chat else text
-
-
-def spelled_list(text: str) -> list[Any] | None:
-    """Parses a list that is written as JSON, or as pandas and datasets write one in a cell."""
-    for parse in (
-        json.loads,
-        lambda text: ast.literal_eval(_GAPS.sub(lambda m: m[1] or ",", text)),
-    ):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(found := parse(text), list):
-                return found
-    return None
+def plain_name(key: object) -> str:
+    """A heading such as `System Prompt`, as a program would spell it."""
+    return re.sub(r"[-\s]+", "_", str(key).strip().lower())
 
 
 def any_case(record: dict[str, Any]) -> dict[str, Any]:
-    """The record, with each field under its lower-case name too."""
-    return {key.strip().lower(): value for key, value in record.items()} | record
+    """The record, with each field under its plain name too."""
+    return {plain_name(key): value for key, value in record.items()} | record
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the fields of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def field_names(record: dict[str, Any]) -> str:
+    """For a message that says what a record has, in place of what it needs."""
+    return ", ".join(map(repr, list(record)[:_SHOWN_FIELDS]))
+
+
+def _from_arrow(value: Any, kind: Any, types: Any) -> Any:
+    """A value as it was before it was stored with that Arrow type."""
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads(value)
+    if types.is_struct(kind):  # it has the fields of all the other rows too, as nulls
+        fields = [each for each in kind if value[each.name] is not None]
+        return {each.name: _from_arrow(value[each.name], each.type, types) for each in fields}
+    if types.is_map(kind):
+        return {key: _from_arrow(each, kind.item_type, types) for key, each in value}
+    if isinstance(value, list) and types.is_nested(kind):
+        return [_from_arrow(each, kind.value_type, types) for each in value]
+    return value
 
 
 def _parquet(path: Path) -> Records:
     require(path.exists(), f"{path}: no such file; check the path")
     library = import_pyarrow(path, "parquet")
+    types = import_pyarrow(path, "types")
     with parsing(path):
-        batches = library.ParquetFile(path).iter_batches(_BATCH)
-        records = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-        for number, record in enumerate(records, 1):
-            yield f"{path}, row {number}", {key: _without_nulls(v) for key, v in record.items()}
+        file = library.ParquetFile(path)
+        kinds = {column.name: column.type for column in file.schema_arrow}
+        rows = (row for batch in file.iter_batches(_BATCH) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            record = {key: _from_arrow(value, kinds[key], types) for key, value in row.items()}
+            yield f"{path}, row {number}", record

@@ -5,6 +5,7 @@ A TypedDict declares a file's fields. Those that it does not declare pass throug
 
 import json
 import math
+import re
 from contextlib import suppress
 from pathlib import Path
 from types import NoneType, UnionType
@@ -27,6 +28,7 @@ from nanolook.storage.files import read_json
 T = TypeVar("T")
 Count = NewType("Count", int)  # 0 or more
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")  # 2.000 is two in one country, and 2,000 in another
 _INT_LIMIT = 1 << 64
 _SHOWN = 40  # characters of a wrong value
 _WANTED = {
@@ -68,7 +70,7 @@ def typed(value: Any, kind: Any, name: str) -> Any:
         return tuple(typed(item, inner[0], name) for item in items)
     outer = _json_type(kind)
     if outer in (bool, int, Count, float):
-        found = _from_text(str(value), outer)
+        found = _from_text(str(value).strip(), outer)
     else:
         found = value if isinstance(value, outer) else None
     if found is None:
@@ -98,12 +100,12 @@ def _json_type(kind: Any) -> Any:
 def _from_text(text: str, kind: Any) -> Any:
     """None if the text is not a value of that kind."""
     if kind is bool:
-        return _BOOLEANS.get(text.lower())
+        return _BOOLEANS.get(text.lower(), {0: False, 1: True}.get(_from_text(text, float)))
     with suppress(ValueError):
         number = float(text)
         if kind is float:
             return number if math.isfinite(number) else None
-        if number.is_integer():
+        if number.is_integer() and not _THOUSANDS.fullmatch(text):
             whole = int(text) if text.isdigit() else int(number)
             least = 0 if kind is Count else -_INT_LIMIT
             return whole if least <= whole < _INT_LIMIT else None

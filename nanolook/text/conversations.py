@@ -1,92 +1,213 @@
-"""Turns a record in one of the four usual shapes into a list of messages."""
+"""Turns a record into a conversation, to train on or to answer.
 
-from dataclasses import dataclass, field
+A field that changes what the record means is honoured or refused. Any other is left alone.
+"""
+
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nanolook.errors import UserError, require
-from nanolook.storage.files import require_text
-from nanolook.storage.records import spelled_list
+from nanolook.errors import notice_once, require
+from nanolook.storage.cells import decoded, is_chat
+from nanolook.storage.typed import typed
+from nanolook.text.messages import read_messages, weight_in
+from nanolook.text.spellings import (
+    SPELLINGS,
+    Fields,
+    as_object,
+    as_text,
+    refuse,
+    single,
+    spelled,
+)
+from nanolook.text.tools import is_padded, read_tools, restore_integers, without_nulls
 
 SHAPES = "messages, conversations, instruction with output, or prompt with completion"
-LIST_KEYS = ("messages", "conversations")
-CHAT_KEYS = {*LIST_KEYS, "output", "completion"}  # a conversation has one of these
-_SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
-_SPEAKERS |= {"model": "assistant", "function_call": "assistant", "observation": "tool"}
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+_NESTED = ("messages", "history", "tools")  # a table's cell holds these as text
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")  # every template is given these
 
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: list[dict[str, Any]]
+    messages: list[Fields]
     tools: list[Any] | None = None
-    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
+    variables: Fields = field(default_factory=dict)  # for the chat template
+    later: tuple[str, ...] = ()  # questions to ask one by one, each after the last one's answer
+
+    def after(self, answer: str) -> "Conversation":
+        """The conversation up to its next question."""
+        turns = [_turn("assistant", answer, "the answer"), _turn("user", self.later[0], "turns")]
+        return replace(self, messages=self.messages + turns, later=self.later[1:])
 
 
-def conversation_in(record: dict[str, Any]) -> Conversation | None:
-    """None if the record has no such shape. A table gives an absent field as null, or empty."""
-    given = {key: value for key, value in record.items() if value not in (None, "")}
+def example_in(record: Fields) -> Conversation | None:
+    """The conversation to train on, or None if the record has neither messages nor an answer."""
+    record = _restored(record)
+    refuse(record, "preference")
+    messages = _listed_in(record, training=True)
+    if not messages:
+        key = _answer_key(record)
+        if key is None or not (messages := _asked_in(record, key)):
+            return None
+        messages = _unscored(messages) + _answer_in(record, key)
+    elif messages[-1]["role"] != "assistant" and spelled(record, "answer"):
+        messages = _unscored(messages) + _answer_in(record, str(_answer_key(record)))
+    require(
+        str(record.get("label")).strip().lower() not in ("false", "0", "0.0"),
+        "its label is false, which marks a bad answer in KTO's data; remove such records, "
+        "or rename the field if it means something else",
+    )
+    refuse(record, "mask")
+    whole = _completed(record, messages, training=True)
+    is_left_out = weight_in(record) is False
+    return replace(whole, messages=_unscored(whole.messages)) if is_left_out else whole
 
-    def has(*keys: str) -> bool:
-        return record.keys() >= set(keys) and not given.keys().isdisjoint(keys)
 
-    if key := next((key for key in LIST_KEYS if key in given), None):
-        messages = read_messages(given[key], key)
-    elif has("instruction", "output"):
-        history = _listed(given.get("history", []), "history")
-        pairs = all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history)
-        require(pairs, "history must be a list of [question, answer] pairs")
-        asked = [_text(given[key], key) for key in ("instruction", "input") if key in given]
-        require(asked, "instruction holds no text; give it some")
-        turns = [*history, ("\n\n".join(asked), _text(record["output"], "output"))]
-        messages = [
-            _turn(role, text, "history")
-            for pair in turns
-            for role, text in zip(("user", "assistant"), pair, strict=True)
-        ]
-    elif has("prompt", "completion"):
-        shown = _as_messages(record["prompt"], "user", "prompt")
-        messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in shown]
-        messages += _as_messages(record["completion"], "assistant", "completion")
-    else:
+def prompt_in(record: Fields) -> str | Conversation | None:
+    """What the record asks. Only a `prompt` with nothing of a chat beside it is plain text."""
+    record = _restored(record)
+    require(record.get("tool_choice") in (None, "", "auto"), 'tool_choice can only be "auto"')
+    refuse(record, "constraint")
+    messages = _listed_in(record, training=False)
+    has_both = messages and spelled(record, "question").get("prompt")
+    require(not has_both, "has both a prompt and a list of messages; keep one")
+    turns = decoded(single(record, "turns")[1])
+    if not messages and isinstance(turns, list):
+        first, *later = (as_text(each, "turns") for each in turns or [None])
+        messages = [_turn("user", first, "turns")]
+        _require_repeated(record, messages, "turns")
+        return replace(_completed(record, messages, training=False), later=tuple(later))
+    if not (asked := messages or _asked_in(record)):
         return None
-    if "system" in given and all(each["role"] != "system" for each in messages):
-        messages.insert(0, _turn("system", given["system"], "system"))
-    return Conversation(messages, _listed(given.get("tools", []), "tools") or None)
+    whole = _completed(record, asked, training=False)
+    is_alone = not messages and whole == Conversation(asked)
+    if is_alone and _question_key(record) == "prompt" and isinstance(record["prompt"], str):
+        return asked[0]["content"]
+    return whole
 
 
-def read_messages(value: Any, key: str) -> list[dict[str, Any]]:
-    """Reads messages that have `role` and `content`, or ShareGPT's `from` and `value`."""
-    messages = []
-    for number, stored in enumerate(_listed(value, key)):
-        name = f"{key}[{number}]"
-        require(isinstance(stored, dict), f"{name} must be an object with role and content")
-        fields = {label: each for label, each in stored.items() if each is not None}
-        role = str(fields.pop("role", None) or fields.pop("from", None)).strip().lower()
-        role = _SPEAKERS.get(role, role)
-        require(role in _ROLES, f"{name} has the role {role!r}; use system, user or assistant")
-        content = fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None))
-        if isinstance(content, list):  # in parts, as for models that also see images
-            parts = [part.get("text") if isinstance(part, dict) else part for part in content]
-            content = "".join(_text(part, name) for part in parts)
-        messages.append(_turn(role, content, name) | fields)
+def read_variables(value: Any, name: str) -> Fields:
+    """A chat template's own variables. A null leaves one unset."""
+    variables = {key: each for key, each in as_object(value, name).items() if each is not None}
+    for key in as_object(value, name):
+        require(str(key).isidentifier(), f"{name} has {key!r}; write {{name: value}}, with a space")
+        require(key not in _OWN_VARIABLES, f"{name} cannot set {key}; remove it")
+    if "enable_thinking" in variables:  # a template would take the text "false" as true
+        variables["enable_thinking"] = typed(variables["enable_thinking"], bool, "enable_thinking")
+    return variables
+
+
+def _restored(record: Fields) -> Fields:
+    """The record as it was before a table stored it."""
+    keys = [key for meaning in _NESTED for key in spelled(record, meaning)]
+    record = record | {key: decoded(record[key]) for key in keys}
+    return without_nulls(record) if is_padded(record) else record
+
+
+def _listed_in(record: Fields, training: bool) -> list[Fields]:
+    """The record's list of messages, if it has one."""
+    lists = spelled(record, "messages")
+    if is_chat(turns := decoded(record.get("turns"))):
+        lists["turns"] = turns
+    found = {key: read_messages(value, key, training) for key, value in lists.items()}
+    key, messages = next(iter(found.items()), ("", []))
+    for other in found:
+        require(found[other] == messages, f"has both {key} and {other}; keep one")
+    if messages:
+        _require_repeated(record, messages, key)
     return messages
 
 
-def _as_messages(value: Any, role: str, key: str) -> list[dict[str, Any]]:
-    return read_messages(value, key) if isinstance(value, list) else [_turn(role, value, key)]
+def _require_repeated(record: Fields, messages: list[Fields], read: str) -> None:
+    """Many datasets keep a question both alone and inside a longer text. Only then can one go."""
+    shown = "\n\n".join(each["content"] for each in messages)
+    asked = [each["content"] for each in messages if each["role"] == "user"]
+    paragraphs = "\n\n".join(asked).split("\n\n")
+    for key, value in (spelled(record, "question") | spelled(record, "input")).items():
+        texts = [m["content"] for m in read_messages(value, key)] if is_chat(value) else [value]
+        for text in map(str, texts):
+            is_longer = any(paragraphs) and all(each.strip() in text for each in paragraphs)
+            is_repeated = is_longer or text.strip() in shown
+            require(is_repeated, f"has both {read} and {key}, which differ; keep one")
 
 
-def _turn(role: str, content: Any, name: str) -> dict[str, Any]:
-    return {"role": role, "content": _text(content, name)}
+def _question_key(record: Fields, answer_key: str | None = None) -> str | None:
+    """The name of the field that holds the question."""
+    asked = spelled(record, "question")
+    if answer_key == "output" and "instruction" in asked:  # its prompt would hold the answer too
+        return "instruction"
+    inputs = [key for key in spelled(record, "input") if key == "input"]
+    empty = [key for key in SPELLINGS["question"] if record.get(key) == ""]
+    return next(iter([*asked, *inputs, *empty]), None)
 
 
-def _text(value: Any, name: str) -> str:
-    require(isinstance(value, str), f"{name} holds no text; give it a string")
-    return require_text(value, name)
+def _asked_in(record: Fields, answer_key: str | None = None) -> list[Fields]:
+    """The question, followed by its input, or the messages that stand in its place."""
+    key = _question_key(record, answer_key)
+    if key is None:
+        return []
+    if isinstance(record[key], list):
+        messages = read_messages(record[key], key)
+        _require_repeated(record, messages, key)
+        return messages
+    question = as_text(record[key], key)
+    texts = [question] if question else []
+    for name, value in spelled(record, "input").items():
+        if key == "instruction" or as_text(value, name) not in question:
+            texts.append(as_text(value, name))
+    require(texts or key == "prompt", f"{key} holds no text; give it some")
+    if key not in ("prompt", "instruction"):  # those two are written for the model, and so whole
+        refuse(record, "choices")
+    messages = [_turn("user", "\n\n".join(texts), key)]
+    _require_repeated(record, messages, key)
+    return messages
 
 
-def _listed(value: Any, key: str) -> list[Any]:
-    found = spelled_list(value) if isinstance(value, str) else value
-    if not isinstance(found, list):
-        raise UserError(f"{key} is no list; write one conversation a record, as a JSON list")
-    return found
+def _answer_key(record: Fields) -> str | None:
+    answers = spelled(record, "answer")
+    empty = [key for key in SPELLINGS["answer"] if key in record and spelled(record, "question")]
+    key = next(iter([*answers, *sorted(empty, key=lambda key: record[key] is None)]), None)
+    if others := [other for other in answers if answers[other] != record[str(key)]]:
+        notice_once(f"note: a record's {key!r} is read as its answer, and not its {others[0]!r}")
+    return key
+
+
+def _answer_in(record: Fields, key: str) -> list[Fields]:
+    if isinstance(record[key], list | dict):
+        return read_messages(record[key], key, training=True)
+    answer = _turn("assistant", record[key], key) | spelled(record, "thought")
+    messages = read_messages([answer | spelled(record, "calls")], key)
+    is_missing = messages == [_turn("assistant", "", key)]  # as in a cell that was left empty
+    return _unscored(messages) if is_missing else messages
+
+
+def _completed(record: Fields, messages: list[Fields], training: bool) -> Conversation:
+    """The messages, with the record's history, system message, tools and variables."""
+    refuse(record, "media", "documents")
+    has_system = messages[0]["role"] == "system"
+    key, history = single(record, "history")
+    earlier = read_messages(history or [], key, training)
+    messages = messages[:has_system] + earlier + messages[has_system:]
+
+    key, system = single(record, "system")
+    own = [each["content"] for each in messages if each["role"] == "system"]
+    if system is not None and not own:
+        messages.insert(0, _turn("system", system, key))
+    elif system is not None:
+        is_same = as_text(system, key).strip() in own[0]
+        require(is_same, f"has both {key} and another system message; keep one")
+
+    key, stored = single(record, "tools")
+    tools = read_tools(stored or [], key)
+    restore_integers([call for each in messages for call in each.get("tool_calls", ())], tools)
+
+    key, stored = single(record, "variables")
+    variables = read_variables(spelled(record, "variable"), key) | read_variables(stored or {}, key)
+    return Conversation(messages, tools or None, variables)
+
+
+def _unscored(messages: list[Fields]) -> list[Fields]:
+    return [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
+
+
+def _turn(role: str, content: Any, name: str) -> Fields:
+    return {"role": role, "content": as_text(content, name)}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nanolook.config import TEXT_BLOCK
 from nanolook.errors import require
 from nanolook.kernels.cross_entropy import IGNORE
 from nanolook.kernels.runtime.jit import cdiv
@@ -16,6 +17,7 @@ from nanolook.text.tokenizer import Tokenizer
 from nanolook.training.data import Split, Tokens
 
 _PAD_TO = 16  # a batch's width is a multiple of this, so that few shapes occur
+_BATCH_TOKENS = 16 * TEXT_BLOCK  # long conversations are batched up to at least this many
 _SHOWN = 200  # characters printed at each end of a long part of the example
 
 
@@ -24,37 +26,63 @@ class ChatSplit(Split):
     bounds: np.ndarray  # [sequences, 2]: each one's start and stop
     answers_only: bool  # whether a conversation's other tokens are left out of the loss
     report: str  # tells the user how many conversations were cut or left out
+    is_fitted: bool  # whether `block` is the model's context, since the user chose no size
 
     @classmethod
-    def of(cls, tokens: Tokens, block: int, answers_only: bool, vocab_size: int) -> "ChatSplit":
-        answers = tokens.answers  # [answers, 3]: the conversation's start, its own start and stop
+    def of(
+        cls, tokens: Tokens, size: int | None, context: int, answers_only: bool, vocab_size: int
+    ) -> "ChatSplit":
+        """`size` is data.block_size. Without it, only the model's context cuts a conversation."""
+        block = size or context
+        text_block = size or min(TEXT_BLOCK, context)
+        limit = f"data.block_size ({size})" if size else f"the model's context ({context})"
+        answers = tokens.answers  # [answers, 3]: the sequence's start, its own start and stop
         starts, first_answers = np.unique(answers[:, 0], return_index=True)  # [conversations]
         stops = np.maximum.reduceat(answers[:, 2], first_answers)
         cuts = np.minimum(stops, starts + block + 1)
         kept = (answers[first_answers, 1] < cuts) | (not answers_only)
         longest = max(stops - starts)
         report = f"{len(starts):,} sequences of conversation, the longest of {longest:,} tokens"
-        require(kept.any(), f"{report}, and every answer is cut off; raise data.block_size")
+        hint = "raise data.block_size" if block < context else "shorten the conversations"
+        require(kept.any(), f"{report}, and {limit} cuts off every answer; {hint}")
         if too_long := (cuts < stops).sum():
             report += (
-                f"; data.block_size ({block}) cuts off the end of {too_long:,}, "
+                f"; {limit} cuts off the end of {too_long:,}, "
                 f"and {(~kept).sum():,} of those are left out, since no answer remains"
             )
         parts = [np.stack([starts, cuts], 1)[kept]]
         for start, stop in zip([0, *stops], [*starts, len(tokens)], strict=True):
             if stop > start + 1:  # there is plain text between two conversations
-                firsts = np.arange(start, stop - 1, block)
-                parts.append(np.stack([firsts, np.minimum(firsts + block + 1, stop)], 1))
+                firsts = np.arange(start, stop - 1, text_block)
+                parts.append(np.stack([firsts, np.minimum(firsts + text_block + 1, stop)], 1))
         bounds = np.concatenate(parts)
         bounds = bounds[bounds[:, 0].argsort()]
-        return cls(tokens, 0, len(tokens), block, None, vocab_size, bounds, answers_only, report)
+        own = (bounds, answers_only, report, not size)
+        return cls(tokens, 0, len(tokens), block, None, vocab_size, *own)
 
     def __len__(self) -> int:
         return len(self.bounds)
 
+    @property
+    def token_count(self) -> int:
+        starts, stops = self.bounds.T
+        overlaps = (stops[:-1] > starts[1:]).sum()  # sequences of plain text share one token
+        return int((stops - starts).sum() - overlaps)
+
+    def at_once(self, indices: Sequence[int], wanted: int) -> int:
+        """Fewer if they are long, so that one long conversation does not fill the memory."""
+        longest = int(np.diff(self.bounds[list(indices)]).max(initial=2)) - 1
+        fitting = max(wanted * TEXT_BLOCK, _BATCH_TOKENS) // longest
+        return min(max(fitting, 1), wanted) if self.is_fitted else wanted
+
     def divide(self, fraction: float) -> tuple[Split, Split]:
-        held_out = max(int(len(self) * fraction), 1) if fraction else 0
-        kept = len(self) - held_out
+        """It cuts between two conversations, since the sequences of one repeat its turns."""
+        kept = len(self)
+        if fraction:
+            firsts = np.flatnonzero(~np.isin(self.bounds[:, 0], self.tokens.continued))
+            wanted = len(self) - max(int(len(self) * fraction), 1)
+            # The last cut that holds out enough, or else the first that leaves some training.
+            kept = int(max(firsts[firsts <= wanted].max(initial=0), firsts[:2].max(initial=0)))
         end = int(self.bounds[kept - 1, 1])
         first = replace(self, stop=end, bounds=self.bounds[:kept])
         return first, replace(self, start=end, bounds=self.bounds[kept:])

@@ -10,24 +10,29 @@ import itertools
 import math
 import re
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nanolook.errors import UserError, naming, notice_once, require
+from nanolook.storage.cells import decoded
 from nanolook.storage.files import read_lines, require_text
 from nanolook.storage.paths import user_path
-from nanolook.storage.records import any_case, holds_records, read_records
+from nanolook.storage.records import any_case, field_names, holds_records, read_records
 from nanolook.text.chat import ChatTemplate, Sample
-from nanolook.text.conversations import CHAT_KEYS, LIST_KEYS, SHAPES, Conversation, conversation_in
+from nanolook.text.conversations import SHAPES, Conversation, example_in
 from nanolook.text.long_text import encode_long
+from nanolook.text.messages import weight_in
+from nanolook.text.spellings import SPELLINGS, refuse
 from nanolook.text.tokenizer import Tokenizer
 
 IDS_KEY = "token_ids"
 PIECE = 1 << 16  # a document is tokenized in pieces of about this many characters
 TOKENIZER_SAMPLE = 4 << 20  # characters
 PASSAGE = 1024  # characters in each passage of that sample
-_SHOWN_FIELDS = 8
+_CHAT_KEYS = {*SPELLINGS["messages"], "output", "completion"}  # beside a text, these are a rival
+_RIVALS = ("messages", "turns", "question", "input", "answer", "preference")  # of a named list
 _Document = Iterator[str] | list[int] | Conversation
 _LINE = re.compile(r".+\n?|\n")
 NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
@@ -94,29 +99,54 @@ def _documents(
 def _document_in(stored: dict[str, Any], text_key: str | None, vocab_size: float) -> _Document:
     record = any_case(stored)
     text = None if text_key is None else record.get(text_key)
-    if text is None and (ids := record.get(IDS_KEY)) is not None:
-        valid = isinstance(ids, list) and all(type(i) is int for i in ids)
-        require(valid, f"{IDS_KEY} must be a list of whole numbers")
-        known = all(0 <= i < vocab_size for i in ids)
-        require(known, f"{IDS_KEY} are not all in the tokenizer; use the one that made them")
-        return ids
-    if isinstance(text, str) and text and text_key not in LIST_KEYS:
-        if record.keys() & CHAT_KEYS:
-            notice_once(
-                f"note: a record's {text_key!r} is read, and not its conversation; "
-                "for that, set data.text_key=null"
-            )
-        return pieces(line[0] for line in _LINE.finditer(require_text(text, str(text_key))))
-    is_listed = isinstance(text, list) or (text and text_key in LIST_KEYS)
-    if conversation := conversation_in(record | {"messages": text} if is_listed else record):
-        return conversation
+    if text is None and record.get(IDS_KEY) is not None:
+        return _ids_in(record, vocab_size)
+    if isinstance(text, list) or (text and text_key in SPELLINGS["messages"]):
+        rivals = {key for meaning in _RIVALS for key in SPELLINGS[meaning]}
+        record = {key: record[key] for key in record.keys() - rivals} | {"messages": text}
+    elif isinstance(text, str) and text:
+        if text_key == "text" and record.keys() & _CHAT_KEYS:  # any other key was chosen
+            _require_written_out(record, text)
+        return _plain("" if weight_in(record) is False else require_text(text, str(text_key)))
+    if conversation := example_in(record):
+        first = conversation.messages[0]
+        # ms-swift stores plain text as an answer to nothing.
+        is_text = conversation == Conversation([{"role": "assistant", "content": first["content"]}])
+        return _plain(first["content"]) if is_text else conversation
     if text == "":
         return iter(())
-    fields = ", ".join(map(repr, list(stored)[:_SHOWN_FIELDS]))
     raise UserError(
-        f"no text under {text_key!r}, among its fields ({fields}); set data.text_key, or "
-        f"--text-key, or give it {SHAPES}"
+        f"no text under {text_key!r}, among its fields ({field_names(stored)}); set data.text_key, "
+        f"or --text-key, or give it {SHAPES}"
     )
+
+
+def _plain(text: str) -> Iterator[str]:
+    return pieces(line[0] for line in _LINE.finditer(text))
+
+
+def _ids_in(record: dict[str, Any], vocab_size: float) -> list[int]:
+    ids = decoded(record[IDS_KEY])
+    valid = isinstance(ids, list) and all(type(i) is int for i in ids)
+    require(valid, f"{IDS_KEY} must be a list of whole numbers")
+    known = all(0 <= i < vocab_size for i in ids)
+    require(known, f"{IDS_KEY} are not all in the tokenizer; use the one that made them")
+    refuse(record, "mask")
+    require(record.get("labels") in (None, ids), f"all of {IDS_KEY} are scored; remove its labels")
+    return [] if weight_in(record) is False else ids
+
+
+def _require_written_out(record: dict[str, Any], text: str) -> None:
+    """A text may stand for the conversation beside it, as Alpaca's does, only if it holds it."""
+    conversation = None
+    with suppress(UserError):  # then those fields mean something else
+        conversation = example_in(record)
+    if conversation:
+        answers = [each for each in conversation.messages if each["role"] == "assistant"]
+        hint = "to read the conversation, set data.text_key=null"
+        is_held = all("weight" not in each and each["content"].strip() in text for each in answers)
+        require(is_held, f"its text is not the conversation beside it; remove one, or {hint}")
+        notice_once(f"note: a record's text is read, and all of it is scored; {hint}")
 
 
 def trimmed(lines: Iterable[str]) -> Iterator[str]:
@@ -151,14 +181,17 @@ def pieces(lines: Iterable[str]) -> Iterator[str]:
 def file_tokens(
     path: Path, tokenizer: Tokenizer, text_key: str | None = "text"
 ) -> Iterator[list[int]]:
-    parts = file_parts(path, tokenizer, text_key)
-    return (part.ids if isinstance(part, Sample) else part for part in parts)
+    for part in file_parts(path, tokenizer, text_key):
+        yield from (sample.ids for sample in part) if isinstance(part, tuple) else [part]
 
 
 def file_parts(
-    path: Path, tokenizer: Tokenizer, text_key: str | None
-) -> Iterator[list[int] | Sample]:
-    """Yields the ids of plain text a part at a time, and each conversation whole."""
+    path: Path,
+    tokenizer: Tokenizer,
+    text_key: str | None,
+    variables: Mapping[str, Any] | None = None,
+) -> Iterator[list[int] | tuple[Sample, ...]]:
+    """Yields the ids of plain text a part at a time, and each conversation's samples together."""
     bos = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
     eos = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
     template = None
@@ -167,14 +200,14 @@ def file_parts(
         if isinstance(document, list):
             yield document
         elif isinstance(document, Conversation):
-            template = template or ChatTemplate(tokenizer)
+            template = template or ChatTemplate(tokenizer, variables=dict(variables or {}))
             with naming(where):
-                samples = list(
+                samples = tuple(
                     template.samples(document.messages, document.tools, document.variables)
                 )
             if not samples:
                 unanswered.append(where)
-            yield from samples
+            yield samples
         elif (first := next(document, None)) is not None:
             parts = encode_long(tokenizer.encode_plain, [first])
             yield bos + next(parts)  # joined, since each part costs a write to disk

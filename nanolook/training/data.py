@@ -4,31 +4,33 @@ import hashlib
 import json
 import shutil
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from nanolook.config import FORMAT_VERSION, DataConfig
+from nanolook.config import FORMAT_VERSION, STANDARD_LIBRARY, DataConfig
 from nanolook.errors import notice_once, require
 from nanolook.storage.files import replacing, sync, write_json
 from nanolook.storage.locks import locked
-from nanolook.storage.records import TABLES, format_of
+from nanolook.storage.records import TABLES, format_of, holds_records
 from nanolook.storage.scratch import scratch_folder
 from nanolook.storage.typed import Count, read_typed
 from nanolook.text import declared
-from nanolook.text.chat import Sample
 from nanolook.text.tokenizer import Tokenizer
 from nanolook.training.corpus import file_identity, file_parts, find_files, standard_library
 
 SHARD_TOKENS = 1 << 28
-_ANSWERS = "answers.bin"  # for each answer: where its conversation starts, and its start and stop
+_ANSWERS = "answers.bin"  # for each answer: where its sequence starts, and its own start and stop
+_CONTINUED = "continued.bin"  # the start of each sequence that is not its conversation's first
+# Raise this whenever a file of records gives other tokens, so that new runs tokenize it again.
+_RECORD_RULES = 2
 
 
 class _Index(TypedDict):
@@ -37,6 +39,7 @@ class _Index(TypedDict):
     sha256: str
     shards: dict[str, Count]  # the number of tokens in each
     answers: NotRequired[Count]  # only in a corpus with conversations
+    continued: NotRequired[Count]  # only if a conversation takes several sequences
 
 
 class Tokens:
@@ -51,7 +54,9 @@ class Tokens:
         shards = sorted(wanted)
         if "answers" in index:
             wanted[_ANSWERS] = index["answers"] * 3 * np.int64().itemsize
-        present = [*folder.glob("[0-9]*.bin"), *folder.glob(_ANSWERS)]
+        if "continued" in index:
+            wanted[_CONTINUED] = index["continued"] * np.int64().itemsize
+        present = [*folder.glob("[0-9]*.bin"), *folder.glob(_ANSWERS), *folder.glob(_CONTINUED)]
         found = {path.name: path.stat().st_size for path in present}
         for name in sorted(wanted.keys() | found.keys()) or ["00000.bin"]:
             require(
@@ -62,6 +67,7 @@ class Tokens:
         self.shards = [np.memmap(folder / name, dtype, "r") for name in shards]
         stored = np.fromfile(folder / _ANSWERS, "<i8") if "answers" in index else np.empty(0)
         self.answers = np.asfortranarray(stored.reshape(-1, 3))  # its first column is searched
+        self.continued = np.fromfile(folder / _CONTINUED, "<i8") if "continued" in index else ()
         self.starts = np.cumsum([0, *map(len, self.shards)])
 
     def __len__(self) -> int:
@@ -82,10 +88,11 @@ def tokenize(
     text_key: str | None,
     cache: Path,
     in_use: Collection[str] = (),
+    variables: Mapping[str, Any] | None = None,
 ) -> Tokens:
     """The folder's name is a hash of its inputs, so it is made again when any of them changes.
 
-    The first release hashed fewer inputs. Such a folder is still used if its digest is `in_use`,
+    Earlier releases hashed fewer inputs. Such a folder is still used if its digest is `in_use`,
     that is, if the run that is being resumed trained or validated on it.
     """
     stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
@@ -93,20 +100,21 @@ def tokenize(
     rules = [*tokenizer.rules, *sorted({format_of(file) for file in files} & {*TABLES})]
     template = partial(declared.stored_template, tokenizer.folder, tokenizer.settings)
     chat = [template(), template("tool_use"), tokenizer.spelling("pad"), tokenizer.marking]
-    first_release = cache / _folder_name(inputs)
+    earlier = [cache / _folder_name(inputs + more) for more in ([], rules, rules + chat)]
+    rules += [_RECORD_RULES] if any(map(holds_records, files)) else []
     plain = cache / _folder_name(inputs + rules)
-    with_chats = cache / _folder_name(inputs + rules + chat)  # only these depend on the template
+    # Only conversations depend on the template.
+    with_chats = cache / _folder_name([*inputs, *rules, *chat, variables or {}])
     with locked(cache, wait=True):  # runs may share a cache
-        if first_release != plain and (first_release / "index.json").exists():
-            tokens = Tokens(first_release)
-            if tokens.digest in in_use:
+        for folder in earlier if in_use else ():
+            if (folder / "index.json").exists() and (tokens := Tokens(folder)).digest in in_use:
                 return tokens
         for folder in (plain, with_chats):
             if (folder / "index.json").exists():
                 return Tokens(folder)
             shutil.rmtree(folder, ignore_errors=True)
         with scratch_folder(cache, with_chats.name) as scratch:
-            write_shards(files, tokenizer, text_key, scratch)
+            write_shards(files, tokenizer, text_key, variables, scratch)
             return Tokens(scratch.rename(with_chats if (scratch / _ANSWERS).exists() else plain))
 
 
@@ -115,20 +123,29 @@ def _folder_name(inputs: Sequence[object]) -> str:
 
 
 def write_shards(
-    files: Sequence[Path], tokenizer: Tokenizer, text_key: str | None, folder: Path
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    text_key: str | None,
+    variables: Mapping[str, Any] | None,
+    folder: Path,
 ) -> None:
     dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
     shards: dict[str, int] = {}
     digest = hashlib.sha256()
     total = 0
     answers = array("q")
+    continued = array("q")
     with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, disable=None) as progress:
         for number, path in enumerate(files, 1):
             progress.set_postfix_str(f"file {number} of {len(files)}", refresh=False)
-            for part in file_parts(path, tokenizer, text_key):
-                ids = part.ids if isinstance(part, Sample) else part
-                for answer in part.answers if isinstance(part, Sample) else ():
-                    answers.extend([total, total + answer.start, total + answer.stop])
+            for part in file_parts(path, tokenizer, text_key, variables):
+                ids = part if isinstance(part, list) else []
+                for sample in part if isinstance(part, tuple) else ():
+                    start = total + len(ids)
+                    continued.extend([start] if ids else [])
+                    for answer in sample.answers:
+                        answers.extend([start, start + answer.start, start + answer.stop])
+                    ids += sample.ids
                 name = f"{total // SHARD_TOKENS:05}.bin"
                 content = np.array(ids, dtype).tobytes()
                 if ids:
@@ -142,12 +159,13 @@ def write_shards(
     for name in shards:
         sync(folder / name)
     index = {"format_version": FORMAT_VERSION, "dtype": dtype, "shards": shards}
-    if answers:
-        content = np.array(answers, "<i8").tobytes()
-        with replacing(folder / _ANSWERS) as scratch:
-            scratch.write_bytes(content)
-        digest.update(content)
-        index["answers"] = len(answers) // 3
+    for name, positions, width in ((_ANSWERS, answers, 3), (_CONTINUED, continued, 1)):
+        if positions:
+            content = np.array(positions, "<i8").tobytes()
+            with replacing(folder / name) as scratch:
+                scratch.write_bytes(content)
+            digest.update(content)
+            index[name.removesuffix(".bin")] = len(positions) // width
     index["sha256"] = digest.hexdigest()
     write_json(folder / "index.json", index)  # written last, since it marks the folder complete
 
@@ -177,6 +195,15 @@ class Split:
 
     def __len__(self) -> int:
         return max(self.stop - self.start - (self.bos is None), 0) // self.block
+
+    @property
+    def token_count(self) -> int:
+        """The tokens in its sequences, without any that are cut off or left out."""
+        return len(self) * self.block
+
+    def at_once(self, indices: Sequence[int], wanted: int) -> int:
+        """How many of those sequences to put in one batch, if `wanted` is the most."""
+        return wanted
 
     def divide(self, fraction: float) -> tuple["Split", "Split"]:
         """Cuts that fraction off the end, as a second split. Unless it is 0, that is not empty."""
@@ -212,7 +239,9 @@ class Split:
 
 def training_files(config: DataConfig) -> list[Path]:
     """data.train's files without data.validation's, unless that would leave none."""
-    files = find_files(config.train) if config.train else standard_library()
+    names = config.train or (STANDARD_LIBRARY,)
+    files = standard_library() if STANDARD_LIBRARY in names else []
+    files += find_files([name for name in names if name != STANDARD_LIBRARY])
     held = set(map(file_identity, find_files(config.validation)))
     kept = [file for file in files if file_identity(file) not in held]
     if not kept:

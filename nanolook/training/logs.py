@@ -25,7 +25,7 @@ def announce(run: Run) -> None:
     training = run.training
     batch_size = run.config.train.batch_size
     say(describe(run.model_config, torch.float32))
-    plan = f"{training.stop:,} training tokens; {run.steps:,} steps"
+    plan = f"{training.token_count:,} training tokens; {run.steps:,} steps"
     if isinstance(training, ChatSplit):
         say(f"{plan} of {batch_size} sequences on {run.world.device}")
         say(f"{training.report}; {len(run.validation):,} sequences are for validation")

@@ -63,7 +63,7 @@ def load_teacher(run: Run) -> Llama | None:
         len(shapes) == 1 or not run.config.train.residual_weight,
         "the teacher has another depth or width than the model; set train.residual_weight=0",
     )
-    block = run.config.data.block_size
+    block = run.training.block
     context = config.context
     require(
         block <= context, f"data.block_size ({block}) is over the teacher's context ({context})"

@@ -84,6 +84,7 @@ def validate(
     """
     count = min(settings.eval_rows, len(split))
     indices = [i * len(split) // count for i in range(count)]
+    batch_size = split.at_once(indices, batch_size)
     sums: dict[str, float] = defaultdict(float)
     total = 0
     with (

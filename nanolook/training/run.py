@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nanolook.checkpoint import read_config
-from nanolook.config import FORMAT_VERSION, Config, ModelConfig
+from nanolook.config import FORMAT_VERSION, STANDARD_LIBRARY, TEXT_BLOCK, Config, ModelConfig
 from nanolook.errors import naming, require
 from nanolook.kernels.cross_entropy import IGNORE
 from nanolook.kernels.fast_paths import C_KERNELS, fast_paths
@@ -20,6 +20,7 @@ from nanolook.storage.paths import user_path
 from nanolook.storage.weights import fingerprint
 from nanolook.text.chat import ChatTemplate
 from nanolook.training import resume
+from nanolook.training.changes import stored_settings
 from nanolook.training.chat_sequences import ChatSplit
 from nanolook.training.data import MicroBatch
 from nanolook.training.out_dir import Record, claimed
@@ -64,6 +65,7 @@ class Run:
             self._progress = read_progress(state) if state else _NO_PROGRESS
             resume.check_seed(config, self.out_dir)
             self.changes = resume.check_init_from(config, self.out_dir)  # for the user, in words
+            config = self.config = self._with_data_defaults()
             self._find_checkpoints()
             source = None if state else self.start or self.teacher
             self.tokenizer = choose_tokenizer(config, self.out_dir, source, world.leads)
@@ -82,6 +84,21 @@ class Run:
         self.changes = resume.check_changes(
             config, self.out_dir, self._progress, self.fingerprints, self.steps, self.changes
         )
+
+    def _with_data_defaults(self) -> Config:
+        """A saved run goes on with the defaults that it began with."""
+        config = self.config
+        saved = self.out_dir.resumed
+        stored = stored_settings(saved, self.out_dir.path) if saved else {}
+        began_on_library = stored.get("data.train") in ((), (STANDARD_LIBRARY,))
+        require(
+            config.data.train or not config.train.init_from or began_on_library,
+            "train.init_from needs data.train; name your files there, "
+            f"or {STANDARD_LIBRARY} for the source of Python's standard library",
+        )
+        if config.data.block_size is None and stored.get("data.block_size") == TEXT_BLOCK:
+            return replace(config, data=replace(config.data, block_size=TEXT_BLOCK))
+        return config
 
     def _find_checkpoints(self) -> None:
         settings = self.config.train
@@ -125,7 +142,7 @@ class Run:
             block = self.config.data.block_size
             context = model.context
             require(
-                block <= context,
+                block is None or block <= context,
                 f"data.block_size ({block}) is over model.max_position_embeddings ({context})",
             )
         return model
@@ -134,6 +151,7 @@ class Run:
         data = self.config.data
         eval_sequences = self.config.train.eval_rows
         saved = [self._progress.get(key, "") for key in ("data", "validation")]
+        models = [self.model_config, *([read_config(self.teacher)] if self.teacher else [])]
         self.training, self.validation = load_splits(
             data,
             self.tokenizer,
@@ -141,6 +159,7 @@ class Run:
             self.model_config.vocab_size,
             validates=eval_sequences > 0,
             in_use=[each.split(" ")[0] for each in saved],  # each starts with its tokens' digest
+            context=min(model.context for model in models),
         )
         # A resume compares the data and the teacher by their contents, and not by their names.
         self.fingerprints = {
@@ -154,7 +173,8 @@ class Run:
         """A model must stop generating at the tokens that end its training texts and answers."""
         ends = [self.tokenizer.eos_id]
         if isinstance(self.training, ChatSplit):
-            ends.append(ChatTemplate(self.tokenizer).end_id)
+            variables = dict(self.config.data.chat_template_kwargs or {})
+            ends.append(ChatTemplate(self.tokenizer, variables=variables).end_id)
         known = [i for i in ends if i is not None and i < self.model_config.vocab_size]
         self.model_config = self.model_config.ending_at(*known)
 
@@ -188,9 +208,9 @@ class Run:
         """This process's part of the step's batch."""
         settings = self.config.train
         world = self.world
-        size = self.micro_batch_size
         first = self._sequences_after(step - 1)
         indices = self.training.shuffled(first, settings.batch_size, settings.seed)
+        size = self.training.at_once(indices, self.micro_batch_size)  # the same in every process
         own = indices[world.rank :: world.size]
         starts = range(0, len(own), size)
         pairs = [self.training.batch(own[i : i + size], world.device) for i in starts]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from nanolook.config import DataConfig
+from nanolook.config import MAX_SIZE, TEXT_BLOCK, DataConfig
 from nanolook.errors import require
 from nanolook.text.tokenizer import Tokenizer
 from nanolook.training.chat_sequences import ChatSplit
@@ -19,21 +19,24 @@ def load_splits(
     vocab_size: float = math.inf,
     validates: bool = True,
     in_use: Collection[str] = (),
+    context: int = MAX_SIZE,
 ) -> tuple[Split, Split]:
     """The training split and the validation split, which may be empty."""
-    block = config.block_size
+    block = config.block_size or min(TEXT_BLOCK, context)
     bos = tokenizer.bos_id if config.bos_each_row else None
     require(bos is not None or not config.bos_each_row, "bos_each_row: the tokenizer has no BOS")
 
     def split_of(files: Sequence[Path]) -> Split:
-        tokens = tokenize(files, tokenizer, config.text_key, cache, in_use)
+        variables = config.chat_template_kwargs
+        tokens = tokenize(files, tokenizer, config.text_key, cache, in_use, variables)
         if tokenizer.size > vocab_size:
             largest = max(int(shard.max()) for shard in tokens.shards)
             tokenizer.require_embedded(largest, int(vocab_size))
         if not len(tokens.answers):
             return Split(tokens, 0, len(tokens), block, bos, tokenizer.size)
         require(bos is None, "bos_each_row: the chat template starts each conversation; drop it")
-        return ChatSplit.of(tokens, block, config.loss_on == "assistant", tokenizer.size)
+        answers_only = config.loss_on == "assistant"
+        return ChatSplit.of(tokens, config.block_size, context, answers_only, tokenizer.size)
 
     whole = split_of(training_files(config))
     if config.validation:
