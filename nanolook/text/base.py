@@ -107,6 +107,11 @@ class Tokenizer:
     def _special_spellings(self) -> dict[int, str]:
         return {i: text for text, i in self.special.items()}
 
+    @property
+    def has_special_pieces(self) -> bool:
+        """Whether some special token is also an ordinary piece of the vocabulary."""
+        return any(self.encode_plain(text) != self._encode_words(text) for text in self.special)
+
     def encode_plain(self, text: str) -> list[int]:
         """Treats everything as text, even what is spelled like a special token."""
         return self._spelled_out(self._encode_words(text))

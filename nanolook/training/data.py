@@ -29,8 +29,8 @@ from nanolook.training.corpus import file_identity, file_parts, find_files, stan
 SHARD_TOKENS = 1 << 28
 _ANSWERS = "answers.bin"  # for each answer: where its sequence starts, and its own start and stop
 _CONTINUED = "continued.bin"  # the start of each sequence that is not its conversation's first
-# Raise this whenever a file of records gives other tokens, so that new runs tokenize it again.
-_RECORD_RULES = 2
+# Raise this whenever a file gives other tokens than it did, so that new runs tokenize it again.
+_RULES = 2
 
 
 class _Index(TypedDict):
@@ -101,7 +101,8 @@ def tokenize(
     template = partial(declared.stored_template, tokenizer.folder, tokenizer.settings)
     chat = [template(), template("tool_use"), tokenizer.spelling("pad"), tokenizer.marking]
     earlier = [cache / _folder_name(inputs + more) for more in ([], rules, rules + chat)]
-    rules += [_RECORD_RULES] if any(map(holds_records, files)) else []
+    if any(map(holds_records, files)) or tokenizer.has_special_pieces:
+        rules.append(_RULES)
     plain = cache / _folder_name(inputs + rules)
     # Only conversations depend on the template.
     with_chats = cache / _folder_name([*inputs, *rules, *chat, variables or {}])
