@@ -4,6 +4,7 @@ import re
 import shutil
 from collections import Counter
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
@@ -35,6 +36,7 @@ EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.([kv]_proj|k_norm)\.\w+")
 _KV_PARTS = ("k_proj.weight", "v_proj.weight", "k_proj.bias", "v_proj.bias", "k_norm.weight")
+_is_building_meta = ContextVar("is_building_meta", default=False)
 
 
 class _GenerationConfig(TypedDict, total=False):
@@ -60,8 +62,12 @@ def naming_checkpoint(folder: Path) -> AbstractContextManager[None]:
     return naming(f"{folder / 'config.json'} and {weight_source(folder).name}")
 
 
+@nn.modules.module.register_module_parameter_registration_hook
 def _on_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-    return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+    """PyTorch calls this for every module of every thread, so it acts only inside `meta_model`."""
+    if not _is_building_meta.get() or weight.is_meta:
+        return None
+    return nn.Parameter(weight.to("meta"), weight.requires_grad)
 
 
 class _SkipMetaInit(TorchFunctionMode):
@@ -75,8 +81,12 @@ class _SkipMetaInit(TorchFunctionMode):
 
 def meta_model(config: ModelConfig) -> Llama:
     """A model whose parameters have shapes but no storage. Its buffers are real tensors."""
-    with nn.modules.module.register_module_parameter_registration_hook(_on_meta), _SkipMetaInit():
-        return Llama(config)
+    token = _is_building_meta.set(True)
+    try:
+        with _SkipMetaInit():
+            return Llama(config)
+    finally:
+        _is_building_meta.reset(token)
 
 
 def build_model(
@@ -91,6 +101,8 @@ def build_model(
             f"tie_word_embeddings is true, but {HEAD} differs from the embedding; set it to false",
         )
         weights = weights | {EMBEDDING: tied, HEAD: tied}
+    elif {EMBEDDING, HEAD} <= weights.keys() and weights[HEAD].is_set_to(weights[EMBEDDING]):
+        weights = weights | {HEAD: weights[HEAD].clone()}  # a pickle can share their memory
     expected = model.state_dict()
     is_adapted = any(".base_layer." in name for name in weights.keys() - expected.keys())
     require(not is_adapted, "the checkpoint holds a PEFT adapter; save it after merge_and_unload()")
@@ -128,15 +140,26 @@ def load_model(
     device = pick_device(device)
     folder = find_folder(path)
     config = read_config(folder)
-    weights = read_weights(folder)
+    weights = read_weights(folder, dtype, device)
     stored = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
     if dtype is None and stored not in ({torch.bfloat16}, {torch.float16}):
         dtype = torch.float32
-    for name in weights:  # one at a time, so that memory never holds the model twice
-        if weights[name].is_floating_point():
-            weights[name] = weights[name].to(device, dtype)
+        for name in weights:  # one at a time, so that memory never holds the model twice
+            if weights[name].is_floating_point():
+                weights[name] = weights[name].float()
     with naming_checkpoint(folder):
-        return build_model(config, weights, dtype, device)
+        model = build_model(config, weights, dtype, device)
+    model.register_state_dict_post_hook(_copy_tied_head)
+    return model
+
+
+def _copy_tied_head(_: Llama, state: dict[str, Tensor], prefix: str, __: object) -> None:
+    """safetensors refuses shared memory, and by then its caller may have emptied the old file."""
+    head: Any = state.get(prefix + HEAD)
+    embedding: Any = state.get(prefix + EMBEDDING)
+    is_plain = type(head) is Tensor and type(embedding) is Tensor  # not sharded, nor `keep_vars`
+    if is_plain and head.data_ptr() == embedding.data_ptr():
+        state[prefix + HEAD] = head.clone()
 
 
 def rewire(

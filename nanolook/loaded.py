@@ -31,6 +31,10 @@ class Loaded:
         self.model = model
         self.tokenizer = tokenizer
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own decoder, since a decoder's recordings point into this model."""
+        return {k: value for k, value in vars(self).items() if k not in ("decoder", "_template")}
+
     @cached_property
     def decoder(self) -> Decoder:
         return Decoder(self.model, self.tokenizer, Adaptive())

@@ -1,6 +1,5 @@
 """Other people's checkpoints, against transformers; and those that must be refused."""
 
-import gc
 import json
 import os
 import re
@@ -27,7 +26,7 @@ from nanolook.errors import UserError
 from nanolook.lookahead import Lookahead
 from nanolook.model import MLP
 from nanolook.storage.hub import find_folder
-from nanolook.storage.mapped import map_tensors
+from nanolook.storage.tensor_file import read_tensors
 from nanolook.text.chat import ChatTemplate
 from nanolook.text.tokenizer import load_tokenizer
 
@@ -119,17 +118,16 @@ def test_loading_holds_one_copy_of_the_weights(tmp_path):
     assert 0.9 < (memory("VmHWM") - before) / sum(w.nbytes for w in weights.values()) < 1.25
 
 
-def test_a_mapped_tensor_outlives_its_neighbours_and_leaves_its_file_alone(tmp_path):
-    tensors = {"a": torch.randn(5001), "b": torch.randn(3, 4001).half(), "c": torch.randn(9001)}
+def test_every_kind_of_tensor_is_read(tmp_path):
+    tensors = {"a": torch.randn(5001), "b": torch.randn(3, 41).bfloat16(), "c": torch.randn(9001)}
     tensors |= {"count": torch.tensor(7), "empty": torch.ones(0, 3), "odd": torch.ones(3).bool()}
-    save_file(tensors, tmp_path / "file")
-    mapped = map_tensors(tmp_path / "file")
-    torch.testing.assert_close(mapped, tensors, atol=0, rtol=0)
-    view = torch.nn.Parameter(mapped["c"].add_(1)).data[1:]
-    del mapped
-    gc.collect()
-    assert view.equal(tensors["c"][1:] + 1)
-    assert load_file(tmp_path / "file")["c"].equal(tensors["c"])
+    path = tmp_path / "file.safetensors"
+    save_file(tensors, path)
+    torch.testing.assert_close(dict(read_tensors(path)), tensors, atol=0, rtol=0)
+    assert dict(read_tensors(path, "^c$"))["c"].equal(tensors["c"])
+    with pytest.raises(UserError, match="changed while it was read"):
+        for _ in read_tensors(path):
+            os.truncate(path, 100)
 
 
 def test_an_older_checkpoint(tmp_path):

@@ -4,7 +4,6 @@ It stays the parameter that it was, under the same name. Any use but a matmul or
 turns it back into a plain one, so code that reads, changes or trains it is right, and only slower.
 """
 
-import copy
 import ctypes
 import math
 from collections.abc import Sequence
@@ -43,11 +42,7 @@ class Packed(nn.Parameter):
     def unpack(self) -> nn.Parameter:
         notice_once("note: a packed weight was used outside its matmul; it is unpacked, and slower")
         Packed.unpacked += 1
-        outputs, inputs = self.shape
-        with torch.inference_mode(False):
-            padded = self.panels.transpose(1, 2).flatten(2).flatten(0, 1)
-            values = torch.empty(outputs, inputs, dtype=torch.float32)
-            values.copy_(padded[:outputs, :inputs])
+        values = _unpacked(self.panels, self.shape)
         del self.panels
         self.__class__ = nn.Parameter  # type: ignore[assignment]
         self.data = values
@@ -66,7 +61,33 @@ class Packed(nn.Parameter):
             return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return copy.deepcopy(self.unpack(), memo)
+        rebuild, parts = self.__reduce_ex__(0)
+        return rebuild(*parts)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        """A copy is packed too, so that it computes the same, and this one stays packed."""
+        with torch.inference_mode(False):
+            # A view would take the memory of all the model's panels with it.
+            panels = big_zeros(self.panels.shape, self.panels.dtype, "cpu").copy_(self.panels)
+        return _from_panels, (panels, self.shape, self.requires_grad)
+
+
+@torch.inference_mode(False)
+def _unpacked(panels: Tensor, shape: torch.Size) -> Tensor:
+    outputs, inputs = shape
+    padded = panels.transpose(1, 2).flatten(2).flatten(0, 1)
+    return panels.new_empty(shape, dtype=torch.float32).copy_(padded[:outputs, :inputs])
+
+
+@torch.inference_mode(False)
+def _from_panels(panels: Tensor, shape: torch.Size, requires_grad: bool) -> nn.Parameter:
+    """A pickle may be opened on a GPU, or on a CPU whose kernels read other panels."""
+    has_kernels = panels.is_cpu and build.library()
+    if not (has_kernels and panels.shape == _panels_shape(shape, panels.dtype)):
+        return nn.Parameter(_unpacked(panels, shape), requires_grad)
+    weight = nn.Parameter(torch.zeros((), dtype=torch.float32).expand(shape), requires_grad)
+    Packed.convert(weight, nn.Parameter(panels, requires_grad=False))
+    return weight
 
 
 def embedding_c(ids: Tensor, weight: Tensor, max_norm: float | None = None, **_: Any) -> Any:
@@ -81,12 +102,12 @@ def embedding_c(ids: Tensor, weight: Tensor, max_norm: float | None = None, **_:
     return out
 
 
-def _panels_shape(weight: Tensor) -> tuple[int, int, int, int]:
+def _panels_shape(shape: torch.Size, dtype: torch.dtype) -> tuple[int, int, int, int]:
     library: Any = build.library()
     panel = ctypes.c_long.in_dll(library, "panel_outputs").value
     chunk = ctypes.c_long.in_dll(library, "chunk_inputs").value
-    together = 2 if weight.dtype == torch.bfloat16 else 1
-    outputs, inputs = weight.shape
+    together = 2 if dtype == torch.bfloat16 else 1
+    outputs, inputs = shape
     return cdiv(outputs, panel), cdiv(inputs, chunk) * chunk // together, panel, together
 
 
@@ -106,10 +127,10 @@ def can_pack(weights: Sequence[Tensor]) -> bool:
 
 def pack_all(weights: Sequence[Tensor]) -> None:
     """One at a time, so that each frees its old memory before the next is read."""
-    sizes = [math.prod(_panels_shape(weight)) * weight.itemsize for weight in weights]
+    sizes = [math.prod(_panels_shape(w.shape, w.dtype)) * w.itemsize for w in weights]
     with torch.inference_mode(False):
         parts = big_zeros([sum(sizes)], torch.uint8, "cpu").split(sizes)
         for weight, part in zip(weights, parts, strict=True):
-            panels = part.view(weight.dtype).view(_panels_shape(weight))
+            panels = part.view(weight.dtype).view(_panels_shape(weight.shape, weight.dtype))
             run_kernel("pack", [panels], [weight.data.contiguous()])
             Packed.convert(weight, nn.Parameter(panels, requires_grad=False))

@@ -1,9 +1,7 @@
 """The files of a checkpoint, and reading the weights among them."""
 
 import hashlib
-import pickle
 import re
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypedDict
@@ -13,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from nanolook.errors import UserError, notice_once, parsing, require
-from nanolook.storage.mapped import map_tensors
+from nanolook.storage.tensor_file import read_tensors
 from nanolook.storage.typed import read_typed
 from nanolook.text.declared import MAIN_FILES, SIDE_FILES
 
@@ -28,8 +26,6 @@ _SAMPLE_BYTES = 4096
 _IGNORED = re.compile(r"rotary_emb\.inv_freq$|\bv_head\.summary\.")
 _WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _EMBEDDING = "embed_tokens.weight"
-# The keys under which a trainer's pickle may hold the weights.
-_TRAINERS_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
 
 class _Index(TypedDict):
@@ -57,11 +53,17 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / shard for shard in names]
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    weights: dict[str, Tensor] = {}
-    for path in weight_files(folder):
-        weights |= map_tensors(path) if path.suffix == ".safetensors" else _unpickle(path)
-    return _unwrapped({k: weight for k, weight in weights.items() if not _IGNORED.search(k)})
+def read_weights(
+    folder: Path, dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
+) -> dict[str, Tensor]:
+    """Each is cast and moved as it is read, so that memory never holds the model twice."""
+    weights = {
+        name: weight.to(device, dtype if weight.is_floating_point() else None)
+        for path in weight_files(folder)
+        for name, weight in read_tensors(path)
+        if not _IGNORED.search(name)
+    }
+    return _unwrapped(weights)
 
 
 def _unwrapped(stored: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -82,21 +84,6 @@ def _unwrapped(stored: dict[str, Tensor]) -> dict[str, Tensor]:
         else:
             notice_once(f"note: {name.split('.')[0]} is stored beside the model, and is left out")
     return renamed
-
-
-def _unpickle(path: Path) -> dict[str, Tensor]:
-    with parsing(path), warnings.catch_warnings(action="ignore"):
-        try:
-            shard = torch.load(path, map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:  # its message advises running the file's code
-            shard = None
-    if isinstance(shard, dict):
-        shard = next((shard[k] for k in _TRAINERS_KEYS if isinstance(shard.get(k), dict)), shard)
-    if isinstance(shard, dict) and all(
-        isinstance(name, str) and isinstance(weight, Tensor) for name, weight in shard.items()
-    ):
-        return shard
-    raise UserError(f"{path} is not a plain set of tensors; fetch it again, or use safetensors")
 
 
 def fingerprint(folder: Path) -> str:

@@ -23,10 +23,10 @@ class PieceTokenizer(Tokenizer):
         super().__init__(path)
         model = self.files["tokenizer.model"]
         self.backend: Any = SentencePieceProcessor()
-        self._verbatim: Any = SentencePieceProcessor()  # it leaves the spacing to us
         with parsing(path, NOT_A_TOKENIZER):
             self.backend.load_from_serialized_proto(model)
             if self._spacing:
+                self._verbatim: Any = SentencePieceProcessor()  # it leaves the spacing to us
                 self._verbatim.load_from_serialized_proto(model + NO_NORMALIZER)
             symbols = {self.backend.id_to_piece(i): i for i in user_defined_ids(model)}
         self._base_size = self.backend.vocab_size()

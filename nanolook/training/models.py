@@ -32,7 +32,7 @@ def initial_model(run: Run) -> Llama:
     if source is None:
         model = Llama(config)
     else:
-        weights = read_weights(source)
+        weights = read_weights(source, torch.float32)
         with naming_checkpoint(source):
             if run.start and run.base:
                 weights = rewire(weights, run.base, config, settings.init_kv)
