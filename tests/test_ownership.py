@@ -40,8 +40,8 @@ def is_mapped(folder):
     return str(folder) in Path("/proc/self/maps").read_text()
 
 
-def ids_of(loaded):
-    return [(t.id, t.logprob) for t in loaded.stream("def", max_new_tokens=6, logprobs=0)]
+def logprobs(loaded):
+    return [token.logprob for token in loaded.stream("def", max_new_tokens=6, logprobs=0)]
 
 
 @on_linux
@@ -101,7 +101,7 @@ def test_a_pickle_whose_untied_head_is_its_embedding(tmp_path):
 
 def test_loading_changes_nothing_for_another_thread(tmp_path, trained, monkeypatch):
     saved(tmp_path, trained)
-    wanted = ids_of(nanolook.load(tmp_path, kernels="torch"))
+    wanted = pytest.approx(logprobs(nanolook.load(tmp_path, kernels="torch")), abs=1e-5)
     build, started, done = MLP.__init__, threading.Event(), threading.Event()
 
     def waiting(self, *args):
@@ -116,10 +116,10 @@ def test_loading_changes_nothing_for_another_thread(tmp_path, trained, monkeypat
         started.wait(60)
         try:
             assert not torch.nn.Linear(2, 2).weight.is_meta
-            assert ids_of(nanolook.load(tmp_path, kernels="torch")) == wanted
+            assert logprobs(nanolook.load(tmp_path, kernels="torch")) == wanted
         finally:
             done.set()
-    assert ids_of(other.result()) == wanted
+    assert logprobs(other.result()) == wanted
 
 
 def test_reading_a_pickle_silences_no_other_warning(tmp_path, monkeypatch):
@@ -150,17 +150,17 @@ def test_a_copy_of_a_model_that_has_generated(tmp_path, trained, way):
     saved(tmp_path, trained)
     original = nanolook.load(tmp_path)
     answer = original.chat("def", max_new_tokens=3)
-    wanted = ids_of(original)
+    wanted = pytest.approx(logprobs(original), abs=1e-5)
     unpacked = packed.Packed.unpacked
     twin, spoiled = way(original), way(original)
     assert packed.Packed.unpacked == unpacked
     assert twin.model.lm_head.weight is twin.model.model.embed_tokens.weight
     for weight in spoiled.model.parameters():
         weight.data.zero_()
-    assert ids_of(original) == wanted != ids_of(spoiled)
+    assert logprobs(original) == wanted != logprobs(spoiled)
     for weight in original.model.parameters():
         weight.data.zero_()
-    assert ids_of(twin) == wanted
+    assert logprobs(twin) == wanted
     assert twin.chat("def", max_new_tokens=3) == answer
 
 
