@@ -5,9 +5,8 @@ import shutil
 from collections import Counter
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -16,49 +15,70 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nanolook.config import ModelConfig
-from nanolook.errors import UserError, naming, require
+from nanolook.errors import UserError, naming, notice_once, require
 from nanolook.hardware import pick_device
 from nanolook.model import Llama
-from nanolook.storage.files import read_json, replacing, write_json
-from nanolook.storage.hf_config import (
-    MODELING_FILE,
-    for_transformers,
-    from_hugging_face,
-    to_hugging_face,
-)
+from nanolook.storage.files import replacing, write_json
+from nanolook.storage.folder import VALUE_HEAD, read_folder, stored_config
+from nanolook.storage.generation_config import GENERATION_CONFIG
+from nanolook.storage.hf_config import MODELING_FILE, for_transformers, to_hugging_face
 from nanolook.storage.hub import find_folder
 from nanolook.storage.paths import as_path
-from nanolook.storage.typed import read_typed
-from nanolook.storage.weights import read_weights, require_finite, weight_source
+from nanolook.storage.weights import (
+    ADAPTER_FILES,
+    EMBEDDING,
+    HEAD,
+    Weights,
+    adapter_file,
+    has_adapter,
+    has_weights,
+    require_finite,
+    weight_source,
+)
 from nanolook.text.tokenizer import Tokenizer
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
 KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.([kv]_proj|k_norm)\.\w+")
 _KV_PARTS = ("k_proj.weight", "v_proj.weight", "k_proj.bias", "v_proj.bias", "k_norm.weight")
+_VOCABULARY = "embed_tokens|lm_head"  # the weights that have a row for each token
 _is_building_meta = ContextVar("is_building_meta", default=False)
 
 
-class _GenerationConfig(TypedDict, total=False):
-    bos_token_id: int | None
-    eos_token_id: tuple[int, ...] | None
-
-
 def read_config(folder: str | Path) -> ModelConfig:
-    """Reads config.json, and adds the EOS ids that chat models list in generation_config.json."""
+    """The config of the model that loading gives. It reads no more weights than can change that."""
     folder = find_folder(folder, weights=False)
-    path = folder / "config.json"
-    require(path.exists(), f"{folder} has no config.json; give a checkpoint's folder")
-    config = from_hugging_face(read_json(path), path)
-    path = folder / "generation_config.json"
-    extra = read_typed(path, _GenerationConfig) if path.exists() else _GenerationConfig()
-    if config.bos_token_id is None:
-        config = replace(config, bos_token_id=extra.get("bos_token_id"))
-    return config.ending_at(*extra.get("eos_token_id") or ())
+    config = stored_config(folder)
+    is_adapted = any((folder / name).exists() for name in ADAPTER_FILES)
+    if is_adapted or (config.tie_word_embeddings and has_weights(folder)):
+        config, _, _ = read_folder(folder, config, None, "cpu", only=_VOCABULARY)
+    return config
+
+
+def read_checkpoint(
+    folder: Path, dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
+) -> tuple[ModelConfig, Weights]:
+    """The config and the weights, in memory of their own. With no dtype, they are as stored."""
+    config, weights, beside = read_folder(folder, stored_config(folder), dtype, device)
+    return config, weights | _in_model(beside, config)
+
+
+def _in_model(beside: Weights, config: ModelConfig) -> Weights:
+    """Of the weights that were stored beside the model, those that model.py has a place for."""
+    places = meta_model(config).state_dict() if beside else {}
+    kept = {}
+    for name, weight in beside.items():
+        if place := next((each for each in places if f".{name}".endswith(f".{each}")), None):
+            kept[place] = weight
+        elif head := VALUE_HEAD.search(name):
+            notice_once(f"note: the value head is left out, since model.py has no {head[2]}_head")
+        else:
+            notice_once(f"note: {name.split('.')[0]} is stored beside the model, and is left out")
+    return kept
 
 
 def naming_checkpoint(folder: Path) -> AbstractContextManager[None]:
-    """Names both files in an error of `build_model`, which cannot tell which one is at fault."""
+    """Names both sides in an error of `build_model`, which cannot tell which one is at fault."""
+    if has_adapter(folder):
+        return naming(f"{adapter_file(folder)} and its base model")
     return naming(f"{folder / 'config.json'} and {weight_source(folder).name}")
 
 
@@ -139,8 +159,7 @@ def load_model(
     """
     device = pick_device(device)
     folder = find_folder(path)
-    config = read_config(folder)
-    weights = read_weights(folder, dtype, device)
+    config, weights = read_checkpoint(folder, dtype, device)
     stored = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
     if dtype is None and stored not in ({torch.bfloat16}, {torch.float16}):
         dtype = torch.float32
@@ -202,10 +221,12 @@ def save_checkpoint(
     tokenizer: Tokenizer | None = None,
     notes: dict[str, str] | None = None,
     lckv: bool = False,
+    generation: dict[str, Any] | None = None,
 ) -> None:
     """Each file is replaced atomically, the weights last. `notes` go into the weights' header.
 
     A shared layout is written for transformers or, with `lckv`, for whyNLP/LCKV.
+    `generation` becomes generation_config.json.
     """
     folder = as_path(folder)
     dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
@@ -214,6 +235,8 @@ def save_checkpoint(
         with replacing(folder / MODELING_FILE) as partial:
             shutil.copyfile(Path(__file__).parent / "storage" / MODELING_FILE, partial)
     write_json(folder / "config.json", stored | {"dtype": dtype})
+    if generation:
+        write_json(folder / GENERATION_CONFIG, generation)
     if tokenizer:  # after config.json, since the model type changes what the tokenizer saves
         tokenizer.save(folder)
     skipped = HEAD if config.tie_word_embeddings else None

@@ -18,6 +18,8 @@ from nanolook.errors import UserError, require
 from nanolook.hardware import pick_device, pick_dtype
 from nanolook.kernels.fast_paths import fast_paths, usable
 from nanolook.model import Llama
+from nanolook.storage.folder import generation_settings
+from nanolook.storage.generation_config import note_unapplied
 from nanolook.storage.hub import at_revision, find_folder
 from nanolook.text.chat import ChatTemplate, Message
 from nanolook.text.conversations import Conversation, prompt_in
@@ -87,12 +89,19 @@ def load(
     """From a folder or a hub id; by default, the newest run under out/."""
     dtype = str(dtype).removeprefix("torch.")
     require(dtype in ("auto", *DTYPES), f"dtype is {dtype!r}; use auto or {' or '.join(DTYPES)}")
-    return Loaded(*load_tuned(at_revision(name, revision), dtype, device, kernels, decoding=True))
+    name = at_revision(name, revision)
+    return Loaded(*load_tuned(name, dtype, device, kernels, decoding=True, answers=True))
 
 
 def load_tuned(
-    name: str | Path | None, dtype: str, device: str | torch.device, kernels: str, decoding: bool
+    name: str | Path | None,
+    dtype: str,
+    device: str | torch.device,
+    kernels: str,
+    decoding: bool,
+    answers: bool = False,
 ) -> tuple[Llama, Tokenizer | None]:
+    """If the model `answers` the user, as a draft does not, its sampling settings get a note."""
     device = pick_device(device)
     fast = fast_paths(kernels, device)  # a mistake fails before any download
     folder = find_folder(name)
@@ -102,4 +111,6 @@ def load_tuned(
     tokenizer = load_tokenizer(folder)
     if tokenizer:
         tokenizer.require_fits(model.config.vocab_size)
+    if answers:
+        note_unapplied(generation_settings(folder))
     return tune(model, kernels), tokenizer

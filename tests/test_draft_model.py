@@ -10,6 +10,7 @@ from helpers import LAYOUTS, json_lines, naive_logits, tiny_model
 from internals import Stepper
 
 from nanolook import generate
+from nanolook.checkpoint import save_checkpoint
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.tuning import tune
@@ -17,6 +18,8 @@ from nanolook.drafters import draft_model
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft_model import DraftModel
 from nanolook.kvcache import Streaming
+from nanolook.text.tokenizer import load_tokenizer
+from nanolook.training.run_tokenizer import train_tokenizer
 
 VARIED = {"vocab_size": 500, "initializer_range": 0.4}  # so that tables alone guess nothing
 PROMPTS = [[1, 2, 3] * 5, [7], [4, 9, 9, 4, 6]]
@@ -134,6 +137,23 @@ def test_a_mistake_is_named(trained, refusal, flags, cause):
 
 def test_a_draft_with_another_tokenizer_is_refused(trained, refusal, tmp_path):
     other = shutil.copytree(trained, tmp_path / "other")
-    (other / "added_tokens.json").write_text(json.dumps({"<tool>": 5}))
+    train_tokenizer(iter(["some other words, and more of them"]), 300, other)
     line = refusal(generate, "--ckpt", trained, "--draft", other)
     assert f"{other} has another tokenizer than {trained}" in line
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_draft_may_differ_in_added_tokens_and_padding(trained, tmp_path, capsys, temperature):
+    added = {"few": {"<tool>": 400}, "many": {"<think>": 400, "</think>": 401}, "none": {}}
+    for name, size in (("few", 401), ("many", 640), ("none", 400)):
+        model = tiny_model(vocab_size=size, num_hidden_layers=1)
+        save_checkpoint(tmp_path / name, model.config, model.state_dict(), load_tokenizer(trained))
+        (tmp_path / name / "added_tokens.json").write_text(json.dumps(added[name]))
+
+    def ids(name, *flags):
+        line = f"--prompt a</think> --json --max-new-tokens 12 --temperature {temperature}".split()
+        generate.main([f"--ckpt={tmp_path / name}", *line, *flags])
+        return json_lines(capsys.readouterr().out)[0]["ids"]
+
+    for name, draft in (("many", "none"), ("none", "many"), ("many", "few")):
+        assert ids(name, f"--draft={tmp_path / draft}") == ids(name, "--decode=plain")

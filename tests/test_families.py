@@ -31,6 +31,7 @@ MIXED = ["sliding_attention", "full_attention"] * 2
 FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 6}),
     "mistral, no window": ("mistral", {"sliding_window": None, "head_dim": 12}),
+    "ministral": ("ministral", {"sliding_window": 6, "head_dim": 8, "layer_types": MIXED}),
     "qwen2": ("qwen2", {"sliding_window": 6, "max_window_layers": 1, "tie_word_embeddings": True}),
     "qwen2, upper layers slide": ("qwen2", SLIDING | {"max_window_layers": 1}),
     "qwen2, layer_types": ("qwen2", SLIDING | {"layer_types": MIXED}),

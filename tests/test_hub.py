@@ -3,10 +3,13 @@
 import hashlib
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_api
+from safetensors.torch import save
 
 import nanolook
 from nanolook import generate
@@ -32,7 +35,7 @@ class Hub(BaseHTTPRequestHandler):
         else:
             answer = {"id": NAME, "sha": COMMIT}
         is_file = "/resolve/" in path
-        body = server.files[path.split("/")[-1]] if is_file else json.dumps(answer).encode()
+        body = server.files[path.split("/", 5)[-1]] if is_file else json.dumps(answer).encode()
         status, code = server.failure or (200, "")
         self.send_response(status)
         headers = {"X-Error-Code": code, "X-Repo-Commit": COMMIT, "Content-Length": len(body)}
@@ -125,3 +128,29 @@ def test_a_revision_is_asked_for_and_is_cached_apart(server, monkeypatch, refusa
     assert nanolook.load(NAME, "step-9").model.config == read_config(f"{NAME}@step-9")
     assert "cannot be reached" in refusal(generate, "--ckpt", NAME)
     assert "needs a hub id" in refusal(generate, "--ckpt", trained, "--revision", "step-9")
+
+
+def test_every_file_that_changes_the_model_is_fetched(server, trained):
+    name = "model.layers.0.mlp.up_proj"
+    adapter = {
+        f"{name}.lora_A.weight": torch.ones(1, 32),
+        f"{name}.lora_B.weight": torch.ones(48, 1),
+    }
+    config = json.loads(server.files["config.json"]) | {"transformers_weights": "own.safetensors"}
+    server.files |= {
+        "config.json": json.dumps(config).encode(),
+        "own.safetensors": server.files.pop("model.safetensors"),
+        "adapter_config.json": b'{"peft_type": "LORA", "r": 1, "lora_alpha": 2}',
+        "adapter_model.safetensors": save(adapter),
+        "additional_chat_templates/tool_use.jinja": b"tools",
+    }
+    wanted = load_model(trained / "best").get_submodule(name).weight + 2
+    assert load_model(NAME).get_submodule(name).weight.equal(wanted)
+    assert load_tokenizer(NAME).files["additional_chat_templates/tool_use.jinja"] == b"tools"
+
+
+def test_two_threads_download_at_once(server):
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(hub.find_folder, [NAME, NAME])
+    assert (first / "model.safetensors").read_bytes() == server.files["model.safetensors"]
+    assert first == second

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from nanolook.cli import options
 from nanolook.errors import UserError, first_line, naming, require
 
 if TYPE_CHECKING:
@@ -33,17 +32,24 @@ def vocabulary_of(name: object, model: Llama, tokenizer: Tokenizer | None) -> Vo
 
 def load_draft(args: Namespace, model: Llama, tokenizer: Tokenizer | None) -> Llama:
     """On the device, and with the dtype and kernels, that `model` was asked to have."""
+    from nanolook.loaded import load_tuned
+
     with naming("--draft"):
         require(args.draft, "name a folder or a hub id")
-        flags = Namespace(**vars(args) | {"ckpt": args.draft, "revision": None})
-        draft, own, _ = options.load(flags, decoding=True)
-        ours = vocabulary_of(args.ckpt, model, own and tokenizer)
-        theirs = vocabulary_of(args.draft, draft, tokenizer and own)
-        require(
-            ours["fingerprint"] == theirs["fingerprint"],
-            f"{theirs['name']} has another tokenizer than {ours['name']}; use one that shares it",
-        )
+        draft, own = load_tuned(args.draft, args.dtype, args.device, args.kernels, decoding=True)
+        if own and tokenizer:
+            is_alike = _ordinary_tokens(own, tokenizer) == _ordinary_tokens(tokenizer, own)
+        else:  # only the number of ids can be compared
+            is_alike = draft.config.vocab_size == model.config.vocab_size
+        ours = args.ckpt or "the newest run"
+        require(is_alike, f"{args.draft} has another tokenizer than {ours}; use one that shares it")
     return draft
+
+
+def _ordinary_tokens(tokenizer: Tokenizer, other: Tokenizer) -> dict[str, int]:
+    """Without the ids that either has added. Those may differ, since every guess is verified."""
+    added = {*tokenizer.added.values(), *other.added.values()}
+    return {text: i for text, i in tokenizer.spellings().items() if i not in added}
 
 
 def find_drafter(name: str) -> type[Drafter]:

@@ -107,5 +107,7 @@ def load(
     from nanolook.loaded import load_tuned
 
     name = checkpoint_of(args)
-    model, tokenizer = load_tuned(name, args.dtype, args.device, args.kernels, decoding)
+    model, tokenizer = load_tuned(
+        name, args.dtype, args.device, args.kernels, decoding, answers=decoding
+    )
     return model, tokenizer, ending_ids(model.config, tokenizer)

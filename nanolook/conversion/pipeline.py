@@ -1,6 +1,5 @@
 """The work of convert.py, from its checked arguments to the files that it writes."""
 
-import shutil
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nanolook.checkpoint import build_model, naming_checkpoint, read_config, rewire, save_checkpoint
+from nanolook.checkpoint import (
+    build_model,
+    naming_checkpoint,
+    read_checkpoint,
+    read_config,
+    rewire,
+    save_checkpoint,
+)
 from nanolook.cli.summary import describe
 from nanolook.config import ModelConfig, at_most
 from nanolook.conversion.choose import choose_layout, sensitivities
@@ -21,8 +27,8 @@ from nanolook.escaping import one_line
 from nanolook.hardware import pick_device
 from nanolook.kvcache import CacheShape
 from nanolook.loaded import load_tuned
+from nanolook.storage.folder import generation_settings
 from nanolook.storage.new_outputs import creating_folder
-from nanolook.storage.weights import read_weights
 from nanolook.text.tokenizer import Tokenizer, load_tokenizer
 from nanolook.training.corpus import find_files
 
@@ -49,7 +55,7 @@ def convert_checkpoint(args: Namespace, folder: Path) -> None:
         window = {} if args.sliding_window is None else {"sliding_window": args.sliding_window}
         new = old.with_layout(sharing=args.sharing, layer_types=args.layer_types, **window)
     _require_possible(args, old, new)
-    weights = read_weights(folder)
+    _, weights = read_checkpoint(folder)
     floats = (w.dtype for w in weights.values() if w.is_floating_point() and w.itemsize > 1)
     dtype = next(floats, torch.float32)
     cast = dtype if args.layer_types or args.fit else None  # --format alone changes no weight
@@ -126,10 +132,10 @@ def _fit(
 def _save(
     args: Namespace, folder: Path, new: ModelConfig, weights: Weights, tokenizer: Tokenizer | None
 ) -> None:
+    lckv = args.format == "lckv"
+    generation = generation_settings(folder)
     with creating_folder(args.out) as scratch:
-        save_checkpoint(scratch, new, weights, tokenizer, lckv=args.format == "lckv")
-        for file in folder.glob("generation_config.json"):
-            shutil.copyfile(file, scratch / file.name)
+        save_checkpoint(scratch, new, weights, tokenizer, lckv=lckv, generation=generation)
 
 
 def _report(old: ModelConfig, new: ModelConfig, fitted: Fitted) -> None:

@@ -14,7 +14,7 @@ from nanolook.config import (
     ModelConfig,
     require_format,
 )
-from nanolook.errors import naming, notice, require
+from nanolook.errors import naming, notice_once, require
 from nanolook.storage.config_file import convert
 from nanolook.storage.typed import typed
 
@@ -40,6 +40,7 @@ NEUTRAL: dict[str, tuple[object, ...]] = {
     "num_local_experts": (),
     "is_causal": (True,),
     "dual_chunk_attention_config": (),
+    "configuration_files": (),  # other files, of which transformers reads one in place of this
 }
 _QWEN = {
     "vocab_size": 151936,
@@ -60,10 +61,11 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
+_MIXED_MISTRAL = "ministral"  # what transformers calls a Mistral if only some of its layers slide
 # A language model of one of the families, with or without its head, or a wrapper around one.
 _ARCHITECTURES = re.compile(
-    rf"({'|'.join(FAMILIES)})(ForCausalLM|Model)$|^(OptimizedModule|PeftModel(ForCausalLM)?)$"
-    "|DataParallel$",
+    rf"({'|'.join(FAMILIES)}|{_MIXED_MISTRAL})(ForCausalLM|Model)$"
+    "|^(OptimizedModule|PeftModel(ForCausalLM)?)$|DataParallel$",
     re.IGNORECASE,
 )
 _FAMILY_KEYS = ("model_type", "sliding_layers")
@@ -102,8 +104,9 @@ def _as_lckv(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _model_config(stored: dict[str, Any]) -> ModelConfig:
     kind = str(stored.get("model_type"))
-    known = FAMILIES | NOTATIONS
+    known = [*(FAMILIES | NOTATIONS), _MIXED_MISTRAL]
     require(kind in known, f"model_type {kind} is not implemented; {', '.join(known)} are")
+    kind = "mistral" if kind == _MIXED_MISTRAL else kind
     own = (kind if kind in FAMILIES else "llama").capitalize()
     for name in typed(stored.get("architectures") or [], tuple[str, ...], "architectures"):
         require(
@@ -124,7 +127,7 @@ def _model_config(stored: dict[str, Any]) -> ModelConfig:
         value = None if key in implemented else stored.get(key)
         require(value in (None, *values), f"{key}={value} is not implemented")
     if stored.get("attention_dropout"):
-        notice("note: attention_dropout is ignored; nanolook trains without dropout")
+        notice_once("note: attention_dropout is ignored; nanolook trains without dropout")
     require(kind != "opt-llama" or stored.get("layer_types"), "opt-llama needs layer_types")
 
     settings: dict[str, Any] = {
@@ -234,6 +237,8 @@ def for_transformers(config: ModelConfig) -> dict[str, Any]:
     """
     stored = to_hugging_face(config)
     layout = config.layout
+    if config.standard and config.model_type == "mistral" and "layer_types" in stored:
+        return stored | {"model_type": _MIXED_MISTRAL, "architectures": ["MinistralForCausalLM"]}
     if config.standard:
         return stored
     # transformers builds its cache from layer_types. The producers fill its first layers.

@@ -12,9 +12,17 @@ import huggingface_hub
 
 from nanolook.errors import UserError, first_line, require
 from nanolook.storage.paths import user_path
-from nanolook.storage.weights import SMALL_FILES, weight_files, weight_source
+from nanolook.storage.weights import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
+    SMALL_FILES,
+    VALUE_HEAD_FILES,
+    named_weights,
+    own_files,
+    weight_source,
+)
 from nanolook.text import byte_pairs
-from nanolook.text.declared import MAIN_FILES
+from nanolook.text.declared import MAIN_FILES, MORE_TEMPLATES, UNREAD_FILES
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./+-]+)?")  # with a branch, tag or commit after @
 _TIMEOUT = 20  # seconds, for the hub's first answer
@@ -52,7 +60,7 @@ def _folder_of(file: Path) -> Path:
     with suppress(UserError):  # the folder may hold no weights that we read
         if file.name in (*SMALL_FILES, "run.json"):
             return folder
-        if file == weight_source(folder) or file in weight_files(folder):
+        if file in own_files(folder) or file == weight_source(folder):
             return folder
     raise UserError(
         f"{file} is not what a checkpoint's folder is read from; give a folder that holds "
@@ -74,13 +82,9 @@ def _from_hub(hub_id: str, weights: bool) -> Path:
         with suppress(errors.HfHubHTTPError):
             timeout = _TIMEOUT_IF_CACHED if cached else _TIMEOUT
             huggingface_hub.model_info(name, revision=revision or None, timeout=timeout)
-        patterns = [*SMALL_FILES, "model*.safetensors*"] if weights else SMALL_FILES
-        folder = Path(download(allow_patterns=patterns))
-        if not any((folder / file).exists() for file in MAIN_FILES):
-            download(allow_patterns=[*byte_pairs.FILES])
-        if weights and not any(folder.glob("model*.safetensors")):
-            folder = Path(download(allow_patterns=["pytorch_model*.bin*"]))
-        return folder
+        return _download(download, weights)
+    except UserError:
+        raise
     except errors.GatedRepoError:
         cause = "is gated; accept its terms on huggingface.co, then run `hf auth login`"
     except errors.RepositoryNotFoundError:
@@ -98,15 +102,28 @@ def _from_hub(hub_id: str, weights: bool) -> Path:
     return cached
 
 
+def _download(download: Callable[..., Any], weights: bool) -> Path:
+    """Fetches only the files that loading reads, since a model may be there in several formats."""
+    usual = ["model*.safetensors*", *ADAPTER_FILES, *VALUE_HEAD_FILES] if weights else []
+    folder = Path(download(allow_patterns=[*SMALL_FILES, MORE_TEMPLATES, *usual]))
+    if not any((folder / file).exists() for file in MAIN_FILES):
+        download(allow_patterns=[*byte_pairs.FILES, *UNREAD_FILES])
+    if weights and (named := named_weights(folder)):
+        download(allow_patterns=[named.partition(".safetensors")[0] + "*.safetensors*"])
+    elif weights and not any(folder.glob("model*.safetensors")):
+        download(allow_patterns=["pytorch_model*.bin*"])
+    return folder
+
+
 def _cached(download: Callable[..., Any], weights: bool) -> Path | None:
     """An earlier download, if it is complete."""
     # A model would run without these files, but wrongly. The library knows if the hub has them.
-    needed = ["tokenizer_config.json", "chat_template.jinja"]
+    needed = ["tokenizer_config.json", "chat_template.jinja", MORE_TEMPLATES, ADAPTER_CONFIG]
     if weights:
         needed += ["config.json", "generation_config.json"]
     with suppress(Exception):  # whatever is wrong with it, the hub is asked next
         folder = Path(download(allow_patterns=needed, local_files_only=True))
         if weights:
-            weight_files(folder)
+            own_files(folder)
         return folder
     return None

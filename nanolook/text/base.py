@@ -52,7 +52,8 @@ class Tokenizer:
         self._class = self.settings.get("tokenizer_class") or self._model.get("tokenizer_class")
         # The files are kept in memory, so that saving does not depend on their folder.
         beside = [self.folder / name for name in SIDE_FILES]
-        self.files = {file.name: file.read_bytes() for file in beside if file.exists()}
+        beside += sorted(self.folder.glob(declared.MORE_TEMPLATES))
+        self.files = {str(f.relative_to(self.folder)): f.read_bytes() for f in beside if f.exists()}
         self._config = read_json(self.folder / CONFIG) if CONFIG in self.files else {}
         content = path.read_bytes()
         if path.name == byte_pairs.FILES[0]:
@@ -72,7 +73,7 @@ class Tokenizer:
         settings = self.settings
         if "LlamaTokenizer" not in str(self._class):
             return None
-        if model.get("model_type") == "mistral" and not settings.get(_KEEP_SPACING):
+        if model.get("model_type") in ("mistral", "ministral") and not settings.get(_KEEP_SPACING):
             is_modern = self.path.suffix != ".json" and settings.get("legacy") is False
             return "first" if is_modern else None
         if settings.get("add_prefix_space") is False:

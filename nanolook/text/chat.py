@@ -29,7 +29,7 @@ _RESERVED = {"messages", "tools", "add_generation_prompt"}
 
 
 def has_template(tokenizer: Tokenizer) -> bool:
-    return bool(declared.stored_template(tokenizer.folder, tokenizer.settings))
+    return bool(declared.stored_template(tokenizer.settings))
 
 
 def _has_calls(messages: Sequence[Message]) -> bool:
@@ -54,7 +54,7 @@ class ChatTemplate:
         self.variables = variables or {}
         self.sandbox = new_sandbox()
         self._system_turn = [] if system is None else [{"role": "system", "content": system}]
-        stored = partial(declared.stored_template, tokenizer.folder, tokenizer.settings)
+        stored = partial(declared.stored_template, tokenizer.settings)
         self._source = stored() or PLAIN
         self._tools_source = stored("tool_use") or self._source
         if self._source is PLAIN:

@@ -8,16 +8,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from nanolook.errors import UserError
+from nanolook.errors import UserError, require
 from nanolook.storage.files import read_json, read_text
 from nanolook.storage.typed import Count, read_typed
 
 CONFIG = "tokenizer_config.json"
 MAIN_FILES = ("tokenizer.json", "tokenizer.model")  # the first is preferred
+UNREAD_FILES = ("tekken.json", "tiktoken.model", "tokenizer.model.v*")  # transformers' last resorts
 SIDE_FILES = (
     *(CONFIG, "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json"),
 )
+MORE_TEMPLATES = "additional_chat_templates/*.jinja"  # each has its file's name, such as tool_use
 
 
 class _Token(TypedDict):
@@ -84,7 +86,26 @@ def read_settings(folder: Path) -> dict[str, Any]:
     settings = names | config if "added_tokens_decoder" in config else config | names
     if str(settings.get("tokenizer_class")).startswith(("Qwen2Tokenizer", "GPT2Tokenizer")):
         settings.setdefault("eos_token", "<|endoftext|>")
-    return settings
+    require(
+        not settings.get("fast_tokenizer_files"),
+        f"{folder / CONFIG}: fast_tokenizer_files is not implemented; "
+        "save the tokenizer again with transformers, and remove that key",
+    )
+    return settings | {"templates": _templates(folder, settings)}
+
+
+def _templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """By name. They are read at once, since the folder may change before the first chat."""
+    files = {"default": folder / "chat_template.jinja"}
+    files |= {path.stem: path for path in folder.glob(MORE_TEMPLATES)}
+    from_files = {name: read_text(path) for name, path in files.items() if path.exists()}
+    if "default" in from_files:
+        return from_files
+    source = settings.get("chat_template")
+    source = source or _read(folder / "chat_template.json", _Settings).get("chat_template") or {}
+    if isinstance(source, list):
+        source = {each["name"]: each["template"] for each in source}
+    return ({"default": source} if isinstance(source, str) else source) | from_files
 
 
 def model_settings(folder: Path) -> dict[str, Any]:
@@ -124,11 +145,6 @@ def added_tokens(folder: Path, settings: dict[str, Any], own: list[Added]) -> li
     return [replace(each, special=each.special or each.content in named) for each in ordered]
 
 
-def stored_template(folder: Path, settings: dict[str, Any], name: str = "default") -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    source = settings.get("chat_template")
-    source = source or _read(folder / "chat_template.json", _Settings).get("chat_template")
-    if isinstance(source, list):
-        source = {each["name"]: each["template"] for each in source}
-    return source.get(name, source.get("default")) if isinstance(source, dict) else source
+def stored_template(settings: dict[str, Any], name: str = "default") -> str | None:
+    templates = settings["templates"]
+    return templates.get(name, templates.get("default"))

@@ -98,7 +98,7 @@ def tokenize(
     stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
     inputs = [tokenizer.fingerprint, tokenizer.bos_id, tokenizer.eos_id, text_key, stamps]
     rules = [*tokenizer.rules, *sorted({format_of(file) for file in files} & {*TABLES})]
-    template = partial(declared.stored_template, tokenizer.folder, tokenizer.settings)
+    template = partial(declared.stored_template, tokenizer.settings)
     chat = [template(), template("tool_use"), tokenizer.spelling("pad"), tokenizer.marking]
     earlier = [cache / _folder_name(inputs + more) for more in ([], rules, rules + chat)]
     if any(map(holds_records, files)) or tokenizer.has_special_pieces:

@@ -1,11 +1,14 @@
 """The model that a run trains, and the frozen teacher whose predictions it may learn."""
 
+from typing import Any
+
 import torch
 
 from nanolook.checkpoint import (
     build_model,
     load_model,
     naming_checkpoint,
+    read_checkpoint,
     read_config,
     rewire,
     with_more_tokens,
@@ -13,7 +16,9 @@ from nanolook.checkpoint import (
 from nanolook.errors import require
 from nanolook.hardware import require_memory
 from nanolook.model import Llama
-from nanolook.storage.weights import read_weights
+from nanolook.storage.files import read_json
+from nanolook.storage.folder import generation_settings
+from nanolook.storage.generation_config import GENERATION_CONFIG
 from nanolook.text.tokenizer import load_tokenizer
 from nanolook.training.optimize import is_half
 from nanolook.training.run import Run
@@ -32,7 +37,7 @@ def initial_model(run: Run) -> Llama:
     if source is None:
         model = Llama(config)
     else:
-        weights = read_weights(source, torch.float32)
+        _, weights = read_checkpoint(source, torch.float32)
         with naming_checkpoint(source):
             if run.start and run.base:
                 weights = rewire(weights, run.base, config, settings.init_kv)
@@ -40,6 +45,18 @@ def initial_model(run: Run) -> Llama:
             model = build_model(config, weights, torch.float32, cpu)
     model.ops.use(run.fast_paths)
     return model
+
+
+def generation_config(run: Run) -> dict[str, Any]:
+    """What the run saves as generation_config.json: its own, or else its starting checkpoint's."""
+    if run.out_dir.resumed:
+        path = run.out_dir.folder / GENERATION_CONFIG
+        return read_json(path) if path.exists() else {}
+    settings = generation_settings(run.start) if run.start else {}
+    # transformers takes these ids from that file alone, and training may have added an end token.
+    config = run.model_config
+    ids = {"bos_token_id": config.bos_token_id, "eos_token_id": list(config.eos_token_id) or None}
+    return settings and settings | ids
 
 
 def load_teacher(run: Run) -> Llama | None:

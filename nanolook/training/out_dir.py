@@ -19,7 +19,8 @@ from nanolook.storage.new_outputs import set_aside
 from nanolook.storage.paths import making
 from nanolook.storage.scratch import scratch_folder
 from nanolook.storage.typed import read_typed
-from nanolook.storage.weights import SMALL_FILES, WEIGHT_FILES, read_notes
+from nanolook.storage.weights import ADAPTER_CONFIG, SMALL_FILES, WEIGHT_FILES, read_notes
+from nanolook.text.declared import MORE_TEMPLATES
 from nanolook.training.metrics import METRICS
 from nanolook.training.run_state import saved_states
 
@@ -29,6 +30,7 @@ _CHECKPOINT = [*SMALL_FILES, MODELING_FILE, *WEIGHT_FILES]
 _RESERVED = [*_CHECKPOINT, METRICS, "best", *(f"best/{name}" for name in _CHECKPOINT)]
 # The first release never wrote these, so in one of its runs they are somebody else's.
 _NEVER_WRITTEN = (MODELING_FILE, "generation_config.json", "chat_template.json", *WEIGHT_FILES[1:])
+_NEVER_WRITTEN += (ADAPTER_CONFIG,)
 
 
 class Record(TypedDict):
@@ -70,7 +72,8 @@ class OutDir:
             lines = path.read_bytes().splitlines()
             return {METRICS} if not lines or b'"tokens_per_s"' in lines[0] else set()
         present = _present(self.folder) + _states(self.folder)
-        listed = self.record.get("made", [n for n in present if not n.endswith(_NEVER_WRITTEN)])
+        usual = [name for name in present if name in _RESERVED or name.startswith("state-")]
+        listed = self.record.get("made", [n for n in usual if not n.endswith(_NEVER_WRITTEN)])
         made = set(listed) & set(present)
         if self.state:
             made.add(self.state.name)
@@ -117,6 +120,7 @@ class OutDir:
             if name == "best":
                 self.best.mkdir(exist_ok=True)
             else:
+                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (self.scratch / name).replace(self.folder / name)
         if "best" in files:
             sync(self.best)
@@ -145,7 +149,9 @@ class OutDir:
 
 
 def _present(folder: Path) -> list[str]:
-    return [name for name in _RESERVED if os.path.lexists(folder / name)]
+    templates = [*folder.glob(MORE_TEMPLATES), *folder.glob(f"best/{MORE_TEMPLATES}")]
+    names = [*(str(path.relative_to(folder)) for path in templates), *_RESERVED]
+    return [name for name in names if os.path.lexists(folder / name)]
 
 
 def _states(folder: Path) -> list[str]:

@@ -16,9 +16,11 @@ from nanolook.checkpoint import save_checkpoint
 from nanolook.errors import naming
 from nanolook.model import Llama
 from nanolook.storage.files import read_json
+from nanolook.storage.generation_config import GENERATION_CONFIG
 from nanolook.storage.hf_config import MODELING_FILE
 from nanolook.storage.typed import typed
 from nanolook.storage.weights import require_finite
+from nanolook.training.models import generation_config
 from nanolook.training.optimize import validate
 from nanolook.training.parallel import gather_weights
 from nanolook.training.run import Run
@@ -42,6 +44,7 @@ class Saver:
         self.model = model
         self.optimizer = optimizer
         self.best_loss = math.inf
+        self.generation = generation_config(run)
 
     def resume(self) -> None:
         """Loads the saved state, if there is one, into the model and the optimizer."""
@@ -98,12 +101,15 @@ class Saver:
             header["step"] = str(step)
             if run_id := run.record["id"]:  # a run of the first release has none
                 header["run"] = run_id
-            save_checkpoint(folder, run.model_config, weights, run.tokenizer, header)
+            save_checkpoint(
+                folder, run.model_config, weights, run.tokenizer, header, generation=self.generation
+            )
 
     def _write_missing_files(self) -> None:
         """A finished run writes any deleted file of its checkpoint again, and changes no other."""
         folder = self.out_dir.folder
         names = ["config.json", "model.safetensors", *self.run.tokenizer.files]
+        names += [GENERATION_CONFIG] if self.generation else []
         config = folder / "config.json"
         if config.exists() and "auto_map" in read_json(config) and not self.model.config.standard:
             names.append(MODELING_FILE)
