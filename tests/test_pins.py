@@ -53,3 +53,5 @@ def test_the_pins_suit_what_the_published_torch_requires():
 def test_every_dependency_is_pinned_within_its_range():
     ranges = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert len(check_pins(ranges)) == len(ranges)
+    assert all(Requirement(each).specifier for each in ranges)
+    assert "0.6.0" not in next(Requirement(r) for r in ranges if "safetensors" in r).specifier
