@@ -86,7 +86,8 @@ def test_templates_and_sampling_settings_are_saved_again(start, corpus):
     for folder in folders:
         assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATES
         settings = transformers.GenerationConfig.from_pretrained(folder)
-        assert settings.to_dict().items() >= SAMPLING.items() and 7 in settings.eos_token_id
+        assert settings.to_dict().items() >= SAMPLING.items()
+    assert json.loads(Path("new/generation_config.json").read_text())["eos_token_id"] == 7
     settings = transformers.GenerationConfig.from_pretrained("run")
     assert (settings.top_k, settings.eos_token_id) == (5, [7, load_tokenizer("run").eos_id])
     Path("run/generation_config.json").write_text('{"top_k":6}')
@@ -100,6 +101,13 @@ def test_templates_and_sampling_settings_are_saved_again(start, corpus):
     question = [{"role": "user", "content": "hi"}]
     assert tokenizer.decode(template.encode(question)) == "Uhi"
     assert tokenizer.decode(template.encode(question, tools=[{"a": 1}])) == "T[{'a': 1}]"
+
+
+def test_an_older_configs_sampling_settings_are_saved_again(start, corpus):
+    edit(start / "config.json", eos_token_id=2, **SAMPLING)
+    for folder in saved_again(corpus):
+        settings = transformers.GenerationConfig.from_pretrained(folder)
+        assert (settings.do_sample, settings.temperature, settings.eos_token_id) == (True, 0.6, 2)
 
 
 @pytest.mark.parametrize("name", ["adapter_config.json", "additional_chat_templates/default.jinja"])

@@ -10,7 +10,7 @@ import torch
 from nanolook.config import FAMILIES, ModelConfig
 from nanolook.errors import notice_once, require
 from nanolook.storage.files import read_json
-from nanolook.storage.generation_config import GENERATION_CONFIG, read_generation_config
+from nanolook.storage.generation_config import GENERATION_CONFIG, read_generation_config, token_ids
 from nanolook.storage.hf_config import from_hugging_face
 from nanolook.storage.lora import base_folder, merge_adapter
 from nanolook.storage.weights import (
@@ -43,10 +43,10 @@ def stored_config(folder: Path) -> ModelConfig:
     stored = read_json(path)
     config = from_hugging_face(stored, path)
     _note_own_code(path.parent, stored)
-    extra = generation_settings(folder)
+    bos, eos = token_ids(generation_settings(folder))
     if config.bos_token_id is None:
-        config = replace(config, bos_token_id=extra.get("bos_token_id"))
-    return config.ending_at(*extra.get("eos_token_id") or ())
+        config = replace(config, bos_token_id=bos)
+    return config.ending_at(*eos)
 
 
 def _note_own_code(folder: Path, stored: dict[str, Any]) -> None:
@@ -76,8 +76,7 @@ def read_folder(
     files = weight_files(base_folder(folder))
     weights, beside = unwrapped(read_weights(files, dtype, device, only))
     if has_adapter(folder):
-        merge_adapter(folder, weights, _is_tied(config, weights), dtype, only)
-        weights = {name: weight.to(device) for name, weight in weights.items()}
+        merge_adapter(folder, weights, _is_tied(config, weights), dtype, device, only)
         if EMBEDDING in weights and weights[EMBEDDING].dim() == 2:
             config = replace(config, vocab_size=len(weights[EMBEDDING]))
     config = replace(config, tie_word_embeddings=_is_tied(config, weights))

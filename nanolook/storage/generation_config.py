@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any, TypedDict
 
-from nanolook.errors import notice_once
-from nanolook.storage.typed import read_typed
+from nanolook.errors import naming, notice_once
+from nanolook.storage.files import read_json
+from nanolook.storage.typed import typed
 from nanolook.text.declared import model_settings
 
 GENERATION_CONFIG = "generation_config.json"
@@ -46,7 +47,21 @@ class _TokenIds(TypedDict, total=False):
 def read_generation_config(folder: Path) -> dict[str, Any]:
     """Older checkpoints have no such file, and keep their sampling settings in config.json."""
     path = folder / GENERATION_CONFIG
-    return dict(read_typed(path, _TokenIds)) if path.exists() else _active(model_settings(folder))
+    if path.exists():
+        settings = read_json(path)
+        with naming(path):
+            token_ids(settings)  # a wrong one fails here, where its file can be named
+        return settings
+    config = model_settings(folder)
+    ids = {key: value for key, value in config.items() if key.endswith("_token_id")}
+    active = _active(config)
+    return active | ids if active else {}
+
+
+def token_ids(settings: dict[str, Any]) -> tuple[int | None, tuple[int, ...]]:
+    """The BOS id and the EOS ids."""
+    ids = typed(settings, _TokenIds, "")
+    return ids.get("bos_token_id"), ids.get("eos_token_id") or ()
 
 
 def _active(settings: dict[str, Any]) -> dict[str, Any]:

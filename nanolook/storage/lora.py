@@ -9,7 +9,6 @@ from torch import Tensor
 
 from nanolook.errors import UserError, naming, require
 from nanolook.storage.hub import at_revision, find_folder
-from nanolook.storage.tensor_file import read_tensors
 from nanolook.storage.typed import read_typed
 from nanolook.storage.weights import (
     ADAPTER_CONFIG,
@@ -19,6 +18,7 @@ from nanolook.storage.weights import (
     adapter_file,
     has_adapter,
     is_lone_adapter,
+    read_weights,
 )
 
 _HINT = "merge the adapter with PEFT's merge_and_unload(), and load the result"
@@ -78,7 +78,12 @@ def base_folder(folder: Path, weights: bool = True) -> Path:
 
 
 def merge_adapter(
-    folder: Path, weights: dict[str, Tensor], is_tied: bool, dtype: torch.dtype | None, only: str
+    folder: Path,
+    weights: dict[str, Tensor],
+    is_tied: bool,
+    dtype: torch.dtype | None,
+    device: torch.device | str,
+    only: str,
 ) -> None:
     """Changes `weights` to those that compute what the base model does with the adapter on it."""
     settings = _read_settings(folder)
@@ -86,7 +91,7 @@ def merge_adapter(
     parts: dict[str, dict[str, Tensor]] = {}  # by module
     base: dict[str, Tensor] = {}  # such as a resized embedding, or trained biases
     copies: dict[str, Tensor] = {}  # PEFT trains a copy of each of the modules_to_save
-    for stored_name, tensor in read_tensors(path, only):
+    for stored_name, tensor in read_weights([path], None, device, only).items():
         name = WRAPPERS.sub("", stored_name).removeprefix("base_model.model.")
         if part := _PART.fullmatch(name):
             parts.setdefault(part[1], {})[part[2]] = tensor
@@ -131,7 +136,7 @@ def _merge_module(
             found == list(shape),
             f"lora_{name} has shape {found}, but the rank and the base model give {list(shape)}",
         )
-        return parts.pop(name).to(old.device, torch.float32)
+        return parts.pop(name).float()
 
     a = take("embedding_A" if is_embedding else "A.weight", rank, weight.shape[-1])
     b = take("embedding_B" if is_embedding else "B.weight", len(weight), rank)

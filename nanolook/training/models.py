@@ -18,7 +18,7 @@ from nanolook.hardware import require_memory
 from nanolook.model import Llama
 from nanolook.storage.files import read_json
 from nanolook.storage.folder import generation_settings
-from nanolook.storage.generation_config import GENERATION_CONFIG
+from nanolook.storage.generation_config import GENERATION_CONFIG, token_ids
 from nanolook.text.tokenizer import load_tokenizer
 from nanolook.training.optimize import is_half
 from nanolook.training.run import Run
@@ -53,10 +53,12 @@ def generation_config(run: Run) -> dict[str, Any]:
         path = run.out_dir.folder / GENERATION_CONFIG
         return read_json(path) if path.exists() else {}
     settings = generation_settings(run.start) if run.start else {}
-    # transformers takes these ids from that file alone, and training may have added an end token.
-    config = run.model_config
-    ids = {"bos_token_id": config.bos_token_id, "eos_token_id": list(config.eos_token_id) or None}
-    return settings and settings | ids
+    # transformers takes the EOS ids from that file alone, and training may have added one.
+    _, stored = token_ids(settings)
+    eos = run.model_config.eos_token_id
+    if settings and set(stored) != set(eos):
+        settings["eos_token_id"] = list(eos) or None
+    return settings
 
 
 def load_teacher(run: Run) -> Llama | None:

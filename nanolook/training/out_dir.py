@@ -29,8 +29,10 @@ MOVE_IT = "move it away, and the run will save its own"
 _CHECKPOINT = [*SMALL_FILES, MODELING_FILE, *WEIGHT_FILES]
 _RESERVED = [*_CHECKPOINT, METRICS, "best", *(f"best/{name}" for name in _CHECKPOINT)]
 # The first release never wrote these, so in one of its runs they are somebody else's.
-_NEVER_WRITTEN = (MODELING_FILE, "generation_config.json", "chat_template.json", *WEIGHT_FILES[1:])
-_NEVER_WRITTEN += (ADAPTER_CONFIG,)
+_NEVER_WRITTEN = (
+    *(MODELING_FILE, ADAPTER_CONFIG, "generation_config.json", "chat_template.json"),
+    *WEIGHT_FILES[1:],
+)
 
 
 class Record(TypedDict):
