@@ -14,7 +14,7 @@ from nanolook.decoding.generation import Sampling, Token
 from nanolook.decoding.prompts import Prompt
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
-from nanolook.errors import UserError, require
+from nanolook.errors import UserError, notice_once, require
 from nanolook.hardware import pick_device, pick_dtype
 from nanolook.kernels.fast_paths import fast_paths, usable
 from nanolook.model import Llama
@@ -24,6 +24,11 @@ from nanolook.storage.hub import at_revision, find_folder
 from nanolook.text.chat import ChatTemplate, Message
 from nanolook.text.conversations import Conversation, prompt_in
 from nanolook.text.tokenizer import Tokenizer, load_tokenizer
+
+_LIMITS = {
+    "length": "the token limit; raise max_new_tokens for more",
+    "context": "the model's context",
+}
 
 
 class Loaded:
@@ -59,7 +64,10 @@ class Loaded:
         require(
             not is_many, "give one prompt; chat() takes messages, and decoder.generate() a list"
         )
-        return "".join(token.text for token in self.stream(prompt, **sampling))
+        (done,) = self.decoder.generate([prompt], Sampling(**sampling))
+        if done.finish in _LIMITS:
+            notice_once(f"note: a text ended at {_LIMITS[done.finish]}")
+        return done.text
 
     def chat(
         self,

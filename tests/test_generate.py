@@ -13,6 +13,7 @@ import sys
 import pytest
 from helpers import command, json_lines, run
 
+import nanolook
 from nanolook import generate
 from nanolook.cli.terminal import Printer
 from nanolook.decoding.generation import Completion, Token
@@ -54,6 +55,11 @@ def test_a_text_that_was_cut_off_says_so(ask):
     assert "2 of 2 texts ended at the token limit" in two.err
     whole = ask("--prompt", "a", "--ignore-eos").out
     assert "ended at" not in ask("--prompt", "a", "--ignore-eos", f"--stop={whole[2]}").err
+
+
+def test_so_does_one_in_python(trained, capsys):
+    nanolook.load(trained).generate("a", max_new_tokens=3, eos=())
+    assert "ended at the token limit" in capsys.readouterr().err
 
 
 def test_a_record_has_its_own_sampling_settings(ask, tmp_path):
