@@ -26,6 +26,7 @@ from nanolook.text.tokenizer import load_tokenizer
 VOCABULARY = 12
 POISON = VOCABULARY  # a token whose embedding is infinite, and which is never sampled
 FAULTS = ("start", "propose", "observe", "too large", "bad token", "not finite")
+HARMLESS = "a guess that is not finite"
 
 
 def make_model(layout, kernels="auto"):
@@ -64,7 +65,9 @@ def faulty(drafter, faults):
                 if guesser.fails("bad token", text):
                     tree.tokens[0] = 999
                 if guesser.fails("not finite", text):
-                    tree.tokens[0] = POISON
+                    tree.tokens[0] = text[-1] = POISON
+                if guesser.fails(HARMLESS, text) and len(text) % 3 == 0:
+                    tree.tokens[-1] = POISON
             return trees
 
     drafter.__class__ = Faulty
@@ -113,6 +116,8 @@ def check_random_traffic(seed, seen):
                 prompt[-1] = POISON
             elif draw.random() < 0.3:
                 faults[sampling.seed] = draw.choice(FAULTS), len(prompt) + draw.randint(1, 4)
+            elif len(asked) % 3 == 0:
+                faults[sampling.seed] = HARMLESS, 0
             asked[decoder.add(prompt, sampling)] = prompt, sampling
         if (live := sorted(asked.keys() - done.keys() - cancelled)) and draw.random() < 0.04:
             index = draw.choice(live)
