@@ -203,7 +203,7 @@ class Stack(nn.Module):
         """Repeats passes over a span, each from the same x. Returns its top layer's input."""
         _, backward_passes = self.config.passes  # the passes before these have no gradient
         backward_passes = backward_passes if torch.is_grad_enabled() else 0
-        for remaining in rows.countdown(span):  # from the number of passes down to 1
+        for remaining in rows.countdown(span):  # the last pass gets 1
             previous = dict(kv)
             with torch.set_grad_enabled(remaining <= backward_passes):
                 top_inputs = self.one_pass(span, x, rows, kv)

@@ -42,7 +42,8 @@ def sdpa(
 
 
 def _user_has_chosen() -> bool:
-    return not (cuda.cudnn_sdp_enabled() and cuda.math_sdp_enabled())
+    fused = cuda.flash_sdp_enabled() and cuda.mem_efficient_sdp_enabled()
+    return not (fused and cuda.cudnn_sdp_enabled() and cuda.math_sdp_enabled())
 
 
 def causal_attention(

@@ -77,7 +77,7 @@ class Rows(ABC):
         return None
 
     def countdown(self, span: range) -> Iterable[int]:
-        """Before each pass over a span: how many are left, that one included."""
+        """Before each pass over a span: how many are certain to be left, that one included."""
         return range(self.passes, 0, -1)
 
     def for_kv(self) -> Self:

@@ -81,6 +81,8 @@ class FakeGPU:
             self.left_capturing -= {pool, "generator"}
 
         def end_allocating(device, pool):
+            if pool not in self.left_capturing:
+                raise RuntimeError("not currently recording to mempool_id")
             self.left_capturing.remove(pool)
 
         stand_ins = {
@@ -101,6 +103,7 @@ class FakeGPU:
         for name, stand_in in stand_ins.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)
         monkeypatch.setattr(torch._C, "_cuda_endAllocateToPool", end_allocating)
+        monkeypatch.setattr(torch._C, "_cuda_releasePool", lambda *_: None)
         monkeypatch.setattr(Llama, "device", self.device)
         self.watch_steps(monkeypatch)
         self.watch_triton(monkeypatch)

@@ -1,6 +1,7 @@
 """Stops, limits, batches, chat and streams: each against plain decoding."""
 
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from helpers import LAYOUTS, Oracle, naive_logits, tiny_model
 from internals import Stepper, block_scores
 
 from nanolook.checkpoint import load_model, save_checkpoint
+from nanolook.decoding.convergence import Convergence
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.decoding.prefill import Prefill
@@ -337,6 +339,16 @@ def test_a_guess_that_overflows_changes_nothing(kernels, layout, part):
             decoder.generate([[1, 0, 2]])
 
 
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_ctrl_c_in_a_prompt_that_overflows_spares_the_next(kernels, monkeypatch):
+    model = tune(overflowing("lckv", "v_proj"), kernels)
+    decoder = Decoder(model)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Convergence, "again", Mock(side_effect=KeyboardInterrupt))
+        decoder.generate([[1, 0] * 20], Sampling(4))
+    assert ids_of(decoder, [[1], [2, 3] * 3], 4) == ids_of(Decoder(model), [[1], [2, 3] * 3], 4)
+
+
 def test_a_draft_model_that_overflows_changes_nothing():
     model, prompts = tune(tiny_model()), [[1, 0, 2, 0], [3]]
     drafter = DraftModel(tune(overflowing("standard", "v_proj")), 4)
@@ -359,5 +371,6 @@ def test_a_seed_is_its_value_whatever_its_type():
 
     assert text(1) == text(np.int64(1)) == text(torch.tensor(1), sample=np.int8(0)) != text(2)
     assert len(text(1, eos=np.int64(text(1)[0]))) == 1
+    assert len(text(1, eos=torch.tensor(text(1)[0]))) == 1
     with pytest.raises(UserError, match="seed is '1'"):
         text("1")

@@ -186,13 +186,26 @@ def test_a_step_that_cannot_be_captured_still_runs(gpu, capsys):
     assert not gpu.left_capturing
 
 
+def test_ctrl_c_in_a_capture_takes_the_other_graphs_with_it(gpu):
+    def interrupted(gate, up):
+        if gpu.graph and gate.shape[1] > 1:
+            raise KeyboardInterrupt
+        return F.silu(gate) * up
+
+    model = tune(tiny_model(), "graphs")
+    model.ops.swiglu = interrupted
+    stepper = ready(model)
+    stepper.step(Tree(1))
+    with pytest.raises(KeyboardInterrupt):
+        stepper.step(Tree.of([1, 2], [-1, 0]))
+    assert not stepper.graphs and stepped(gpu, stepper) == 2
+
+
 def test_the_first_launch_of_a_kernel_costs_no_graph(gpu, monkeypatch):
     for module in (attention, rmsnorm, rope, store, swiglu):
         monkeypatch.delitem(vars(module), "tl", raising=False)  # as in a new process
-    decoder = Decoder(on(gpu, num_hidden_layers=1))
-    for _ in range(2):
-        ids_of(decoder, [text(5)])
-    assert len(gpu.captures) == 1
+    stepper = ready(tune(tiny_model(num_hidden_layers=1)))
+    assert [stepped(gpu, stepper), stepped(gpu, stepper.start(8))] == [2, 0]
 
 
 @pytest.mark.parametrize("carries", [False, True])

@@ -1,7 +1,9 @@
 """Interleaved passes, prompts that enter together, and the 16-bit cache."""
 
 import json
+import math
 import random
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -75,11 +77,11 @@ def kl(found, wanted):
 def test_by_default_a_prompt_is_as_good_as_token_by_token(layout, size, groups):
     """The larger the weights, the slower the passes converge."""
     model = tiny_model(initializer_range=size, forward_passes=0, **layout)
-    text = random.Random(1).choices(range(12), k=60)
+    text = random.Random(1).choices(range(12), k=80)
     wanted = naive_logits(model, text)
     prefill = Prefill(chunk=40, groups=groups)
     assert kl(fed(model, [text], prefill, all_logits=False)[0], wanted[-1:]) < 1e-5
-    assert kl(fed(tune(model), [text], prefill)[0], wanted) < 1e-5
+    assert kl(fed(tune(model), [text], prefill)[0], wanted) < 1e-5  # its second chunk is replayed
 
 
 @every_cyclic
@@ -95,13 +97,11 @@ def test_passes_that_do_not_converge_give_way_to_token_by_token(layout, all_logi
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_rounding_does_not_keep_the_passes_going(dtype, kernels):
-    model, calls = (
-        tune(tiny_model(initializer_range=0.02, **LAYOUTS["lckv"]).to(dtype), kernels),
-        [],
-    )
+    deep = {"num_hidden_layers": 12, "layer_types": "sandwich-top-2", "initializer_range": 0.035}
+    model, calls = tune(tiny_model(vocab_size=999, **deep).to(dtype), kernels), []
     model.model.layers[1].register_forward_hook(lambda *_: calls.append(1))
-    Stepper(model, prefill=Prefill(groups=1)).read(IDS * 4)
-    assert 2 < len(calls) < 10
+    Stepper(model, prefill=Prefill(groups=1)).read(range(200))
+    assert 2 < len(calls) <= 16  # and not one more for each token
 
 
 def test_one_group_and_a_fixed_count_are_the_passes_of_training():
@@ -125,6 +125,36 @@ def test_converging_prompts_share_replayed_calls_and_end_at_their_own_pass(layou
     assert len(loops) == 1 and len(loops[0].logits) == 4
 
 
+def test_a_pass_that_overflows_gives_way_to_token_by_token(monkeypatch):
+    def one_pass(self, span, x, rows, kv):
+        return original(self, span, x * (math.nan if x.shape[1] > 1 else 1), rows, kv)
+
+    model, original = tiny_model(**LAYOUTS["lckv"]), Stack.one_pass
+    monkeypatch.setattr(Stack, "one_pass", one_pass)
+    close(fed(model, [IDS[:6]], Prefill(groups=1))[0], naive_logits(model, IDS[:6]).float())
+
+
+def test_an_edit_that_counts_passes_sees_them_all(monkeypatch):
+    def one_pass(self, *args):
+        self.count = getattr(self, "count", 0) + 1
+        return original(self, *args)
+
+    original = Stack.one_pass
+    monkeypatch.setattr(Stack, "one_pass", one_pass)
+    models = [tune(tiny_model(**LAYOUTS["lckv"]), kernels) for kernels in ("auto", "torch")]
+    for model in models:
+        Stepper(model).read(IDS * 3)
+    assert models[0].model.count == models[1].model.count > 2
+
+
+def test_a_cache_that_is_replaced_is_freed_at_once():
+    stepper = Stepper(tune(tiny_model(**LAYOUTS["lckv"])))
+    stepper.read(IDS * 2)
+    old = weakref.ref(stepper.cache)
+    stepper.start(200)
+    assert old() is None
+
+
 def test_an_edit_that_links_the_passes_is_not_replayed_as_a_loop(monkeypatch):
     monkeypatch.setattr(Stack, "one_pass", carrying(Stack.one_pass))
     prefill = Prefill(chunk=len(IDS), groups=2)
@@ -145,6 +175,7 @@ def test_a_prompts_logits_do_not_depend_on_its_batch(layout):
         Prefill(chunk=7, groups=1, passes=2),
         Prefill(sequential=True),
         Prefill(groups=2, tolerance=0.3),
+        Prefill(groups=2, tolerance=9.0),
     ]
     for prefill in settings:
         lengths = [1, 6, 7, 16, draw.randrange(25, 40)]  # three groups in two passes make 6 exact

@@ -1,6 +1,7 @@
 """How a step's model call is run: directly, from a recording (replay.py) or a graph (graphs.py)."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,6 +16,13 @@ class Call(NamedTuple):
 
 Prepare = Callable[[Tensor], Call]  # from a step's integers, packed into one tensor
 Again = Callable[[], bool]  # after each pass of a loop: whether to make another
+# What a loop counts down: it knows only that its first pass is not the last.
+FIRST_PASS = 2
+LATER_PASS = 1
+
+
+def _never() -> bool:
+    return False
 
 
 def run_parts(parts: Sequence[Callable[[], object]], again: Again) -> None:
@@ -33,7 +41,7 @@ class Executor:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.setup_s = 0.0  # spent so far on recording or capturing
-        self.again: Again = lambda: False  # the caller sets it before a call that uses `repeat`
+        self.again: Again = _never
 
     def check_model(self) -> None:
         """Before a request starts: drops what was recorded, if the model has changed."""
@@ -53,12 +61,21 @@ class Executor:
     def run_directly(self, prepare: Prepare, packed: Tensor) -> Tensor:
         return prepare(packed.to(self.model.device, non_blocking=True)).run()
 
+    @contextmanager
+    def looping(self, again: Again) -> Iterator[None]:
+        """Goes around a call that uses `repeat`."""
+        self.again = again
+        try:
+            yield
+        finally:
+            self.again = _never
+
     def repeat(self) -> Iterator[int]:
         """A loop of two passes or more inside a call, as `Rows.countdown` gives it.
 
         Its length depends on the numbers, so what is recorded is its first pass, and its second as
         the body that runs for as long as `again` says.
         """
-        yield 2
+        yield FIRST_PASS
         while self.again():
-            yield 1
+            yield LATER_PASS

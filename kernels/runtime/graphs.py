@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from nanolook.errors import first_line, notice_once
 from nanolook.kernels.runtime import watch
-from nanolook.kernels.runtime.executor import Executor, Prepare, run_parts
+from nanolook.kernels.runtime.executor import FIRST_PASS, LATER_PASS, Executor, Prepare, run_parts
 
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 _STREAMS = 32  # PyTorch has this many for a device, and hands them out in turn
@@ -70,8 +70,12 @@ class Graphs(Executor):
             return self.run_directly(prepare, packed)
         if shape not in self.captured:
             started = time.perf_counter()
-            with torch.cuda.device(self.model.device):
-                refusal = self._capture(shape, prepare, packed.to(self.model.device))
+            try:
+                with torch.cuda.device(self.model.device):
+                    refusal = self._capture(shape, prepare, packed.to(self.model.device))
+            except BaseException:  # a graph that was begun is destroyed, so all must go
+                self._clear()
+                raise
             self.setup_s += time.perf_counter() - started
             if refusal:
                 notice_once(f"note: steps run without CUDA graphs ({refusal})")
@@ -86,10 +90,10 @@ class Graphs(Executor):
         return captured.logits
 
     def repeat(self) -> Iterator[int]:
-        if not self._parts:
+        if not self._parts:  # nothing is being captured
             yield from super().repeat()
             return
-        for remaining in (2, 1):
+        for remaining in (FIRST_PASS, LATER_PASS):
             yield remaining
             self._start_part()
 
@@ -140,9 +144,11 @@ class Graphs(Executor):
 
     def _end_failed_capture(self) -> None:
         """torch 2.11 would never free memory again, and would refuse to make random numbers."""
-        _failed.append(self._parts[-1])
-        with suppress(RuntimeError):  # later versions have done it already
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), self.pool)
+        device = torch.cuda.current_device()
+        with suppress(RuntimeError):  # the capture did end, or a later version has done this
+            torch._C._cuda_endAllocateToPool(device, self.pool)
+            _failed.append(self._parts[-1])
+            torch._C._cuda_releasePool(device, self.pool)
         # Only the end of a capture takes the generator out of its capturing state.
-        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream):
+        with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=self._stream):
             torch.zeros(1, device=self.model.device)

@@ -15,13 +15,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from nanolook.kernels.copies import STAND_INS
-from nanolook.kernels.runtime import launch
-from nanolook.kernels.runtime.executor import Again
+from nanolook.kernels.runtime import launch, watch
+from nanolook.kernels.runtime.executor import FIRST_PASS, LATER_PASS, Again
 from nanolook.kernels.runtime.jit import cdiv
 from nanolook.kernels.runtime.memory import big_zeros
 from nanolook.kernels.runtime.packed import METADATA, embedding_c
 
 CACHE_LINE = 64
+CHANGES_A_VALUE = "changes a Python value as it runs"
 # These compute nothing, provided that they return the memory that they were given.
 _VIEW_NAMES = "view view_as reshape flatten unflatten squeeze unsqueeze transpose permute expand"
 _VIEW_NAMES += " split chunk narrow __getitem__ contiguous detach float to type_as"
@@ -111,23 +112,29 @@ class Recorder(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 self.finish().bind(self.inputs)[0]()
 
-    def repeat(self, again: Again) -> Iterator[int]:
+    def repeat(self, again: Again, model: nn.Module) -> Iterator[int]:
         """`Executor.repeat`. From the third pass on, it replays the body that it has recorded."""
         again = partial(_unseen, again)
-        older = set(self.buffers.values())
-        yield 2
+        before_loop = set(self.buffers.values())
+        yield FIRST_PASS
         self.run_deferred()
+        again()  # it sees the first pass, and always says yes
+
         before_body = set(self.buffers.values())
-        again()
+        state = watch.State(model)
         body = self._cut()
-        yield 1
-        constant = older & set(self.buffers.values())
-        if any(buffer.last_stage >= body for buffer in before_body - constant):
+        yield LATER_PASS
+        # A replayed body reads the same memory each time, so that must outlast the whole loop.
+        lasting = before_loop & set(self.buffers.values())
+        if any(buffer.last_stage >= body for buffer in before_body - lasting):
             self.refuse("carries a tensor from one pass to the next")
+        if not state.same_as(watch.State(model)):
+            self.refuse(CHANGES_A_VALUE)
         if self.obstacle:
             while again():
-                yield 1
+                yield LATER_PASS
             return
+
         replay_body = _unseen(lambda: self.finish().bind(self.inputs)[-1])
         while again():
             replay_body()

@@ -13,7 +13,7 @@ from torch import Tensor
 from nanolook.errors import notice_once
 from nanolook.kernels.runtime import launch, watch
 from nanolook.kernels.runtime.executor import Executor, Prepare, run_parts
-from nanolook.kernels.runtime.recorder import Arena, Recorder, Recording
+from nanolook.kernels.runtime.recorder import CHANGES_A_VALUE, Arena, Recorder, Recording
 
 MAX_RECORDINGS = 256  # the oldest is dropped; each takes about 6 KB a layer
 
@@ -73,7 +73,7 @@ class Replays(Executor):
         return logits
 
     def repeat(self) -> Iterator[int]:
-        return self.recorder.repeat(self.again) if self.recorder else super().repeat()
+        return self.recorder.repeat(self.again, self.model) if self.recorder else super().repeat()
 
     def _record(
         self, call: Callable[[], Tensor], inputs: Sequence[Tensor], keep_recording: bool
@@ -89,6 +89,6 @@ class Replays(Executor):
             self.recorder = None
         self.obstacle = recorder.obstacle
         if before and not before.same_as(watch.State(self.model)):
-            self.obstacle = self.obstacle or "changes a Python value as it runs"
+            self.obstacle = self.obstacle or CHANGES_A_VALUE
         self.has_run_whole = self.has_run_whole or bool(logits.numel())
         return logits, recording

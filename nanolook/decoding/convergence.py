@@ -18,8 +18,10 @@ class Convergence:
     def __init__(self, cache: KVCache, call: PrefillCall) -> None:
         self.cache = cache
         self.call = call
+        # A cycle, since a call runs several times while its CUDA graph is captured.
         self.spans = itertools.cycle(cache.shape.config.layout.spans)
-        self.passes = 0  # over the current span
+        self.span = next(self.spans)
+        self.passes = 0  # over that span
         self.before: Tensor | None = None  # its K/V, as that pass found them
         self.failed: set[int] = set()  # the slots that ran out of passes
 
@@ -33,9 +35,7 @@ class Convergence:
         self.indices = lengths + torch.arange(call.plan.nodes, device=cache.device)  # [B, T]
 
     def again(self) -> bool:
-        """Call it after each pass. Once it has said no, it goes on to the next span."""
-        if self.passes == 0:
-            self.span = next(self.spans)
+        """Call it after each pass. It always wants a second. After a no, the next span begins."""
         self.passes += 1
         after = torch.stack([stored[self.slots, :, cells] for stored, cells in self._staged()])
         if self.before is None:
@@ -45,6 +45,7 @@ class Convergence:
         moving = list(itertools.compress(self.call.slots, (~converged).tolist()))
         if not moving or self.passes == self.call.max_passes:
             self.failed.update(moving)
+            self.span = next(self.spans)
             self.passes = 0
             self.before = None
             return False
@@ -64,9 +65,10 @@ class Convergence:
         ]
 
     def _converged(self, before: Tensor, after: Tensor) -> Tensor:
-        """[B], from [keys and values, B, T, KV heads, D]. A NaN counts as not converged."""
+        """[B], from [keys and values, B, T, KV heads, D]."""
         after = after.flatten(3).float()
         change = (after - before.flatten(3)).norm(dim=3)
         is_still = change <= self.tolerances * after.norm(dim=3)
         is_exact = self.tokens[:, 0] <= self.passes * self.call.plan.groups
-        return is_still.all(0).all(1) | is_exact
+        is_finite = change.isfinite().all(0).all(1)  # an early pass may overflow by itself
+        return (is_still.all(0).all(1) | is_exact) & is_finite

@@ -341,6 +341,8 @@ class Decoder:
             has_slot = request.slot < cache.shape.slots  # not if the cache itself has failed
             if has_slot and isinstance(request.result.error, Exception):
                 cache.clear(request.slot)  # the failure may have left NaN there
+            elif has_slot and request.result.error:  # after Ctrl-C, a chat keeps its K/V
+                cache.discard_staged(request.slot)
 
 
 def _take_all(events: list[Event]) -> list[Event]:

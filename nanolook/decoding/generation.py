@@ -44,7 +44,8 @@ class Sampling:
         object.__setattr__(self, "stop", tuple(stop))
         require(all(self.stop), "a stop string is empty; give it some text")
         if self.eos is not None:
-            eos = self.eos if isinstance(self.eos, Iterable) else [self.eos]
+            is_many = isinstance(self.eos, Iterable) and getattr(self.eos, "ndim", 1) > 0
+            eos: Any = self.eos if is_many else [self.eos]
             object.__setattr__(self, "eos", tuple(_whole_number("eos", each) for each in eos))
 
 

@@ -104,12 +104,12 @@ class Prefill:
         # Groups multiply the kernel calls, and only the CPU's replay makes those cheap.
         groups = self.groups or (CPU_GROUPS if model.device.type == "cpu" else 1)
         converges = self.tolerance is not None or self.passes is None
-        passes = min(self.passes or MAX_PASSES, nodes)
-        # A short chunk is exact after the passes that it would get, or very soon after them.
+        passes = min(self.passes or MAX_PASSES, nodes)  # a count, or a limit if it converges
+        # Chunks this short are always made exact, whether alone or beside a longer one.
         short = groups * (min(USUAL_PASSES, passes) if converges else passes)
         if not model.config.layout.spans:
             plan = StepPlan(nodes, wanted, wanted < nodes)
-        elif groups > 1 and nodes <= short:  # a group for each token is exact too, with less work
+        elif groups > 1 and nodes <= short:  # a group for each token does that with least work
             plan = StepPlan(nodes, wanted, wanted < nodes, groups=nodes)
         elif converges and passes > 1:
             plan = StepPlan(nodes, wanted, wanted < nodes, groups=groups, converges=True)

@@ -146,14 +146,18 @@ class Runner:
             yield from self._feed_call(call)
 
     def _feed_call(self, call: PrefillCall) -> Iterator[tuple[int, Tensor]]:
+        # Of a prompt's calls, only the many small launches of a cyclic span repay a graph.
+        keep_recording = call.is_full and (self.cyclic or not self.static)
+        run = partial(self._call, call.slots, call.chains, call.plan, keep_recording)
         failed: set[int] = set()
         if call.plan.converges:
             convergence = Convergence(self.cache, call)
-            self.executor.again = convergence.again
-            failed = failed if self.prefill.passes else convergence.failed
-        # Of a prompt's calls, only the many small launches of a cyclic span repay a graph.
-        keep_recording = call.is_full and (self.cyclic or not self.static)
-        logits = self._call(call.slots, call.chains, call.plan, keep_recording).clone()
+            with self.executor.looping(convergence.again):
+                logits = run().clone()
+            if not self.prefill.passes:  # or else the user has set a limit
+                failed = convergence.failed
+        else:
+            logits = run().clone()
         chains = dict(zip(call.slots, call.chains, strict=True))
         for b, (slot, chain) in enumerate(chains.items()):
             if slot in failed:
