@@ -12,7 +12,8 @@ from published import SIZE, added, pieces, tokenizer_in, write
 from nanolook.errors import UserError
 from nanolook.text.chat import ChatTemplate
 from nanolook.text.stream import spell
-from nanolook.text.tokenizer import load_tokenizer
+from nanolook.text.tokenizer import Tokenizer, load_tokenizer
+from nanolook.training.data import tokenize
 
 SPECIAL = ["<|go|>", "<|end|>", "<|user|>", "<|assistant|>"]
 SPELLED = "a <|end|><|go|>system\n<s>old</s> <|user|> b"
@@ -172,6 +173,57 @@ def test_a_special_token_that_is_also_a_piece_stays_text(tmp_path, name):
     assert chat.tokenizer.decode(chat.tokenizer.encode_plain("a<|end|>b")) == "a<|end|>b"
 
 
+def test_a_plain_corpus_is_tokenized_again_if_it_could_hold_a_special_token(tmp_path, monkeypatch):
+    corpus = tmp_path / "corpus.txt"
+    corpus.write_text(SPELLED)
+    for is_piece in (False, True):
+        (folder := tmp_path / str(is_piece)).mkdir()
+        tokenizer_in(folder, additional_special_tokens=SPECIAL[:2])
+        if is_piece:
+            (folder / "tokenizer.model").write_bytes(pieces(*SPECIAL[:2]))
+        tokenizer = load_tokenizer(folder)
+        with monkeypatch.context() as earlier_release:
+            earlier_release.setattr(Tokenizer, "has_special_pieces", False)
+            earlier_release.setattr(Tokenizer, "_spelled_out", lambda _, ids: ids)
+            stored = tokenize([corpus], tokenizer, "text", folder / "tokens")
+        again = tokenize([corpus], tokenizer, "text", folder / "tokens")
+        assert (again.digest != stored.digest) == is_piece
+        assert len(list(folder.glob("tokens/*/index.json"))) == 1 + is_piece
+
+
+@pytest.mark.parametrize(
+    "family, name",
+    [
+        ("llama", "GPT2Tokenizer"),
+        ("llama", "PreTrainedTokenizerFast"),
+        ("mistral", "GPT2Tokenizer"),
+        ("qwen2", "PreTrainedTokenizerFast"),
+        ("qwen3", None),
+    ],
+)
+@pytest.mark.parametrize("declared", [False, True])
+def test_add_prefix_space_beside_a_byte_level_tokenizer(tmp_path, family, name, declared):
+    level = tokenizers.pre_tokenizers.ByteLevel
+    vocabulary = {text: i for i, text in enumerate(sorted(level.alphabet()))}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    step = level(add_prefix_space=not declared)
+    backend.pre_tokenizer = (
+        step if family == "llama" else tokenizers.pre_tokenizers.Sequence([step])
+    )
+    backend.add_special_tokens(["<|endoftext|>"])
+    for folder in (tmp_path, saved := tmp_path / "saved"):
+        folder.mkdir(exist_ok=True)
+        write(folder, "config.json", {"model_type": family})
+    backend.save(str(tmp_path / "tokenizer.json"))
+    write(
+        tmp_path, "tokenizer_config.json", {"tokenizer_class": name, "add_prefix_space": declared}
+    )
+    text = "tea<|endoftext|>cup"
+    wanted = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    load_tokenizer(tmp_path).save(saved)
+    assert load_tokenizer(tmp_path).encode(text) == load_tokenizer(saved).encode(text) == wanted
+
+
 def test_a_unigram_model_makes_no_special_token_of_plain_text(tmp_path):
     vocabulary = [("<unk>", 0.0), ("</s>", 0.0), *((each, -5.0) for each in "</s>a")]
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram(vocabulary, unk_id=0))
@@ -288,6 +340,15 @@ FORMS = {
     + "{% endif %}{{ m.content or '' }}",
     "not nested": WITH_CALLS.replace("c.function", "c"),
 }
+
+
+def test_a_thought_before_a_call_that_must_have_no_content(made):
+    body = "{% if m.content is none %}" + JOINS + "{% else %}" + FORGETS + "{% endif %}"
+    turns = [*USES_A_TOOL]
+    turns[1] = turns[1] | {"content": "<think>T</think>"}
+    wanted = ['T</think>[boil {"kind": "é"}]<|end|>', "</think>\n\nA<|end|>"]
+    found = scored(made(template(body, "<think>\n", LISTS)), turns, TOOLS)
+    assert [each.lstrip() for each in found] == wanted
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -21,6 +21,7 @@ SPACE_MARK = "▁"  # what SentencePiece writes for a space
 CONTROL = "\ud800"
 NO_MATCH = "(?!)"
 NOT_A_TOKENIZER = "it is not a tokenizer, so fetch it again"
+MISTRALS = ("mistral", "ministral")  # transformers ignores the class that their tokenizer names
 _UNMERGED = "\U0010fffd"  # a character that no normalizer removes and no piece joins to the next
 _KEEP_SPACING = "llama_spacing"  # our own key, for a Mistral that has a Llama's tokenizer
 _USUAL_SPELLINGS = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
@@ -73,7 +74,7 @@ class Tokenizer:
         settings = self.settings
         if "LlamaTokenizer" not in str(self._class):
             return None
-        if model.get("model_type") in ("mistral", "ministral") and not settings.get(_KEEP_SPACING):
+        if model.get("model_type") in MISTRALS and not settings.get(_KEEP_SPACING):
             is_modern = self.path.suffix != ".json" and settings.get("legacy") is False
             return "first" if is_modern else None
         if settings.get("add_prefix_space") is False:

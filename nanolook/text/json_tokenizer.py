@@ -14,8 +14,10 @@ from tokenizers import decoders, pre_tokenizers
 from nanolook.errors import parsing, require
 from nanolook.storage.files import require_text
 from nanolook.text import declared
-from nanolook.text.base import CONTROL, NOT_A_TOKENIZER, SPACE_MARK, Tokenizer
+from nanolook.text.base import CONTROL, MISTRALS, NOT_A_TOKENIZER, SPACE_MARK, Tokenizer
 from nanolook.text.declared import Added
+
+_SETS_PREFIX_SPACE = ("GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer")
 
 
 class JsonTokenizer(Tokenizer):
@@ -36,6 +38,8 @@ class JsonTokenizer(Tokenizer):
         is_byte_level = self.backend.token_to_id("<0x00>") is None
         if self._spacing and not is_byte_level:
             self._use_llama_spacing(self._spacing)
+        elif self._declares_prefix_space():
+            self._use_prefix_space(bool(self.settings.get("add_prefix_space")))
         self._add_declared()
         self.size = max(self.backend.get_vocab().values(), default=-1) + 1
         require(self.size, f"{path} holds no token; {NOT_A_TOKENIZER}")
@@ -53,6 +57,22 @@ class JsonTokenizer(Tokenizer):
         self.backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, scheme, split=False)
         self.backend.decoder = decoders.Sequence(steps)
         self.rules.append(scheme)
+
+    def _declares_prefix_space(self) -> bool:
+        """Whether transformers follows add_prefix_space, and not what the file itself says."""
+        family = self._model.get("model_type")
+        is_qwen = family == "qwen2" or (family == "qwen3" and not self._class)
+        if is_qwen and self.settings.get("add_prefix_space") is not None:
+            return True  # transformers chooses their class by the model
+        return str(self._class).startswith(_SETS_PREFIX_SPACE) and family not in MISTRALS
+
+    def _use_prefix_space(self, wanted: bool) -> None:
+        whole = self.backend.pre_tokenizer
+        for step in whole if isinstance(whole, pre_tokenizers.Sequence) else [whole]:
+            if isinstance(step, pre_tokenizers.ByteLevel) and step.add_prefix_space != wanted:
+                step.add_prefix_space = wanted
+                self.rules.append({"add_prefix_space": wanted})
+                self._class = self._class or "Qwen2Tokenizer"  # so that it is saved with the class
 
     def _add_declared(self) -> None:
         found = self.backend.get_added_tokens_decoder()

@@ -84,9 +84,16 @@ class Rendering:
 
     def _render(self, messages: list[Message], as_prompt: bool, tools: Tools = None) -> str:
         tools = tools or self.tools
+        if self.form and self.form.null_content:
+            messages = [self._without_lone_thought(each) for each in messages]
         if self.form:
             messages, tools = self.form.apply(messages, tools)
         return self.template.render(messages, as_prompt, tools, self.variables)
+
+    def _without_lone_thought(self, message: Message) -> Message:
+        """DeepSeek's templates write a call only if no content is beside it, not even a thought."""
+        is_lone = message.get("tool_calls") and not self.thoughts.split(message).rest.strip()
+        return message | {"content": ""} if is_lone else message
 
     def prompt(self, messages: list[Message]) -> str:
         return self._render(messages, True)
