@@ -87,9 +87,9 @@ def test_every_spelling_gives_one_conversation(record):
 @pytest.mark.parametrize("off, on", [(0, 1), ("0", "1"), (False, True), ("FALSE", 1.0)])
 def test_a_mark_is_honoured(key, off, on):
     marked = [ASK | {key: off}, OLD | {key: off}, AGAIN, NEW | {key: on}]
-    records = [{"messages": marked}, {"messages": TALK[1:3], key: off}, {"text": "a", key: off}]
+    records = [{"messages": marked}, {"messages": TALK[1:3], key: off}]
     unscored = [ASK, OLD | {"weight": 0}]
-    wanted = [Conversation([*unscored, AGAIN, NEW]), Conversation(unscored), ""]
+    wanted = [Conversation([*unscored, AGAIN, NEW]), Conversation(unscored)]
     assert trained_on(saved(records, "a.jsonl")) == wanted
 
 
@@ -108,6 +108,90 @@ def test_thoughts_plain_text_and_a_named_list():
 
 
 ONE = {"prompt": "Tea?", "completion": "Tea."}
+
+
+def as_table(record):
+    text = io.StringIO()
+    cells = [
+        json.dumps(each) if isinstance(each, list | dict) else each for each in record.values()
+    ]
+    csv.writer(text).writerows([record, cells])
+    return saved(text.getvalue(), "a.csv")
+
+
+def as_files(record):
+    return saved([record], "a.jsonl"), as_table(record)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": [SYSTEM, ASK], "chosen": [OLD], "rejected": [NEW]},
+        {"system": "Be brief.", "prompt": "Tea?", "chosen": [OLD], "rejected": [NEW]},
+        {"conversations": [SYSTEM, ASK], "chosen": OLD, "rejected": NEW},
+        {"prompt": "Tea?", "chosen": TALK[:3], "rejected": TALK, "messages": TALK},
+    ],
+    ids=range(4),
+)
+def test_a_chosen_answer_keeps_its_question(record):
+    assert trained_on(saved([record], "a.jsonl"), "chosen") == [Conversation(TALK[:3])]
+    if "conversations" not in record and not isinstance(record["prompt"], list):
+        assert trained_on(as_table(record), "chosen") == [Conversation(TALK[:3])]
+
+
+COLUMNS = {
+    "label": [1, "spam"],
+    "question": ["Why?"],
+    "query": ["SELECT 1"],
+    "answer": ["42"],
+    "output": ["42"],
+    "image": [None],
+    "options": [["a", "b"]],
+    "train": [True, "night train"],
+    "weight": ["12 kg"],
+    "loss": [2.31],
+    "reasoning": ["off", False],
+    "chosen": [True],
+    "documents": [3],
+    "conversation": ["c-17"],
+    "conversations": [12],
+    "functions": [["main"]],
+    "tools": ["null"],
+}
+MORE_COLUMNS = [  # each shape, and the other columns that mean nothing beside it
+    ({"text": "Tea."}, {"train": [False], "weight": [0, 0.5], "label": [0], "image": ["a.png"]}),
+    ({"text": "Tea.", "input": "1 2"}, {}),
+    ({"token_ids": [1, 2]}, {"train": [False], "weight": [3], "labels": [[7], "spam"]}),
+    ({"messages": TALK}, {"label": [0], "context": ["a shop"], "input": ["x"]}),
+    ({"instruction": "Tea?", "output": "Tea."}, {"label": [0], "completion": ["x"]}),
+    (ONE, {"context": ["a shop"]}),
+]
+
+
+def with_each_column(clean, more):
+    for key, values in (COLUMNS | more).items():
+        for value in values if key not in clean else ():
+            yield from as_files(clean | {key: value})
+
+
+@pytest.mark.parametrize("clean, more", MORE_COLUMNS, ids=range(6))
+def test_an_ordinary_column_does_not_change_what_is_trained(clean, more):
+    wanted = trained_on(saved([clean], "clean.jsonl"))
+    for path in with_each_column(clean, more):
+        assert trained_on(path) == wanted, path.read_text()
+
+
+@pytest.mark.parametrize("clean", [{"prompt": "Tea?"}, {"ids": [1, 2]}, {"messages": TALK[:2]}])
+def test_an_ordinary_column_does_not_change_a_prompt(clean):
+    wanted = read_prompts(saved([clean], "clean.jsonl"))[0].prompt
+    for path in with_each_column(clean, {"context": ["a shop"], "turns": [2, ["Tea?", "Why?"]]}):
+        assert read_prompts(path)[0].prompt == wanted, path.read_text()
+
+
+def test_an_answer_that_is_a_number_and_a_cell_that_pandas_left_empty():
+    record = {"question": "Cups?", "input": float("nan"), "system": float("nan"), "answer": 4}
+    wanted = Conversation([said("user", "Cups?"), said("assistant", "4")])
+    assert trained_on(saved([record], "a.jsonl")) == [wanted]
 
 
 @pytest.mark.parametrize(
@@ -130,11 +214,14 @@ ONE = {"prompt": "Tea?", "completion": "Tea."}
         ({"question": "Tea?", "choices": ["a", "b"], "answer": "b"}, "choices"),
         ({"token_ids": [1, 2], "labels": [-100, 2]}, "labels"),
         (ONE | {"label": False}, "label is false"),
+        (ONE | {"label": 0}, "label is false"),
+        ({"prompt": "Tea?", "messages": [OLD]}, "prompt, which differ"),
+        ({"question": "Tea?", "problem": "Milk?", "answer": "No."}, "problem, which differ"),
         (ONE | {"weight": 2}, "weight is 2"),
         (ONE | {"images": ["a.png"]}, "images"),
         (ONE | {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
     ],
-    ids=range(20),
+    ids=range(23),
 )
 def test_what_training_cannot_honour_is_refused(record, named):
     with pytest.raises(UserError, match=f"line 1: .*{named}"):
@@ -156,6 +243,7 @@ USES_TOOLS = [ASK, said("assistant", tool_calls=CALLS), *RESULTS, NEW]
 BARE_TOOLS = [each["function"] for each in TOOLS]
 BARE_CALLS = [each["function"] for each in CALLS]
 SPELLED_CALLS = [each | {"arguments": json.dumps(each["arguments"])} for each in BARE_CALLS]
+TAGGED_CALLS = "\n".join(f"<tool_call>{json.dumps(each)}</tool_call>" for each in BARE_CALLS)
 
 
 def assert_uses_tools(found):
@@ -172,12 +260,14 @@ def assert_uses_tools(found):
          {"tools": json.dumps(BARE_TOOLS)}),
         ([said("tool_call", json.dumps(each)) for each in SPELLED_CALLS], "tool_response",
          {"tools": [json.dumps(each) for each in TOOLS]}),
+        ([said("function_call", TAGGED_CALLS)], "observation", {}),
+        ([said("assistant", tool_calls="null"), said("tool_call", BARE_CALLS)], "tool", {}),
         ([said("assistant", function_call=SPELLED_CALLS[0]), said("tool_call", BARE_CALLS[1])],
          "function", {"functions": BARE_TOOLS}),
         ([said("assistant", [{"type": "tool_call", "value": json.dumps(c)} for c in BARE_CALLS])],
          "tool", {"tools": [{"type": "function"} | each for each in BARE_TOOLS]}),
     ],
-    ids=range(6),
+    ids=range(8),
 )  # fmt: skip
 def test_tools_and_calls_however_they_are_spelled(calls, results, tools):
     messages = [ASK, *calls, said(results, {"hot": True}), said(results, []), NEW]
@@ -246,8 +336,10 @@ def test_json_and_maps_in_parquet_and_a_null_that_is_meant():
         ({"turns": ["Tea?", "Why?"]}, Conversation([ASK], later=("Why?",))),
         ({"turns": "['Tea?' 'Why?']"}, Conversation([ASK], later=("Why?",))),
         ({"ids": "[1, 2]"}, [1, 2]),
+        ({"prompt": "Tea?", "messages": TALK[1:]}, "Tea?"),
+        ({"prompt": "Tea?", "messages": TALK}, Conversation(TALK[:2])),
     ],
-    ids=range(11),
+    ids=range(13),
 )  # fmt: skip
 def test_a_prompt_in_every_shape(record, wanted):
     assert read_prompts(saved([record], "a.jsonl"))[0].prompt == wanted

@@ -113,7 +113,10 @@ def _prompt_or_ids(record: dict[str, Any]) -> str | list[int] | Conversation | N
     ids = decoded(record.get("ids"))
     if ids is None:
         return prompt_in(record)
-    is_alone = record.get("prompt") is None and prompt_in(record | {"prompt": ""}) == ""
+    # A question beside the ids only describes them.
+    columns = {key for meaning in ("question", "input", "turns") for key in SPELLINGS[meaning]}
+    rest = {key: record[key] for key in record.keys() - columns} | {"prompt": ""}
+    is_alone = record.get("prompt") is None and prompt_in(rest) == ""
     require(is_alone, 'has both "ids" and the text of a prompt or a chat; keep one')
     is_valid = isinstance(ids, list) and all(type(token) is int for token in ids)
     require(is_valid, '"ids" must be a list of whole numbers')

@@ -18,7 +18,7 @@ from nanolook.errors import UserError, require
 from nanolook.storage.files import read_text
 from nanolook.storage.paths import user_path
 from nanolook.storage.typed import typed
-from nanolook.text.conversations import read_variables
+from nanolook.text.variables import read_variables
 
 MAX_BYTES = 1 << 16
 SECTIONS = {"model": ModelConfig, "data": DataConfig, "train": TrainConfig}

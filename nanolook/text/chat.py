@@ -17,6 +17,7 @@ from nanolook.text.template import Template, Tools, new_sandbox, token_variables
 from nanolook.text.thoughts import Thoughts
 from nanolook.text.tokenizer import Tokenizer
 from nanolook.text.tool_calls import ToolForm, find_form
+from nanolook.text.variables import RESERVED
 
 Variables = dict[str, Any] | None  # what else a template reads, such as enable_thinking
 # An earlier answer keeps the end token that it was trained with, so a conversation is one sample.
@@ -25,7 +26,6 @@ PLAIN = (
     "{{ message['content'] | trim }}{{ eos_token if message['role'] == 'assistant' }}\n"
     "{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
 )
-_RESERVED = {"messages", "tools", "add_generation_prompt"}
 
 
 def has_template(tokenizer: Tokenizer) -> bool:
@@ -61,7 +61,7 @@ class ChatTemplate:
             notice_once("note: the checkpoint has no chat template; using 'User: ... Assistant:'")
         self._compiled: dict[str, tuple[Template, Thoughts]] = {}
         self._forms: dict[str, ToolForm | None] = {}
-        self._reserved = _RESERVED.union(self.sandbox.globals, token_variables(tokenizer))
+        self._reserved = RESERVED.union(self.sandbox.globals, token_variables(tokenizer))
         for name in self.variables:
             require(self._reads(name), f"{self._unread(name)}; correct its name, or remove it")
 

@@ -25,7 +25,8 @@ from nanolook.text.tools import read_calls
 
 # All other fields of a message reach the template as they are.
 _READ = {key for meaning in ("role", "content", "calls", "weight") for key in SPELLINGS[meaning]}
-_THOUGHT_FIRST = re.compile(r"(\s*<think>.*?</think>\s*)?(.*)", re.DOTALL)
+_THOUGHT = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def read_messages(value: Any, key: str, training: bool = False) -> list[Fields]:
@@ -123,9 +124,9 @@ def _pieces(fields: Fields, role: str | None) -> dict[str, list[Any]]:
         is_empty = fields.keys() & SPELLINGS["content"] or any(pieces.values())
         require(is_empty, "holds no text; give it a string as its content")
     elif role == "call":
-        found = _THOUGHT_FIRST.match(content) if isinstance(content, str) else None
-        pieces["text"].append((found[1] or "") if found else "")
-        pieces["call"].append(found[2] if found else content)
+        thought, calls = _spelled_calls(content) if isinstance(content, str) else ("", [content])
+        pieces["text"].append(thought)
+        pieces["call"] += calls
     elif role == "tool" and not (isinstance(content, str) or _is_in_parts(content)):
         pieces["text"].append(json.dumps(content, ensure_ascii=False, default=str))
     else:
@@ -133,6 +134,14 @@ def _pieces(fields: Fields, role: str | None) -> dict[str, list[Any]]:
             kind, value = _part(part)
             pieces[kind].append(value if kind == "call" else as_text(value, "its content"))
     return pieces
+
+
+def _spelled_calls(text: str) -> tuple[str, list[str]]:
+    """LLaMA-Factory lets a thought come before the calls, and each call stand between tags."""
+    thought = found[0] if (found := _THOUGHT.match(text)) else ""
+    rest = text.removeprefix(thought)
+    is_tagged = rest.strip() and not _TAGGED_CALL.sub("", rest).strip()
+    return thought, _TAGGED_CALL.findall(rest) if is_tagged else [rest]
 
 
 def _is_in_parts(content: Any) -> bool:

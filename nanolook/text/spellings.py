@@ -10,6 +10,7 @@ from nanolook.storage.cells import decoded
 from nanolook.storage.files import require_text
 
 Fields = dict[str, Any]
+FACTORS = ("weight", "loss_weight", "loss_scale")  # other tools multiply the loss by these
 # Each meaning, and the names of the fields that hold it. An earlier name is preferred.
 SPELLINGS = {
     # In a record.
@@ -17,7 +18,7 @@ SPELLINGS = {
     "turns": ("turns",),
     "question": ("prompt", "instruction", "query", "question", "problem"),
     "input": ("input", "context", "article"),
-    "answer": ("output", "completion", "response", "solution", "answer", "target", "generation"),
+    "answer": ("completion", "output", "response", "solution", "answer", "target", "generation"),
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
     "tools": ("tools", "functions"),
@@ -31,7 +32,7 @@ SPELLINGS = {
     "arguments": ("arguments", "parameters", "args"),
     # In either.
     "thought": ("reasoning_content", "reasoning", "thinking"),
-    "weight": ("weight", "loss_weight", "loss_scale", "loss", "train", "training", "kto_tag"),
+    "weight": (*FACTORS, "loss", "train", "training", "kto_tag"),
     # These are refused, for the reasons below.
     "media": ("image", "images", "image_url", "video", "videos", "audio", "audios"),
     "documents": ("documents",),
@@ -41,7 +42,7 @@ SPELLINGS = {
     "constraint": ("response_format", "logit_bias", "continue_final_message"),
 }
 _REASONS = {
-    "media": "these models read only text; remove such records",
+    "media": "these models read only text; remove such records, or that field",
     "documents": "they have no place in the conversation; write them into a message",
     "choices": "they have no place in the conversation; write them into the question",
     "preference": "training learns single answers; keep the better one as completion, "

@@ -44,7 +44,7 @@ def read_calls(value: Any, name: str) -> list[Fields]:
 
 
 def _objects(value: Any, name: str) -> list[Fields]:
-    found = decoded(value)
+    found = [] if value == "null" else decoded(value)  # json.dumps writes a missing list so
     listed = [found] if isinstance(found, dict) else as_list(found, name)
     return [as_object(each, f"{name}[{number}]") for number, each in enumerate(listed)]
 

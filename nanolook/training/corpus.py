@@ -16,23 +16,22 @@ from pathlib import Path
 from typing import Any
 
 from nanolook.errors import UserError, naming, notice_once, require
-from nanolook.storage.cells import decoded
+from nanolook.storage.cells import decoded, is_chat
 from nanolook.storage.files import read_lines, require_text
 from nanolook.storage.paths import user_path
 from nanolook.storage.records import any_case, field_names, holds_records, read_records
 from nanolook.text.chat import ChatTemplate, Sample
-from nanolook.text.conversations import SHAPES, Conversation, example_in
+from nanolook.text.conversations import SHAPES, Conversation, example_in, with_list
 from nanolook.text.long_text import encode_long
-from nanolook.text.messages import weight_in
-from nanolook.text.spellings import SPELLINGS, refuse
+from nanolook.text.spellings import SPELLINGS, refuse, spelled
 from nanolook.text.tokenizer import Tokenizer
 
 IDS_KEY = "token_ids"
 PIECE = 1 << 16  # a document is tokenized in pieces of about this many characters
 TOKENIZER_SAMPLE = 4 << 20  # characters
 PASSAGE = 1024  # characters in each passage of that sample
-_CHAT_KEYS = {*SPELLINGS["messages"], "output", "completion"}  # beside a text, these are a rival
-_RIVALS = ("messages", "turns", "question", "input", "answer", "preference")  # of a named list
+# Beside a text, each of these sets of fields is a conversation.
+_CHAT_SHAPES = ({"instruction", "output"}, {"prompt", "completion"})
 _Document = Iterator[str] | list[int] | Conversation
 _LINE = re.compile(r".+\n?|\n")
 NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
@@ -100,14 +99,15 @@ def _document_in(stored: dict[str, Any], text_key: str | None, vocab_size: float
     record = any_case(stored)
     text = None if text_key is None else record.get(text_key)
     if text is None and record.get(IDS_KEY) is not None:
+        _note_mark(record)
         return _ids_in(record, vocab_size)
-    if isinstance(text, list) or (text and text_key in SPELLINGS["messages"]):
-        rivals = {key for meaning in _RIVALS for key in SPELLINGS[meaning]}
-        record = {key: record[key] for key in record.keys() - rivals} | {"messages": text}
+    if _holds_messages(text, text_key):
+        record = with_list(record, str(text_key))
     elif isinstance(text, str) and text:
-        if text_key == "text" and record.keys() & _CHAT_KEYS:  # any other key was chosen
+        if text_key == "text":  # any other key was chosen
             _require_written_out(record, text)
-        return _plain("" if weight_in(record) is False else require_text(text, str(text_key)))
+        _note_mark(record)
+        return _plain(require_text(text, str(text_key)))
     if conversation := example_in(record):
         first = conversation.messages[0]
         # ms-swift stores plain text as an answer to nothing.
@@ -121,6 +121,13 @@ def _document_in(stored: dict[str, Any], text_key: str | None, vocab_size: float
     )
 
 
+def _holds_messages(value: Any, key: str | None) -> bool:
+    """A table's cell spells them as text, but what stands under `text` is never decoded."""
+    if isinstance(value, list) or (value and key in SPELLINGS["messages"]):
+        return True
+    return key != "text" and is_chat([value] if isinstance(value, dict) else decoded(value))
+
+
 def _plain(text: str) -> Iterator[str]:
     return pieces(line[0] for line in _LINE.finditer(text))
 
@@ -132,12 +139,23 @@ def _ids_in(record: dict[str, Any], vocab_size: float) -> list[int]:
     known = all(0 <= i < vocab_size for i in ids)
     require(known, f"{IDS_KEY} are not all in the tokenizer; use the one that made them")
     refuse(record, "mask")
-    require(record.get("labels") in (None, ids), f"all of {IDS_KEY} are scored; remove its labels")
-    return [] if weight_in(record) is False else ids
+    labels = decoded(record.get("labels"))
+    is_masked = isinstance(labels, list) and len(labels) == len(ids) and labels != ids
+    require(not is_masked, f"all of {IDS_KEY} are scored; remove its labels")
+    return ids
+
+
+def _note_mark(record: dict[str, Any]) -> None:
+    """Only conversations have marks. Beside a text, `train` or `weight` is an ordinary column."""
+    for key, value in spelled(record, "weight").items():
+        if str(value).lower() in ("0", "0.0", "false"):
+            notice_once(f"note: {key!r} is ignored beside plain text; delete unwanted records")
 
 
 def _require_written_out(record: dict[str, Any], text: str) -> None:
     """A text may stand for the conversation beside it, as Alpaca's does, only if it holds it."""
+    if not (spelled(record, "messages") or any(record.keys() >= each for each in _CHAT_SHAPES)):
+        return
     conversation = None
     with suppress(UserError):  # then those fields mean something else
         conversation = example_in(record)

@@ -30,7 +30,7 @@ SHARD_TOKENS = 1 << 28
 _ANSWERS = "answers.bin"  # for each answer: where its sequence starts, and its own start and stop
 _CONTINUED = "continued.bin"  # the start of each sequence that is not its conversation's first
 # Raise this whenever a file gives other tokens than it did, so that new runs tokenize it again.
-_RULES = 2
+_RULES = 3
 
 
 class _Index(TypedDict):
