@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, pre_tokenizers
@@ -68,7 +69,8 @@ class JsonTokenizer(Tokenizer):
 
     def _use_prefix_space(self, wanted: bool) -> None:
         whole = self.backend.pre_tokenizer
-        for step in whole if isinstance(whole, pre_tokenizers.Sequence) else [whole]:
+        steps: Any = whole if isinstance(whole, pre_tokenizers.Sequence) else [whole]
+        for step in steps:
             if isinstance(step, pre_tokenizers.ByteLevel) and step.add_prefix_space != wanted:
                 step.add_prefix_space = wanted
                 self.rules.append({"add_prefix_space": wanted})
