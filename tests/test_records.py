@@ -91,6 +91,9 @@ def test_a_mark_is_honoured(key, off, on):
     unscored = [ASK, OLD | {"weight": 0}]
     wanted = [Conversation([*unscored, AGAIN, NEW]), Conversation(unscored)]
     assert trained_on(saved(records, "a.jsonl")) == wanted
+    for plain in ({"text": "Tea."}, {"token_ids": [1, 2]}):
+        with pytest.raises(UserError, match=f"its {key} is .* always scored"):
+            trained_on(saved([plain | {key: off}], "b.jsonl"))
 
 
 def test_thoughts_plain_text_and_a_named_list():
@@ -159,9 +162,9 @@ COLUMNS = {
     "tools": ["null"],
 }
 MORE_COLUMNS = [  # each shape, and the other columns that mean nothing beside it
-    ({"text": "Tea."}, {"train": [False], "weight": [0, 0.5], "label": [0], "image": ["a.png"]}),
+    ({"text": "Tea."}, {"train": [True], "weight": [0.5], "label": [0], "image": ["a.png"]}),
     ({"text": "Tea.", "input": "1 2"}, {}),
-    ({"token_ids": [1, 2]}, {"train": [False], "weight": [3], "labels": [[7], "spam"]}),
+    ({"token_ids": [1, 2]}, {"train": [True], "weight": [3], "labels": [[7], "spam"]}),
     ({"messages": TALK}, {"label": [0], "context": ["a shop"], "input": ["x"]}),
     ({"instruction": "Tea?", "output": "Tea."}, {"label": [0], "completion": ["x"]}),
     (ONE, {"context": ["a shop"]}),

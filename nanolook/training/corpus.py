@@ -99,14 +99,14 @@ def _document_in(stored: dict[str, Any], text_key: str | None, vocab_size: float
     record = any_case(stored)
     text = None if text_key is None else record.get(text_key)
     if text is None and record.get(IDS_KEY) is not None:
-        _note_mark(record)
+        _refuse_mark(record)
         return _ids_in(record, vocab_size)
     if _holds_messages(text, text_key):
         record = with_list(record, str(text_key))
     elif isinstance(text, str) and text:
         if text_key == "text":  # any other key was chosen
             _require_written_out(record, text)
-        _note_mark(record)
+        _refuse_mark(record)
         return _plain(require_text(text, str(text_key)))
     if conversation := example_in(record):
         first = conversation.messages[0]
@@ -145,11 +145,14 @@ def _ids_in(record: dict[str, Any], vocab_size: float) -> list[int]:
     return ids
 
 
-def _note_mark(record: dict[str, Any]) -> None:
-    """Only conversations have marks. Beside a text, `train` or `weight` is an ordinary column."""
+def _refuse_mark(record: dict[str, Any]) -> None:
+    """Beside a text, `"train": false` may exclude the record, or only name the test split."""
     for key, value in spelled(record, "weight").items():
-        if str(value).lower() in ("0", "0.0", "false"):
-            notice_once(f"note: {key!r} is ignored beside plain text; delete unwanted records")
+        require(
+            str(value).strip().lower() not in ("0", "0.0", "false"),
+            f"its {key} is {value}, but plain text is always scored; delete such records, "
+            "or rename the field if it means something else",
+        )
 
 
 def _require_written_out(record: dict[str, Any], text: str) -> None:
