@@ -15,7 +15,7 @@ import pytest
 from helpers import ROOT, contents
 
 from nanolook.errors import UserError
-from nanolook.storage import locks
+from nanolook.storage import locks, new_outputs
 from nanolook.storage.files import replacing, write_json
 from nanolook.storage.locks import locked
 from nanolook.storage.new_outputs import creating, creating_folder, require_new_folder
@@ -115,25 +115,37 @@ def test_the_next_writer_clears_up_after_a_killed_one(system):
     assert contents(".") == {OUT: b"2\n"}
 
 
-@pytest.mark.parametrize("links", [0, 1, 2])
-def test_a_killed_folder_blocks_its_rerun_only_if_it_is_whole(links):
-    killed(f"""
+@pytest.mark.parametrize("added", [0, 1, 2, 3])
+def test_a_killed_folder_blocks_its_rerun_only_if_it_is_whole(system, added):
+    killed(f"""{system}
+add, left = new_outputs._add, iter(range({added}))
+new_outputs._add = lambda *paths: die() if next(left, None) is None else add(*paths)
 with new_outputs.creating_folder(OUT) as scratch:
-    (scratch / "a").write_text("first")
-    (scratch / "b").touch()
-    for name in "ab"[:{links}]:
-        os.link(scratch / name, OUT / name)
-    die()
+    (scratch / "sub").mkdir()
+    for name, text in (("sub/c", ""), ("b", "1"), ("a", "first")):
+        (scratch / name).write_text(text)
+    new_outputs._withdraw = die
 """)
-    if links == 2:
+    if added == 3:
         with pytest.raises(UserError, match="in use"):
             require_new_folder(OUT)
+        assert sorted(os.listdir(OUT)) == ["a", "b", "sub"] and text_of(OUT) == "first"
     else:
+        assert not (OUT / "a").exists()  # the largest file comes last
         require_new_folder(OUT)
-        with two_files(OUT) as file:
-            file.write_text("second")
-    assert sorted(os.listdir(OUT)) == ["a", "b"]
-    assert text_of(OUT) == ("first" if links == 2 else "second")
+        assert not os.listdir(OUT)
+
+
+def test_a_file_that_appears_while_a_folder_is_filled(system, monkeypatch):
+    add = new_outputs._add
+    monkeypatch.setattr(new_outputs, "_add", lambda *paths: add(*paths) or (OUT / "b").touch())
+    with pytest.raises(UserError) as error, creating_folder(OUT) as scratch:
+        (scratch / "a").mkdir()
+        (scratch / "a/a").touch()
+        (scratch / "b").write_text("ours")
+    kept = Path(str(error.value).split()[-1])
+    assert contents(OUT) == {OUT / "b": b""}
+    assert contents(kept) == {kept / "a": True, kept / "a/a": b"", kept / "b": b"ours"}
 
 
 def test_a_kill_leaves_nothing_of_a_private_file(system):

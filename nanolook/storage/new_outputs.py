@@ -3,15 +3,16 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nanolook.errors import UserError, require
-from nanolook.storage.files import scratch_file, sync
+from nanolook.storage.files import read_json, scratch_file, sync, write_json
 from nanolook.storage.paths import making
 from nanolook.storage.scratch import PREFIX, remove_abandoned, scratch_folder
 
 _CONTENTS = "contents"  # the name of a new folder's scratch folder
+_STAMPS = "stamps.json"  # beside it: by these, its files are known once they have been moved
 
 
 @contextmanager
@@ -81,19 +82,40 @@ def _add(file: Path, path: Path) -> None:
 
 
 def _add_all(scratch: Path, folder: Path) -> None:
+    """The largest file comes last, so that a folder that has its weights is whole."""
     if not _is_free(folder):
         raise FileExistsError
+    files = sorted(filter(Path.is_file, scratch.rglob("*")), key=os.path.getsize)
+    stamps = {str(file.relative_to(scratch)): _stamp(file) for file in files}
+    write_json(scratch.with_name(_STAMPS), stamps)
     try:
-        for file in sorted(scratch.iterdir()):
-            _add(file, folder / file.name)
+        for name in stamps:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            _add(scratch / name, folder / name)
     finally:
         _withdraw(scratch, folder)
 
 
+def _stamp(path: Path) -> list[int] | None:
+    """A link or a rename keeps it, and another file of that name has another."""
+    if not os.path.lexists(path):
+        return None
+    status = path.lstat()
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
 def _withdraw(scratch: Path, folder: Path) -> None:
-    """If only some of the scratch folder's files were added, takes those out again."""
-    pairs = [(file, folder / file.name) for file in scratch.iterdir()]
-    added = [path for file, path in pairs if path.exists() and path.samefile(file)]
-    if len(added) < len(pairs):
-        for path in added:
-            path.unlink()
+    """If only some of the scratch folder's files were added, takes those back."""
+    listing = scratch.with_name(_STAMPS)
+    stamps = read_json(listing) if listing.exists() else {}
+    added = [name for name, stamp in stamps.items() if _stamp(folder / name) == stamp]
+    if len(added) == len(stamps):
+        return
+    for name in added:
+        if (scratch / name).exists():
+            (folder / name).unlink()
+        else:
+            (folder / name).rename(scratch / name)
+    for subfolder in sorted(filter(Path.is_dir, scratch.rglob("*")), reverse=True):
+        with suppress(OSError):  # it was not made yet, or it holds somebody else's file
+            (folder / subfolder.relative_to(scratch)).rmdir()
