@@ -137,6 +137,14 @@ def test_the_cache_knows_source_flags_and_chip(compiler, tmp_path, monkeypatch):
     assert len({*paths, build.build("portable")}) == 5
 
 
+def test_a_user_with_no_home_folder(compiler, monkeypatch, capsys):
+    compiler(writes("built"))
+    for name in ("XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert build.library() is None and "set $XDG_CACHE_HOME" in capsys.readouterr().err
+
+
 def test_a_variant_that_the_chip_lacks_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     monkeypatch.setenv("NANOLOOK_VARIANT", "avx2")

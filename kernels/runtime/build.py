@@ -148,10 +148,11 @@ def library() -> ctypes.CDLL | None:
     """The C kernels. If they cannot be had, one line says why."""
     try:
         return ctypes.CDLL(str(build_best()))
-    except (subprocess.CalledProcessError, OSError) as error:
+    # A RuntimeError says that the user has no home folder, as in some containers.
+    except (subprocess.CalledProcessError, OSError, RuntimeError) as error:
         cause = _cause(error)
         hint = "they need gcc or clang, as cc or in $CC"
-        if isinstance(error, OSError) and shutil.which(_compiler()[0]):
+        if not isinstance(error, subprocess.CalledProcessError) and shutil.which(_compiler()[0]):
             hint = "set $XDG_CACHE_HOME to a folder where they can be stored and run"
     notice_once(
         f"note: PyTorch runs in place of the faster C kernels, which could not be built ({cause}); "
