@@ -65,6 +65,10 @@ def note_of(folder, key):
     return read_notes(Path(folder, "model.safetensors"), "")[key]
 
 
+def disk_full(*_):
+    raise OSError(28, os.strerror(28))
+
+
 def lose_the_state(folder):
     """As if it had been killed after saving best/, and before its first state."""
     for path in Path(folder).iterdir():
@@ -88,7 +92,8 @@ def test_a_checkpoint_in_out_dir_however_it_is_spelled(refused, monkeypatch, nam
 @pytest.mark.parametrize(
     "name",
     "model.safetensors tokenizer.model tokenizer.json generation_config.json metrics.jsonl "
-    "best/notes.txt pytorch_model.bin added_tokens.json state-9/mine run.json".split(),
+    "best/notes.txt pytorch_model.bin added_tokens.json state-9/mine run.json "
+    "value_head.safetensors".split(),
 )
 def test_a_users_file_under_one_of_a_runs_names(refused, name):
     Path("x", name).parent.mkdir(parents=True)
@@ -172,13 +177,40 @@ def test_a_refused_new_run_leaves_nothing(refused):
 
 
 @pytest.mark.parametrize("folder", ["run", "old"])
-def test_starting_again_replaces_the_earlier_attempt_only_once_it_saves(refused, folder):
+def test_starting_again_replaces_the_attempt_only_once_it_saves(refused, monkeypatch, folder):
     lose_the_state(folder)
     where = f"train.out_dir={folder}"
     assert "which it starts from" in refused(where, f"train.init_from={folder}/best")
-    assert "lower train.lr" in refused(where, "train.lr=1e30", "data.train=other.txt")
-    go(where, "train.eval_rows=0", "train.steps=2")
+    with monkeypatch.context() as patch:
+        patch.setattr("nanolook.training.run_state.write_json", disk_full)
+        assert "No space" in refused(where)
+    go(where, "train.save_every=3", "data.train=corpus.txt")
+    assert logged(Path(folder)) == pytest.approx(logged(FIRST_RELEASE / "run"), abs=1e-4)
+
+
+@pytest.mark.parametrize("folder", ["run", "old"])
+def test_another_experiment_never_replaces_an_attempts_weights(refused, folder):
+    shutil.copytree("run/best", "start")
+    lose_the_state(folder)
+    where = f"train.out_dir={folder}", "data.tokenizer=start"
+    for change, named in (
+        ("train.lr=0.01", "train.lr=0.03, not 0.01"),
+        ("train.steps=2", "train.steps=4, not 2"),
+        ("model.intermediate_size=8", "model.intermediate_size=16, not 8"),
+        ("data.train=other.txt", "training data" if folder == "run" else "data.train"),
+        ("train.init_from=start", "starting checkpoint" if folder == "run" else "init_from"),
+        ("train.teacher=start", "train.teacher=None, not start"),
+    ):
+        line = refused(*where, change)
+        assert named in line and f"delete {folder}/best/model.safetensors" in line
+    Path(folder, "best/model.safetensors").unlink()
+    go(*where, "train.eval_rows=0", "train.steps=2")
     assert not Path(folder, "best").exists() and len(logged(Path(folder))) == 2
+
+
+def test_a_link_to_nowhere_as_out_dir(refusal):
+    os.symlink("unmounted", "link")
+    assert "link is not a folder" in refusal(train, "config.yaml", "train.out_dir=link/x")
 
 
 def test_the_first_release_killed_before_any_save():
@@ -212,10 +244,7 @@ def test_a_rate_that_diverges_never_replaces_the_good_state(refused, lr):
 
 
 def test_a_save_that_fails_at_its_last_file_changes_nothing(refused, monkeypatch):
-    def full(*_):
-        raise OSError(28, os.strerror(28))
-
-    monkeypatch.setattr("nanolook.training.run_state.write_json", full)
+    monkeypatch.setattr("nanolook.training.run_state.write_json", disk_full)
     assert "No space" in refused("train.steps=8")
 
 

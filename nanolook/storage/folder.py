@@ -1,5 +1,6 @@
 """Reads a checkpoint's folder as transformers would, where several files have a say."""
 
+import hashlib
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +15,12 @@ from nanolook.storage.generation_config import GENERATION_CONFIG, read_generatio
 from nanolook.storage.hf_config import from_hugging_face
 from nanolook.storage.lora import base_folder, merge_adapter
 from nanolook.storage.weights import (
+    ADAPTER_CONFIG,
     EMBEDDING,
     HEAD,
     Weights,
     has_adapter,
+    own_files,
     read_weights,
     unwrapped,
     value_head_files,
@@ -25,6 +28,8 @@ from nanolook.storage.weights import (
 )
 
 VALUE_HEAD = re.compile(r"(model\.)?(v|value)_head\.")
+_SAMPLES = 1024  # offsets in a file that its fingerprint reads
+_SAMPLE_BYTES = 4096
 
 
 def generation_settings(folder: Path) -> dict[str, Any]:
@@ -88,3 +93,22 @@ def read_folder(
 def _is_tied(config: ModelConfig, weights: Weights) -> bool:
     has_both = {EMBEDDING, HEAD} <= weights.keys()
     return config.tie_word_embeddings and (not has_both or weights[HEAD].equal(weights[EMBEDDING]))
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files that decide the model's weights. Some of a lone adapter's are in its base."""
+    base = base_folder(folder)
+    from_base = [] if base == folder else weight_files(base)
+    return [*from_base, *own_files(folder), *folder.glob(ADAPTER_CONFIG)]
+
+
+def fingerprint(folder: Path) -> str:
+    """A hash that tells one set of weights from another, without reading the whole of them."""
+    digest = hashlib.sha256()
+    for path in model_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

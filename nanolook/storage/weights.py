@@ -1,6 +1,5 @@
 """The files of a checkpoint, and reading the weights among them."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,8 +26,6 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")  # LLaMA-Factory's
 SMALL_FILES = ["config.json", GENERATION_CONFIG, ADAPTER_CONFIG, *MAIN_FILES, *SIDE_FILES]
 WRAPPERS = re.compile(r"\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_SAMPLES = 1024  # offsets in a file that its fingerprint reads
-_SAMPLE_BYTES = 4096
 _IGNORED = "rotary_emb.inv_freq"  # older transformers stored it, but it follows from the config
 _EMBEDDING = EMBEDDING.removeprefix("model.")
 
@@ -140,18 +137,6 @@ def unwrapped(stored: Weights) -> tuple[Weights, Weights]:
         else:
             beside[name] = weight
     return renamed, beside
-
-
-def fingerprint(folder: Path) -> str:
-    """A hash that tells one set of weights from another, without reading the whole of them."""
-    digest = hashlib.sha256()
-    for path in [*own_files(folder), *folder.glob(ADAPTER_CONFIG)]:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def read_notes(path: Path, hint: str) -> dict[str, str]:

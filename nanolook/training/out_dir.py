@@ -6,7 +6,7 @@ folder and only then moved into place, so a save that fails changes nothing.
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -19,18 +19,25 @@ from nanolook.storage.new_outputs import set_aside
 from nanolook.storage.paths import making
 from nanolook.storage.scratch import scratch_folder
 from nanolook.storage.typed import read_typed
-from nanolook.storage.weights import ADAPTER_CONFIG, SMALL_FILES, WEIGHT_FILES, read_notes
+from nanolook.storage.weights import (
+    ADAPTER_CONFIG,
+    SMALL_FILES,
+    VALUE_HEAD_FILES,
+    WEIGHT_FILES,
+    read_notes,
+)
 from nanolook.text.declared import MORE_TEMPLATES
 from nanolook.training.metrics import METRICS
 from nanolook.training.run_state import saved_states
 
 MOVE_IT = "move it away, and the run will save its own"
 # The names that a run writes, or that would be read as part of its checkpoints. Weights come last.
-_CHECKPOINT = [*SMALL_FILES, MODELING_FILE, *WEIGHT_FILES]
+_CHECKPOINT = [*SMALL_FILES, MODELING_FILE, *VALUE_HEAD_FILES, *WEIGHT_FILES]
 _RESERVED = [*_CHECKPOINT, METRICS, "best", *(f"best/{name}" for name in _CHECKPOINT)]
 # The first release never wrote these, so in one of its runs they are somebody else's.
 _NEVER_WRITTEN = (
     *(MODELING_FILE, ADAPTER_CONFIG, "generation_config.json", "chat_template.json"),
+    *VALUE_HEAD_FILES,
     *WEIGHT_FILES[1:],
 )
 
@@ -46,6 +53,7 @@ class Record(TypedDict):
     has_state: bool
     id: NotRequired[str | None]  # the headers of the run's weights hold it too
     start: NotRequired[str | None]  # the fingerprint of the weights that it started from
+    fingerprints: NotRequired[dict[str, str]]  # as in progress.json, for a run that has none yet
     made: NotRequired[list[str]]
 
 
@@ -64,6 +72,8 @@ class OutDir:
         self.made = self._made_before()
         # A run that saved no state starts again, and its first save removes that attempt's files.
         self.stale = set() if self.state else self.made - {METRICS}
+        self.stale_weights = sorted(name for name in self.stale if name.endswith(".safetensors"))
+        self.attempt = self.record if self.stale_weights else None  # if it has weights to lose
 
     def _made_before(self) -> set[str]:
         """A run of the first release has no list of files, and no run.json until it has saved."""
@@ -85,8 +95,10 @@ class OutDir:
         """The files that have a name which a run uses, but which this run did not make."""
         return [self.folder / name for name in _present(self.folder) if name not in self.made]
 
-    def saves_to(self, folder: Path) -> bool:
-        return folder.resolve() in (self.folder.resolve(), self.best.resolve())
+    def saves_over(self, folder: Path, files: Iterable[Path]) -> bool:
+        """Whether a checkpoint's folder is one of the run's, or one of its files lies in one."""
+        folders = {folder.resolve(), *(file.resolve().parent for file in files)}
+        return bool(folders & {self.folder.resolve(), self.best.resolve()})
 
     def weights_header(self, folder: Path) -> dict[str, str] | None:
         """The metadata of the weights in the run's folder or in best/. None if there are none."""

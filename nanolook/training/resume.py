@@ -1,7 +1,8 @@
 """May this command start, resume or continue a run in this folder? Every such rule is here.
 
 - If the folder holds no saved state, the run starts from the beginning. It may replace the files
-  of an earlier attempt with the same seed, but nobody else's.
+  of an earlier attempt, but nobody else's. If that attempt saved weights, it must have been the
+  same experiment.
 - A saved run with steps left resumes. Its seed, starting weights, tokenizer and model must be the
   same. Any other new setting is used, with a warning.
 - A finished run continues only if the command asks for more steps. Otherwise a change that would
@@ -12,6 +13,7 @@ command with the wrong model is refused before the corpus is tokenized.
 """
 
 import os
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,28 +21,35 @@ from typing import Any
 from nanolook.config import Config, ModelConfig
 from nanolook.errors import UserError, require
 from nanolook.storage.files import read_json
+from nanolook.storage.folder import fingerprint, model_files
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
-from nanolook.storage.paths import user_path
-from nanolook.storage.weights import fingerprint
+from nanolook.storage.paths import output_file, user_path
 from nanolook.text.tokenizer import Tokenizer
 from nanolook.training.changes import changed_settings, stored_settings
-from nanolook.training.out_dir import MOVE_IT, OutDir
+from nanolook.training.out_dir import MOVE_IT, OutDir, Record
 
 _CHANGE_IT_BACK = "change it back, or choose another train.out_dir"
-# These settings are only names. What they name is compared by its contents.
-_NAMES = ("data.train", "data.tokenizer", "data.cache_dir", "train.out_dir", "train.init_from")
-# Changing these would not have changed a finished run's weights, except by rounding.
-_IGNORED_ONCE_FINISHED = (
-    "train.steps train.epochs train.accumulation train.device train.kernels train.compile "
-    "train.activation_checkpointing train.parallel train.log_every train.save_every "
-    "train.tensorboard"
+_PLACES = ("data.cache_dir", "train.out_dir")
+# These settings are only names. What they name is compared by its fingerprint, if one was stored.
+_FINGERPRINTED = {
+    "start": ("train.init_from", "starting checkpoint"),
+    "teacher": ("train.teacher", "teacher"),
+    "data": ("data.train", "training data"),
+    "validation": ("data.validation", "validation data"),
+    "tokenizer": ("data.tokenizer", "tokenizer"),
+}
+# These do not change a run's weights, except by rounding.
+_SAME_WEIGHTS = (
+    "train.accumulation train.device train.kernels train.compile train.activation_checkpointing "
+    "train.parallel train.log_every train.save_every train.tensorboard"
 ).split()
 
 
 def check_folder(folder: Path) -> OutDir:
     """Reads the folder. It must hold a whole run or none, and no file that is in a run's way."""
     require(not folder.is_file(), f"{folder} is a file; give train.out_dir a folder")
+    output_file(folder / "run.json")
     out_dir = OutDir(folder)
     record = out_dir.record
     require(
@@ -62,10 +71,9 @@ def check_folder(folder: Path) -> OutDir:
 
 
 def check_seed(config: Config, out_dir: OutDir) -> None:
-    """Another seed is another experiment, so it may not replace any weights that this one saved."""
-    has_weights = out_dir.state or out_dir.best.exists()
-    if out_dir.record and has_weights:
-        old = stored_settings(out_dir.record, out_dir.path)["train.seed"]
+    """Another seed is another experiment, so a saved run cannot go on with it."""
+    if out_dir.resumed:
+        old = stored_settings(out_dir.resumed, out_dir.path)["train.seed"]
         _require_unchanged("train.seed", old, config.train.seed, out_dir)
 
 
@@ -98,17 +106,17 @@ def check_init_from(config: Config, out_dir: OutDir) -> list[str]:
     return [] if same_name else [change]
 
 
-def check_source(out_dir: OutDir, source: Path) -> None:
+def check_source(out_dir: OutDir, source: Path, files: Iterable[Path] = ()) -> None:
     """A run that starts again replaces its earlier attempt, so it cannot start from that."""
     require(
-        not (out_dir.stale and out_dir.saves_to(source)),
+        not (out_dir.stale and out_dir.saves_over(source, files)),
         f"the run would replace {source}, which it starts from; choose another train.out_dir",
     )
 
 
 def check_teacher(out_dir: OutDir, teacher: Path) -> None:
     require(
-        not out_dir.saves_to(teacher),
+        not out_dir.saves_over(teacher, model_files(teacher)),
         f"the run would replace its teacher, {teacher}; copy it, or use another train.out_dir",
     )
 
@@ -125,10 +133,8 @@ def check_model(config: Config, model_config: ModelConfig, out_dir: OutDir) -> N
     saved = out_dir.resumed
     if not saved:
         return
-    old = _normalized(saved["model"], out_dir.path)
-    new = to_hugging_face(model_config)
-    for key in ["layer_types", *old, *new]:
-        _require_unchanged(f"model.{key}", old.get(key), new.get(key), out_dir)
+    if changes := _model_changes(saved, to_hugging_face(model_config), out_dir):
+        raise UserError(f"{changes[0]}; {_CHANGE_IT_BACK}")
     trainable = stored_settings(saved, out_dir.path)["train.trainable"]
     _require_unchanged("train.trainable", trainable, config.train.trainable, out_dir)
     for folder in (out_dir.folder, out_dir.best):
@@ -136,6 +142,22 @@ def check_model(config: Config, model_config: ModelConfig, out_dir: OutDir) -> N
         require(
             header is None or ("step" in header and header.get("run") == saved.get("id")),
             f"{folder / 'model.safetensors'} is not from the run in {out_dir.path}; {MOVE_IT}",
+        )
+
+
+def check_attempt(config: Config, out_dir: OutDir, record: Record) -> None:
+    """A run that saved weights but no state starts again. Only that experiment may replace them."""
+    attempt = out_dir.attempt
+    if not attempt:
+        return
+    old, new = ({**each, **each.get("fingerprints", {})} for each in (attempt, record))
+    changes = _model_changes(attempt, record["model"], out_dir)
+    changes += _changes(config, out_dir, attempt, _SAME_WEIGHTS, old, new, out_dir.path)
+    if changes:
+        weights = " and ".join(str(out_dir.folder / name) for name in out_dir.stale_weights)
+        raise UserError(
+            f"{changes[0]}; change it back, choose another train.out_dir, "
+            f"or delete {weights}, which this command would replace"
         )
 
 
@@ -154,18 +176,12 @@ def check_changes(
         return []
     done = progress["step"]
     is_finished = done >= steps
-    # The first release stored fewer fingerprints. Without one, the name is all there is to compare.
-    compared = fingerprints.keys() & progress.keys()
-    ignored = [*_NAMES, *(_IGNORED_ONCE_FINISHED if is_finished else ())]
-    if "validation" in compared:
-        ignored.append("data.validation")
-    if "teacher" in compared:
-        ignored.append("train.teacher")
-    changes = found_earlier + changed_settings(config, saved, out_dir.path, ignored)
-    subjects = {"teacher": "teacher", "data": "training data", "validation": "validation data"}
-    for key, subject in subjects.items():
-        if key in compared and fingerprints[key] != progress[key]:
-            changes.append(f"the {subject} has changed since {state / 'progress.json'} was saved")
+    ignored = ["data.tokenizer", "train.init_from"]  # they have had checks of their own
+    if is_finished:
+        ignored += [*_SAME_WEIGHTS, "train.steps", "train.epochs"]
+    stored_in = state / "progress.json"
+    changes = _changes(config, out_dir, saved, ignored, progress, fingerprints, stored_in)
+    changes = found_earlier + changes
     if done > steps:
         changes.append(f"{state} is at step {done}, past the {steps} asked for")
 
@@ -180,6 +196,38 @@ def check_changes(
             is_edited = path.exists() and _normalized(read_json(path), path) != model
             require(not is_edited, f"{path} was edited, and would be replaced; {MOVE_IT}")
     return changes
+
+
+def _changes(
+    config: Config,
+    out_dir: OutDir,
+    saved: Record,
+    ignored: Collection[str],
+    old: Mapping[str, Any],
+    new: Mapping[str, Any],
+    stored_in: Path,
+) -> list[str]:
+    """How the settings differ, and the fingerprints in `old` and `new`.
+
+    Earlier releases stored fewer fingerprints. Without one, the name is all there is to compare.
+    """
+    names = []
+    contents = []
+    for key, (name, subject) in _FINGERPRINTED.items():
+        if key in old and key in new:
+            names.append(name)
+            if old[key] != new[key]:
+                contents.append(f"the {subject} has changed since {stored_in} was saved")
+    return changed_settings(config, saved, out_dir.path, [*ignored, *_PLACES, *names]) + contents
+
+
+def _model_changes(saved: Record, new: dict[str, Any], out_dir: OutDir) -> list[str]:
+    old = _normalized(saved["model"], out_dir.path)
+    return [
+        f"{out_dir.path} has model.{key}={old.get(key)}, not {new.get(key)}"
+        for key in ["layer_types", *old, *new]
+        if old.get(key) != new.get(key)
+    ]
 
 
 def _require_unchanged(key: str, old: object, new: object, out_dir: OutDir) -> None:

@@ -14,10 +14,10 @@ from nanolook.config import FORMAT_VERSION, STANDARD_LIBRARY, TEXT_BLOCK, Config
 from nanolook.errors import naming, require
 from nanolook.kernels.cross_entropy import IGNORE
 from nanolook.kernels.fast_paths import C_KERNELS, fast_paths
+from nanolook.storage.folder import fingerprint, model_files
 from nanolook.storage.hf_config import from_hugging_face, to_hugging_face
 from nanolook.storage.hub import find_folder
 from nanolook.storage.paths import user_path
-from nanolook.storage.weights import fingerprint
 from nanolook.text.chat import ChatTemplate
 from nanolook.training import resume
 from nanolook.training.changes import stored_settings
@@ -81,6 +81,7 @@ class Run:
         steps_left = math.ceil(sequences_left / settings.batch_size)
         self.steps: int = settings.steps or self.saved_step + steps_left
         self.record = self._make_record()
+        resume.check_attempt(config, self.out_dir, self.record)
         self.changes = resume.check_changes(
             config, self.out_dir, self._progress, self.fingerprints, self.steps, self.changes
         )
@@ -88,7 +89,7 @@ class Run:
     def _with_data_defaults(self) -> Config:
         """A saved run goes on with the defaults that it began with."""
         config = self.config
-        saved = self.out_dir.resumed
+        saved = self.out_dir.resumed or self.out_dir.attempt
         stored = stored_settings(saved, self.out_dir.path) if saved else {}
         began_on_library = stored.get("data.train") in ((), (STANDARD_LIBRARY,))
         require(
@@ -96,9 +97,12 @@ class Run:
             "train.init_from needs data.train; name your files there, "
             f"or {STANDARD_LIBRARY} for the source of Python's standard library",
         )
-        if config.data.block_size is None and stored.get("data.block_size") == TEXT_BLOCK:
-            return replace(config, data=replace(config.data, block_size=TEXT_BLOCK))
-        return config
+        data = config.data
+        if not data.train and began_on_library:
+            data = replace(data, train=stored["data.train"])
+        if data.block_size is None and stored.get("data.block_size") == TEXT_BLOCK:
+            data = replace(data, block_size=TEXT_BLOCK)
+        return replace(config, data=data)
 
     def _find_checkpoints(self) -> None:
         settings = self.config.train
@@ -110,8 +114,8 @@ class Run:
             self.base = from_hugging_face(saved["base"], self.out_dir.path)
         if settings.init_from and not saved:
             self.start = find_folder(settings.init_from)
-            resume.check_source(self.out_dir, self.start)
             self.base = read_config(self.start)
+            resume.check_source(self.out_dir, self.start, model_files(self.start))
         if settings.teacher:
             self.teacher = find_folder(settings.teacher)
             resume.check_teacher(self.out_dir, self.teacher)
@@ -190,6 +194,7 @@ class Run:
             "has_state": bool(saved),
             "id": saved.get("id") if saved else uuid.uuid4().hex,
             "start": saved.get("start") if saved else start,
+            "fingerprints": self.fingerprints,
         }
 
     @property
