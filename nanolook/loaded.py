@@ -1,5 +1,6 @@
 """`nanolook.load`: a checkpoint that is ready to write, as generate.py would run it."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +22,7 @@ from nanolook.model import Llama
 from nanolook.storage.folder import generation_settings
 from nanolook.storage.generation_config import note_unapplied
 from nanolook.storage.hub import at_revision, find_folder
+from nanolook.storage.weights import has_adapter
 from nanolook.text.chat import ChatTemplate, Message
 from nanolook.text.conversations import Conversation, prompt_in
 from nanolook.text.tokenizer import Tokenizer, load_tokenizer
@@ -37,10 +39,15 @@ class Loaded:
     def __init__(self, model: Llama, tokenizer: Tokenizer | None) -> None:
         self.model = model
         self.tokenizer = tokenizer
+        self._turn = threading.RLock()  # the decoder does one run at a time
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy makes its own decoder, since a decoder's recordings point into this model."""
-        return {k: value for k, value in vars(self).items() if k not in ("decoder", "_template")}
+        own = ("decoder", "_template", "_turn")
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _turn=threading.RLock())
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -53,7 +60,13 @@ class Loaded:
         return ChatTemplate(self.tokenizer)
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Token]:
-        return self.decoder.stream(prompt, Sampling(**sampling))
+        tokens = self.decoder.stream(prompt, Sampling(**sampling))
+
+        def next_token() -> Token | None:
+            with self._turn:
+                return next(tokens, None)
+
+        return (token for token in iter(next_token, None))  # a generator, so that it can be closed
 
     def generate(self, prompt: Prompt, **sampling: Any) -> str:
         """The text that follows the prompt."""
@@ -64,7 +77,8 @@ class Loaded:
         require(
             not is_many, "give one prompt; chat() takes messages, and decoder.generate() a list"
         )
-        (done,) = self.decoder.generate([prompt], Sampling(**sampling))
+        with self._turn:
+            (done,) = self.decoder.generate([prompt], Sampling(**sampling))
         if done.finish in _LIMITS:
             notice_once(f"note: a text ended at {_LIMITS[done.finish]}")
         return done.text
@@ -113,6 +127,8 @@ def load_tuned(
     device = pick_device(device)
     fast = fast_paths(kernels, device)  # a mistake fails before any download
     folder = find_folder(name)
+    if dtype == "auto" and has_adapter(folder):
+        dtype = "float32"  # on a GPU too, since 16 bits would round much of a small update away
     # 16 bits pay only when packed: PyTorch's own 16-bit matmuls are slow on most CPUs.
     as_stored = decoding and dtype == "auto" and "pack" in usable(fast)
     model = load_model(folder, None if as_stored else pick_dtype(dtype, device), device)

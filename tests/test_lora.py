@@ -11,9 +11,9 @@ from helpers import tiny_model, train_args
 from safetensors.torch import load_file, save_file
 
 import nanolook
-from nanolook import convert, generate, train
+from nanolook import convert, generate, loaded, train
 from nanolook.checkpoint import load_model, read_config, save_checkpoint
-from nanolook.storage.weights import fingerprint
+from nanolook.storage.folder import fingerprint
 from nanolook.text.tokenizer import load_tokenizer
 
 IDS = torch.arange(40).view(2, 20) * 37 % 400
@@ -134,6 +134,27 @@ def test_a_small_update_to_16_bit_weights_is_kept(adapter, trained):
     with torch.no_grad():
         found = nanolook.load("lora").model(IDS)
     torch.testing.assert_close(found, adapter.peer(IDS).logits, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_is_float32_where_other_models_get_16_bits(adapter, monkeypatch):
+    adapter.lora(Q).save()
+    on_a_gpu = {"auto": torch.bfloat16, "float32": torch.float32}
+    monkeypatch.setattr(loaded, "pick_dtype", lambda name, _: on_a_gpu[name])
+    dtypes = [nanolook.load(name, kernels="torch").model.dtype for name in ("base", "lora")]
+    assert dtypes == [torch.bfloat16, torch.float32]
+
+
+@pytest.mark.parametrize("key, named", [("teacher", "teacher"), ("init_from", "lora")])
+def test_a_run_notices_another_base(adapter, corpus, refusal, key, named):
+    adapter.lora(Q).save()
+    Path("tune.yaml").write_text(f"train: {{{key}: lora}}\nmodel: {{num_attention_heads: 4}}")
+    args = train_args(corpus, "run", "train.steps=1", "train.eval_rows=0", config="tune.yaml")
+    train.main(args)
+    weights = load_file("base/model.safetensors")
+    save_file({name: 2 * each for name, each in weights.items()}, "base/model.safetensors")
+    assert f"{named} has changed" in refusal(train, *args)
+    adapter.save(base_model_name_or_path="run")
+    assert "would replace its teacher" in refusal(train, *args[:-1], "train.teacher=lora")
 
 
 def test_training_and_converting_save_the_merged_model(adapter, corpus):

@@ -8,7 +8,7 @@ import shutil
 import sys
 import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -19,7 +19,7 @@ from safetensors.torch import save
 
 import nanolook
 from nanolook import convert, train
-from nanolook.checkpoint import load_model, save_checkpoint
+from nanolook.checkpoint import build_model, load_model, save_checkpoint
 from nanolook.conversion import pipeline
 from nanolook.kernels.runtime import packed
 from nanolook.model import MLP
@@ -65,14 +65,16 @@ def test_training_and_converting_let_go_of_their_sources(tmp_path, trained, corp
     train.main(train_args(corpus, tmp_path / "run", *sources, "train.steps=1"))
     assert seen == {False}
 
-    def overwriting(*args, **kwargs):
-        weights = source / "model.safetensors"
-        weights.write_bytes(bytes(weights.stat().st_size))
-        save_checkpoint(*args, **kwargs)
+    def overwriting(*args):
+        for file in source.iterdir():
+            file.write_bytes(bytes(file.stat().st_size))
+        return build_model(*args)
 
-    monkeypatch.setattr(pipeline, "save_checkpoint", overwriting)
+    (source / "generation_config.json").write_text('{"top_k": 3}')
+    monkeypatch.setattr(pipeline, "build_model", overwriting)
     convert.main([f"--ckpt={source}", f"--out={tmp_path}/new", "--format=transformers"])
     assert load_model(tmp_path / "new")(IDS).equal(load_model(trained / "best")(IDS))
+    assert "top_k" in (tmp_path / "new/generation_config.json").read_text()
 
 
 @pytest.mark.parametrize("dtype, kernels", WAYS)
@@ -120,6 +122,24 @@ def test_loading_changes_nothing_for_another_thread(tmp_path, trained, monkeypat
         finally:
             done.set()
     assert logprobs(other.result()) == wanted
+
+
+@pytest.mark.parametrize("method", ["generate", "stream"])
+def test_threads_take_turns_with_one_model(trained, monkeypatch, method):
+    loaded = nanolook.load(trained, kernels="torch")
+    wanted = loaded.generate("class", max_new_tokens=2)
+    forward, others = MLP.forward, []
+
+    def interrupted(*args):
+        if not others:
+            others.append(pool.submit(loaded.generate, "class", max_new_tokens=2))
+            wait(others, timeout=0.05)
+        return forward(*args)
+
+    monkeypatch.setattr(MLP, "forward", interrupted)
+    with ThreadPoolExecutor(1) as pool:
+        next(iter(getattr(loaded, method)("def", max_new_tokens=1)), None)
+    assert others[0].result() == wanted
 
 
 def test_reading_a_pickle_silences_no_other_warning(tmp_path, monkeypatch):

@@ -49,6 +49,7 @@ def sample_corpus(args: Namespace, folder: Path) -> None:
 
 def convert_checkpoint(args: Namespace, folder: Path) -> None:
     tokenizer = load_tokenizer(folder)
+    generation = generation_settings(folder)  # the folder may change during a long fit
     old = read_config(folder)
     new = old
     if args.layer_types is not None:
@@ -75,7 +76,9 @@ def convert_checkpoint(args: Namespace, folder: Path) -> None:
         weights = rewired(weights | fitted.weights, new, "copy")
     else:
         weights = rewired(weights, new, args.kv or "average")
-    _save(args, folder, new, weights, tokenizer)
+    lckv = args.format == "lckv"
+    with creating_folder(args.out) as scratch:
+        save_checkpoint(scratch, new, weights, tokenizer, lckv=lckv, generation=generation)
 
     notice(f"{describe(new, dtype)}\ncheckpoint in {one_line(args.out)}")
     if fitted:
@@ -127,15 +130,6 @@ def _fit(
     if args.producers:
         new = choose_layout(layers, text.sequences, gradients, args.producers)
     return new, fit(layers, new, text, gradients)
-
-
-def _save(
-    args: Namespace, folder: Path, new: ModelConfig, weights: Weights, tokenizer: Tokenizer | None
-) -> None:
-    lckv = args.format == "lckv"
-    generation = generation_settings(folder)
-    with creating_folder(args.out) as scratch:
-        save_checkpoint(scratch, new, weights, tokenizer, lckv=lckv, generation=generation)
 
 
 def _report(old: ModelConfig, new: ModelConfig, fitted: Fitted) -> None:
