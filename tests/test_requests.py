@@ -370,3 +370,17 @@ def test_a_fault_that_only_a_batch_has_is_not_kept_quiet(capsys):
         c.ids for c in Decoder(model).generate(prompts, Sampling(5))
     ]
     assert "a batch failed (one at a time" in capsys.readouterr().err
+
+
+def test_a_run_that_is_replaced_between_two_steps_does_not_spin(monkeypatch):
+    """As when another thread starts a run."""
+    decoder = Decoder(tiny_model())
+
+    def taken_over():
+        monkeypatch.undo()
+        decoder.generate([[2]], Sampling(1))
+        monkeypatch.setattr(decoder, "_advance", lambda: pytest.fail("it would step for ever"))
+
+    monkeypatch.setattr(decoder, "_advance", taken_over)
+    with pytest.raises(UserError, match="one run at a time"):
+        decoder.generate([[1]], Sampling(3))

@@ -130,6 +130,7 @@ class Decoder:
         error = None
         try:
             while unfinished:
+                require(self._current_run is unfinished, _ONE_RUN)  # another thread may take over
                 if not events:
                     self._advance()
                 for event in _take_all(events):
