@@ -43,6 +43,7 @@ def pack(
         depths = tree.depths + [0] * len(padding)
         enter = enter + list(padding)
         leave = leave + [node + 1 for node in padding]
+        # Spare logits are a late node's, which depend on every pass and so can check a graph.
         spare = tree.wanted[-1:] or [len(tree) - 1]
         wanted = tree.wanted + spare * (plan.wanted - len(tree.wanted))
         packed.append(tokens + depths + enter + leave + wanted + [slot, length])

@@ -14,7 +14,7 @@ from nanolook.kernels.runtime import build
 from nanolook.storage.hub import find_folder
 
 # That variant rounds activations, so it cannot match float32 closely. test_c_kernels.py covers it.
-if build.chosen_variant() == "avx512_bf16":
+if build.variants_to_try()[0] == "avx512_bf16":
     os.environ["NANOLOOK_VARIANT"] = "avx512"
 
 if not torch.cuda.is_available():

@@ -110,7 +110,7 @@ def test_amx_is_chosen_only_if_the_system_grants_it(monkeypatch, granted, wanted
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: chip)
     monkeypatch.setattr(torch.cpu, "_init_amx", lambda: granted)
     monkeypatch.delenv("NANOLOOK_VARIANT", raising=False)
-    assert build.chosen_variant() == wanted
+    assert build.variants_to_try()[0] == wanted
 
 
 def test_two_processes_build_once(compiler, tmp_path):
@@ -149,7 +149,7 @@ def test_a_variant_that_the_chip_lacks_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
     monkeypatch.setenv("NANOLOOK_VARIANT", "avx2")
     with pytest.raises(UserError, match="this chip runs portable"):
-        build.chosen_variant()
+        build.variants_to_try()[0]
 
 
 @pytest.mark.parametrize("preloaded, linked, wanted", [(8, 1, 1), (8, 8, 1), (1, 8, 2)])

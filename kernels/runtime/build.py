@@ -55,10 +55,6 @@ def variants_to_try() -> list[str]:
     return [name for name in names if name != "avx512_bf16" or is_amd]
 
 
-def chosen_variant() -> str:
-    return variants_to_try()[0]
-
-
 def _compiler() -> list[str]:
     return shlex.split(os.environ.get("CC") or "cc")
 

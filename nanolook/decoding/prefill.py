@@ -115,6 +115,8 @@ class Prefill:
             plan = StepPlan(nodes, wanted, wanted < nodes, groups=groups, converges=True)
         else:
             plan = StepPlan(nodes, wanted, wanted < nodes, passes, groups)
+        if not plan.converges:
+            return PrefillCall(slots, chains, plan, nodes == size)
         tolerance = self._tolerance(model)
         tolerances = [0.0 if len(chain) <= short else tolerance for chain in chains]
         return PrefillCall(slots, chains, plan, nodes == size, passes, tolerances)
