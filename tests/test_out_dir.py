@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from nanolook import convert, train
 from nanolook.checkpoint import load_model
 from nanolook.storage.config_file import load_config
-from nanolook.storage.scratch import PREFIX
+from nanolook.storage.scratch import PREFIX, scratch_folder
 from nanolook.storage.weights import read_notes
 from nanolook.text.tokenizer import load_tokenizer
 from nanolook.training import logs, resume
@@ -288,6 +288,14 @@ def test_a_kill_at_any_rename_of_a_save(folder, monkeypatch):
 )
 def test_a_finished_run_refuses_what_it_did_not_do(refused, change, named):
     assert named in refused(change)
+
+
+@pytest.mark.parametrize("output", ["run", "run.json"])
+def test_a_finished_run_removes_what_a_kill_left_of_its_last_save(output):
+    with scratch_folder(Path("elsewhere"), output) as scratch:
+        left = shutil.copytree(scratch.parent, Path("run", scratch.parent.name))
+    go()
+    assert not left.exists()
 
 
 @pytest.mark.parametrize("folder", ["run", "old"])

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ from nanolook.storage import locks, new_outputs
 from nanolook.storage.files import replacing, write_json
 from nanolook.storage.locks import locked
 from nanolook.storage.new_outputs import creating, creating_folder, require_new_folder
+from nanolook.storage.scratch import remove_abandoned
 
 OUT = Path("out")
 PRELUDE = """
@@ -108,11 +110,75 @@ def test_new_files_follow_the_umask_and_may_have_the_longest_name(writing):
     assert {each.stat().st_mode & 0o666 for each in Path().rglob("*")} == {0o640}
 
 
-def test_the_next_writer_clears_up_after_a_killed_one(system):
-    killed(system + "os.fsync = die; files.write_json(OUT, 1)")
-    assert contents(".")
-    write_json(OUT, 2)
-    assert contents(".") == {OUT: b"2\n"}
+# `at_operation` calls `act` once, just before the file operation of that number.
+AT_OPERATION = """
+import itertools, sys, threading
+files.write_json(Path("0/out"), 0)  # its imports would count as operations
+def at_operation(number, act):
+    count = itertools.count()
+    def hook(event, _):
+        is_ours = threading.current_thread() is threading.main_thread()  # not a lease's renewal
+        if is_ours and event.startswith(("open", "os.", "fcntl.")) and next(count) == number:
+            act()
+    sys.addaudithook(hook)
+"""
+
+
+def test_the_next_writer_clears_up_after_a_kill_at_any_moment(system, monkeypatch):
+    """Each writer starts on what a killed one has left, so its clearing up is killed too."""
+    monkeypatch.setattr(locks, "LEASE", 0.03)
+    killed(f"""{system}{AT_OPERATION}
+locks.LEASE = {locks.LEASE}
+def is_killed(number, set_trap):
+    if not os.fork():
+        set_trap()
+        files.write_json(Path(str(number), "out"), 1)
+        os._exit(0)
+    return os.wait()[1]
+for number in itertools.count():
+    is_killed(number, lambda: setattr(os, "fsync", os._exit))
+    if not is_killed(number, lambda: at_operation(number, lambda: os._exit(1))):
+        die()
+""")
+    folders = list(Path().iterdir())
+    assert len(folders) > 20
+    for folder in folders:
+        write_json(folder / OUT, 2)
+        assert os.listdir(folder) == ["out"], folder
+
+
+def test_a_second_writer_at_any_moment_harms_nothing(system):
+    killed(f"""{system}{AT_OPERATION}
+locks.LEASE = 1.0
+for number in itertools.count():
+    path, rivals = Path(str(number), "out"), []
+    at_operation(number, lambda: rivals.append(files.write_json(path, "rival")))
+    with files.replacing(path) as file:
+        assert file.parents[1].stat().st_mode & 0o077 == 0
+        file.write_text("1")
+    if not rivals:
+        die()
+""")
+    folders = list(Path().iterdir())
+    assert len(folders) > 10
+    assert all(os.listdir(folder) == ["out"] for folder in folders)
+
+
+def test_a_folder_that_is_being_removed_is_not_written_in(monkeypatch):
+    doomed = []
+
+    def lock_after_a_rival(folder, wait=False):
+        if wait and not doomed:
+            with monkeypatch.context() as patch:
+                patch.setattr(shutil, "rmtree", doomed.append)  # the rival is slow to remove it
+                remove_abandoned(Path(), "out")
+        return locked(folder, wait)
+
+    monkeypatch.setattr("nanolook.storage.scratch.locked", lock_after_a_rival)
+    with replacing(OUT) as file:
+        file.write_text("ours")
+        shutil.rmtree(*doomed)
+    assert contents(".") == {OUT: b"ours"}
 
 
 @pytest.mark.parametrize("added", [0, 1, 2, 3])
@@ -161,6 +227,7 @@ with files.replacing(OUT, private=True) as file:
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
 def test_without_flock_a_second_user_is_refused_at_once(monkeypatch, number):
     monkeypatch.setattr(fcntl, "flock", failing(number))
+    OUT.mkdir()
     started = time.monotonic()
     with locked(OUT), pytest.raises(UserError, match="another process"), locked(OUT):
         pass
@@ -172,6 +239,7 @@ def test_without_flock_a_second_user_is_refused_at_once(monkeypatch, number):
 def test_without_flock_a_killed_holder_loses_its_lock(monkeypatch, host):
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
     monkeypatch.setattr(locks, "LEASE", 0.5 if host == "elsewhere" else 600.0)
+    OUT.mkdir()
     killed(f"""
 fcntl.flock = fail
 socket.gethostname = lambda: {host!r}
@@ -181,3 +249,12 @@ with locks.locked(OUT):
 """)
     with locked(OUT):
         pass
+
+
+@pytest.mark.parametrize("wait", [False, True])
+def test_without_flock_a_lease_with_no_holder_runs_out(monkeypatch, wait):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+    monkeypatch.setattr(locks, "LEASE", 0.03)
+    Path(".lease").touch()
+    with locked(Path(), wait):
+        assert Path(".lease").read_text()

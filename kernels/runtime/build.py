@@ -91,6 +91,7 @@ def build(variant: str, more_flags: Sequence[str] = ()) -> Path:
     command, stem = _plan(variant, more_flags)
     if path := _cached(stem):
         return path
+    stem.parent.mkdir(parents=True, exist_ok=True)
     with locked(stem.parent, wait=True), scratch_folder(stem.parent, stem.name) as scratch:
         if path := _cached(stem):  # another process has just built it
             return path

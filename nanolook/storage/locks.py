@@ -16,7 +16,6 @@ ONE_LOOK = 0.1  # seconds; enough to take a free lease, or that of a dead proces
 
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
     busy = UserError(f"another process is using {folder}; stop it or use another")
     with open(folder / ".lock", "ab") as file, ExitStack() as held:
         try:
@@ -34,10 +33,23 @@ def locked(folder: Path, wait: bool = False) -> Iterator[None]:
 def _take_lease(path: Path, wait: bool) -> AbstractContextManager[object]:
     """FileLock's own fallback is only for ENOSYS, and never frees another machine's lock."""
     lease = filelock.SoftFileLease(path, lease_duration=LEASE)
-    if wait:
-        return lease.acquire()
     with suppress(filelock.Timeout):
         return lease.acquire(timeout=ONE_LOOK)
-    # A holder on this machine is alive. Of one elsewhere, only its lease running out can tell.
-    is_here = (owner := lease.owner) and owner.hostname == socket.gethostname()
-    return lease.acquire(timeout=0 if is_here else 1.5 * LEASE)
+    while True:
+        # A holder on this machine is alive. Of one elsewhere, only its lease running out can tell.
+        owner = lease.owner
+        is_here = owner is not None and owner.hostname == socket.gethostname()
+        try:
+            return lease.acquire(timeout=0 if is_here and not wait else 1.5 * LEASE)
+        except filelock.Timeout:
+            if owner is None and _is_blank(path):
+                path.unlink(missing_ok=True)
+            elif not wait:
+                raise
+
+
+def _is_blank(path: Path) -> bool:
+    """A holder that is killed before it has written its name leaves a lease that never runs out."""
+    with suppress(FileNotFoundError):
+        return path.stat().st_size == 0
+    return False

@@ -8,8 +8,9 @@ import os
 import secrets
 import shutil
 import subprocess
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from nanolook.errors import UserError
@@ -23,14 +24,19 @@ def scratch_folder(parent: Path, name: str) -> Iterator[Path]:
     """Yields an empty folder below `parent`, in which to write the output called `name`."""
     parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(parent, name)
-    root = parent / f"{PREFIX}{secrets.token_hex(8)}"
-    root.mkdir(0o700)
-    try:
-        with locked(root):
-            (root / name).mkdir()
-            yield root / name
-    finally:
-        shutil.rmtree(root, ignore_errors=True)  # NFS cannot remove it while the lock is open
+    while True:
+        root = _new_root(parent, name)
+        root.mkdir(0o700)
+        with ExitStack() as held:
+            # This runs last, since NFS cannot remove a folder while its lock is open.
+            held.callback(shutil.rmtree, root, ignore_errors=True)
+            with suppress(FileNotFoundError):
+                (root / name).mkdir()
+                held.enter_context(locked(root, wait=True))
+            # Until it was locked, another writer could take it for abandoned.
+            if (root / name).exists():
+                yield root / name
+                return
 
 
 def remove_abandoned(parent: Path, name: str, undo: Callable[[Path], None] | None = None) -> None:
@@ -38,13 +44,23 @@ def remove_abandoned(parent: Path, name: str, undo: Callable[[Path], None] | Non
 
     Other outputs' folders are left alone, since some mounts hide one machine's locks from the rest.
     """
-    for root in parent.glob(f"{PREFIX}*"):
-        if os.path.isdir(root / name):  # it is made only once the lock is held
-            with suppress(UserError, OSError):
-                with locked(root):
-                    if undo:
-                        undo(root / name)
-                shutil.rmtree(root)
+    for root in parent.glob(f"{_prefix_of(name)}*"):
+        with suppress(UserError, OSError):
+            with locked(root):
+                if undo:
+                    undo(root / name)
+                # A writer that has only just made it must not get it once the lock is free.
+                taken = root.rename(_new_root(parent, name))
+            shutil.rmtree(taken)
+
+
+def _prefix_of(name: str) -> str:
+    """A folder's own name tells its output, since a kill can leave it with nothing inside."""
+    return f"{PREFIX}{zlib.crc32(os.fsencode(name)):08x}-"
+
+
+def _new_root(parent: Path, name: str) -> Path:
+    return parent / f"{_prefix_of(name)}{secrets.token_hex(8)}"
 
 
 @contextmanager

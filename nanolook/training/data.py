@@ -106,6 +106,7 @@ def tokenize(
     plain = cache / _folder_name(inputs + rules)
     # Only conversations depend on the template.
     with_chats = cache / _folder_name([*inputs, *rules, *chat, variables or {}])
+    cache.mkdir(parents=True, exist_ok=True)
     with locked(cache, wait=True):  # runs may share a cache
         for folder in earlier if in_use else ():
             if (folder / "index.json").exists() and (tokens := Tokens(folder)).digest in in_use:

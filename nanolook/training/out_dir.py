@@ -17,7 +17,7 @@ from nanolook.storage.hf_config import MODELING_FILE
 from nanolook.storage.locks import locked
 from nanolook.storage.new_outputs import set_aside
 from nanolook.storage.paths import making
-from nanolook.storage.scratch import scratch_folder
+from nanolook.storage.scratch import remove_abandoned, scratch_folder
 from nanolook.storage.typed import read_typed
 from nanolook.storage.weights import (
     ADAPTER_CONFIG,
@@ -180,6 +180,7 @@ def claimed(folder: Path) -> Iterator[str]:
     """
     new = {name for name in (".lock", "tokens") if not os.path.lexists(folder / name)}
     with making(folder), locked(folder), scratch_folder(folder, "run") as scratch:
+        remove_abandoned(folder, "run.json")  # a finished run does not write it again
         try:
             yield str(scratch.relative_to(folder) / "save")
         except (UserError, OSError):
