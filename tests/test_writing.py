@@ -193,6 +193,7 @@ with new_outputs.creating_folder(OUT) as scratch:
     new_outputs._withdraw = die
 """)
     if added == 3:
+        (OUT / "b").write_text("edited since")
         with pytest.raises(UserError, match="in use"):
             require_new_folder(OUT)
         assert sorted(os.listdir(OUT)) == ["a", "b", "sub"] and text_of(OUT) == "first"

@@ -109,8 +109,8 @@ def _withdraw(scratch: Path, folder: Path) -> None:
     listing = scratch.with_name(_STAMPS)
     stamps = read_json(listing) if listing.exists() else {}
     added = [name for name, stamp in stamps.items() if _stamp(folder / name) == stamp]
-    if len(added) == len(stamps):
-        return
+    if added[-1:] == list(stamps)[-1:]:
+        return  # the last one got there, so any other that differs has been edited since
     for name in added:
         if (scratch / name).exists():
             (folder / name).unlink()
