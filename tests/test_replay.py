@@ -1,6 +1,8 @@
 """A replayed step is the step that model.py would run now, or else model.py runs."""
 
 import copy
+import signal
+import weakref
 from functools import partial
 from types import MethodType, SimpleNamespace
 
@@ -299,3 +301,27 @@ def test_a_drafter_is_not_charged_for_a_recording(monkeypatch):
     decoder = Decoder(model, None, Oracle([]))
     decoder.generate([[1]], Sampling(9))
     assert decoder.decode_s > 0 and charged and not any(charged)
+
+
+@pytest.mark.parametrize("presses", [1, 2])
+def test_ctrl_c_waits_for_the_end_of_a_recording_unless_pressed_twice(presses, monkeypatch, capsys):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    replaying, walking = decoders()
+    encode, reached = launch.encode, []
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        weakref.finalize(set(), signal.raise_signal, signal.SIGINT)  # here, an error is dropped
+        if presses == 2:
+            signal.raise_signal(signal.SIGINT)
+        reached.append(True)
+        return encode(*args)
+
+    monkeypatch.setattr(launch, "encode", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        replaying.generate([[1, 2, 3]], Sampling(4))
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert bool(reached) == (presses == 1)
+    assert (
+        logits(replaying).equal(logits(walking)) and "call by call" not in capsys.readouterr().err
+    )

@@ -4,8 +4,11 @@ model.py stays the definition. If it does anything that a replay would drop, suc
 operator with no C kernel, running a hook or counting, then it runs at every step.
 """
 
+import signal
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -64,7 +67,8 @@ class Replays(Executor):
             return recording.logits
         # The kernels' own time is no part of what recording costs.
         started = time.perf_counter() - launch.threads.total_s
-        logits, recording = self._record(call.run, inputs, keep_recording)
+        with _ctrl_c_delayed():
+            logits, recording = self._record(call.run, inputs, keep_recording)
         self.setup_s += time.perf_counter() - launch.threads.total_s - started
         if recording and keep_recording and not self.obstacle:
             if len(self.recordings) == MAX_RECORDINGS:
@@ -92,3 +96,30 @@ class Replays(Executor):
             self.obstacle = self.obstacle or CHANGES_A_VALUE
         self.has_run_whole = self.has_run_whole or bool(logits.numel())
         return logits, recording
+
+
+@contextmanager
+def _ctrl_c_delayed() -> Iterator[None]:
+    """Ctrl-C takes effect at the end of this block, or at once if it is pressed again.
+
+    In a recording, it could be lost in a weak reference's callback, or leave PyTorch's stack of
+    modes with one too many or too few.
+    """
+    previous = signal.getsignal(signal.SIGINT)
+    if not callable(previous) or threading.current_thread() is not threading.main_thread():
+        yield  # it raises nothing here
+        return
+    was_pressed = False
+
+    def note(*_: object) -> None:
+        nonlocal was_pressed
+        was_pressed = True
+        signal.signal(signal.SIGINT, previous)
+
+    try:
+        signal.signal(signal.SIGINT, note)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if was_pressed:
+            signal.raise_signal(signal.SIGINT)
