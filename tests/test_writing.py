@@ -110,6 +110,13 @@ def test_new_files_follow_the_umask_and_may_have_the_longest_name(writing):
     assert {each.stat().st_mode & 0o666 for each in Path().rglob("*")} == {0o640}
 
 
+def test_the_next_writer_clears_up_after_a_killed_one(system):
+    killed(system + "os.fsync = die; files.write_json(OUT, 1)")
+    assert contents(".")
+    write_json(OUT, 2)
+    assert contents(".") == {OUT: b"2\n"}
+
+
 # `at_operation` calls `act` once, just before the file operation of that number.
 AT_OPERATION = """
 import itertools, sys, threading
