@@ -23,8 +23,9 @@ from nanolook.storage.folder import generation_settings
 from nanolook.storage.generation_config import note_unapplied
 from nanolook.storage.hub import at_revision, find_folder
 from nanolook.storage.weights import has_adapter
-from nanolook.text.chat import ChatTemplate, Message
+from nanolook.text.chat import ChatTemplate
 from nanolook.text.conversations import Conversation, prompt_in
+from nanolook.text.template import Message
 from nanolook.text.tokenizer import Tokenizer, load_tokenizer
 
 _LIMITS = {

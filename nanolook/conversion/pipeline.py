@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from nanolook.checkpoint import (
     build_model,
@@ -29,6 +28,7 @@ from nanolook.kvcache import CacheShape
 from nanolook.loaded import load_tuned
 from nanolook.storage.folder import generation_settings
 from nanolook.storage.new_outputs import creating_folder
+from nanolook.storage.weights import Weights
 from nanolook.text.tokenizer import Tokenizer, load_tokenizer
 from nanolook.training.corpus import find_files
 
@@ -37,8 +37,6 @@ UNFITTED = (
     "SmolLM2-135M's perplexity goes from 19 to over 10,000"
 )
 TRAIN_IT = "train it with train.init_from, train.teacher and model.layer_types"
-
-Weights = dict[str, Tensor]
 
 
 def sample_corpus(args: Namespace, folder: Path) -> None:

@@ -16,6 +16,7 @@ ONE_LOOK = 0.1  # seconds; enough to take a free lease, or that of a dead proces
 
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    """It does not make the folder, which another writer may just have removed as abandoned."""
     busy = UserError(f"another process is using {folder}; stop it or use another")
     with open(folder / ".lock", "ab") as file, ExitStack() as held:
         try:

@@ -12,8 +12,7 @@ from nanolook.storage.files import require_text
 from nanolook.text import declared
 from nanolook.text.long_text import encode_after, encode_more, encode_whole
 from nanolook.text.rendering import Rendering
-from nanolook.text.template import Message as Message
-from nanolook.text.template import Template, Tools, new_sandbox, token_variables
+from nanolook.text.template import Message, Template, Tools, new_sandbox, token_variables
 from nanolook.text.thoughts import Thoughts
 from nanolook.text.tokenizer import Tokenizer
 from nanolook.text.tool_calls import ToolForm, find_form
