@@ -7,6 +7,7 @@
 #include "runtime/kernel.h"
 
 enum { PAIRS = 24 };  // in a task, at most
+enum { FEW_PAIRS = 6, FEW_TASKS = 5 };  // in a task, and for a thread
 enum { WIDE = 4 };  // vectors of sums for each pair
 enum { TALL = REGISTERS * 3 / 16 };  // pairs whose sums fit in registers
 enum { KEYS = WIDE * LANES };  // that are at hand at once
@@ -316,6 +317,11 @@ void tree_attention(Worker *worker, const Tensor *const *tensors, const double *
     long group = q->size[2] / kv_heads;
     long pairs = group * (mask.only->data ? width_of(mask.only) : q->size[1]);
     long tiles = cdiv(pairs, PAIRS);
+    // One more tile reads the K/V once more, which is worth it if the threads then share equally.
+    long tasks = q->size[0] * kv_heads * tiles;
+    long threads = thread_count(worker);
+    bool is_uneven = tasks % threads && tasks < FEW_TASKS * threads;
+    if (is_uneven && pairs >= (tiles + 1) * FEW_PAIRS) tiles++;
 
     FOR_TASKS(number, q->size[0] * kv_heads * tiles) {
         long b = number / tiles / kv_heads;

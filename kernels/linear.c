@@ -61,7 +61,9 @@ typedef struct {
     const float *x;  // as `gather` left it
     long chunks;
     const char *weights[STREAMS];
-    long ahead;  // bytes from the weights being read to those that memory is asked for
+    // While it multiplies, it asks memory for the weights that lie this many bytes further on.
+    long ahead;
+    long lag;  // that distance shrinks by so much with each pair of inputs
     Floats sums[2 * MATRIX_ROWS][2];  // [panel * rows + row, half of the panel]
 } Tile;
 
@@ -89,12 +91,13 @@ INLINE void add_pair(Floats (*sums)[2], const char *weights, const float *x, lon
 INLINE void multiply(Tile *tile, const long dtype, const int rows, const int panels) {
     const long pair_bytes = 2 * PANEL * bytes_of(dtype);
     const long pair_floats = in_pairs(dtype) ? 1 : 2;
-    const long ahead = tile->ahead;
+    const long lag = tile->lag;
+    long ahead = tile->ahead;
     Floats sums[TILE][2];
     UNROLL for (int i = 0; i < panels * rows; i++) sums[i][0] = sums[i][1] = splat(0);
     for (long chunk = 0; chunk < tile->chunks; chunk++) {
         const float *x = tile->x + chunk * rows * chunk_floats(dtype);
-        _Pragma("GCC unroll 1") for (long pair = 0; pair < CHUNK / 2; pair++) {
+        _Pragma("GCC unroll 1") for (long pair = 0; pair < CHUNK / 2; pair++, ahead -= lag) {
             UNROLL for (int p = 0; p < panels; p++) {
                 const char *weights = tile->weights[p] + (chunk * CHUNK / 2 + pair) * pair_bytes;
                 UNROLL for (int i = 0; i < pair_bytes; i += CACHE_LINE) {
@@ -185,11 +188,18 @@ void linear(Worker *worker, const Tensor *const *tensors, const double *numbers)
             float *mine = gathered + first * row_floats;
             if (block != gathered_block) gather(mine, x, start + first, height, dtype);
             tile.x = mine;
+            for (long p = 0; p < panels; p++) {
+                for (long row = start + first; row < start + first + height; row++) {
+                    claim(row_of(out, row) + (group + p * groups) * PANEL);
+                }
+            }
             if (in_matrices(dtype)) {
                 multiply_matrices(&tile, height, t, tiles);
             } else {
-                // Later tiles find this panel in the cache, so they ask for the next one.
-                tile.ahead = t ? panel_bytes : AHEAD / panels;
+                // Several tiles each ask for a part of the next panel, so that memory never idles.
+                long pair_bytes = 2 * PANEL * bytes_of(dtype);
+                tile.ahead = tiles == 1 ? AHEAD / panels : panel_bytes + panel_bytes * t / tiles;
+                tile.lag = pair_bytes - cdiv(pair_bytes, tiles);
                 multiply_any(&tile, dtype, height, panels);
             }
             for (long p = 0; p < panels; p++) {

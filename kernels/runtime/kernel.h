@@ -19,6 +19,7 @@ typedef struct Worker Worker;
 typedef void Kernel(Worker *worker, const Tensor *const *tensors, const double *numbers);
 
 static long next_task(Worker *worker, long tasks);  // or -1
+static long thread_count(const Worker *worker);
 static void *scratch(Worker *worker, long bytes);  // the thread's own, until it asks again; or NULL
 static bool in_range(Worker *worker, long index, long size);  // if not, Python raises IndexError
 

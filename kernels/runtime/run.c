@@ -75,6 +75,8 @@ static long next_task(Worker *worker, long tasks) {
     return -1;
 }
 
+static long thread_count(const Worker *worker) { return worker->threads; }
+
 static void *scratch(Worker *worker, long bytes) {
     if (bytes > worker->scratch_bytes || !worker->scratch) {
         free(worker->scratch);

@@ -51,6 +51,15 @@ INLINE void relax(void) {
 #endif
 }
 
+// Asks early for a cache line that will be written, since another core may be holding it.
+INLINE void claim(const void *line) {
+#if defined(__AVX2__)
+    __asm__ volatile("prefetchw (%0)" : : "r"(line));
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 
 // `count` floats, then zeros. A row's last few go through the same arithmetic as the others.
