@@ -6,22 +6,25 @@ A decode step runs a tree of guessed tokens for each sequence (nanolook/tree.py)
 *stages* the K/V of all the tree's nodes: through `Step.write`, it puts them in the cells right
 after the sequence's last token, in the order of the nodes. Only one path through the tree turns out
 to be right. `commit` moves that path's K/V down until they follow on from the sequence, and the
-next step overwrites the rest.
+next step overwrites the rest. A tree may also have some nodes *kept*, as lookahead's window does:
+`commit` moves their K/V to where the next tree would stage them, so that it need not compute them.
 
 With a sliding window or StreamingLLM, no layer looks further back than some distance. A slot is
 then a ring buffer, just long enough for that distance and for the staged nodes, and a token is
 evicted by being overwritten. Attention sinks have pinned cells, which the ring buffer skips.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from numpy import ndarray
 from torch import Tensor
 
 from nanolook.config import ModelConfig
+from nanolook.kernels.kv import consecutive_runs
 from nanolook.kernels.mask import RingBuffer, Rule
 from nanolook.kernels.runtime.memory import big_zeros
 from nanolook.layout import Role
@@ -103,6 +106,24 @@ class CacheShape:
         return cells * bytes_per_cell(self.config, self.dtype)
 
 
+class Move(NamedTuple):
+    """Some consecutive tokens of a slot go from one index to another."""
+
+    slot: int
+    old: int
+    new: int
+    tokens: int
+
+
+def _moves(slot: int, length: int, nodes: Sequence[int], to: int) -> Iterator[Move]:
+    """Lines staged nodes up, so that the first of them lies where node `to` was staged."""
+    for run in consecutive_runs(nodes):
+        count = run.stop - run.start
+        if run.start != to:  # otherwise it was staged where it belongs, as a prompt is
+            yield Move(slot, length + run.start, length + to, count)
+        to += count
+
+
 class KVCache:
     def __init__(self, shape: CacheShape, device: torch.device | str = "cpu") -> None:
         config = shape.config
@@ -128,26 +149,26 @@ class KVCache:
         self, slots: Sequence[int], trees: Sequence[Tree], paths: Sequence[Sequence[int]]
     ) -> None:
         """For each slot, keeps the nodes of its staged tree that its path lists, in that order."""
-        moves = []
-        for slot, path in zip(slots, paths, strict=True):
-            start = self.length(slot)
-            for depth, node in enumerate(path):
-                if node != depth:  # otherwise it was staged where it belongs, as a prompt is
-                    moves.append((slot, start + node, start + depth))
+        moves: list[Move] = []
+        for slot, tree, path in zip(slots, trees, paths, strict=True):
+            moves += _moves(slot, self.length(slot), path, to=0)
+            # The cell after the path is for the next tree's root.
+            moves += _moves(slot, self.length(slot), tree.to_keep, to=len(path) + 1)
         if moves:
             self._move(moves)
         for slot, tree, path in zip(slots, trees, paths, strict=True):
             self.tokens[slot] += [tree.tokens[node] for node in path]
 
-    def _move(self, moves: list[tuple[int, int, int]]) -> None:
-        """Each move is a slot, a token's index in it, and its new index. All reads come first."""
+    def _move(self, moves: list[Move]) -> None:
+        """All reads come first, since one move may write where another reads."""
         if self.device.type == "cpu" and not self.shape.wrapping:  # numpy is five times as fast
             for array in self._arrays:
-                copies = [array[:, :, slot, :, old].copy() for slot, old, _ in moves]
-                for (slot, _, new), copy in zip(moves, copies, strict=True):
-                    array[:, :, slot, :, new] = copy
+                copies = [array[:, :, slot, :, old : old + n].copy() for slot, old, _, n in moves]
+                for (slot, _, new, n), copy in zip(moves, copies, strict=True):
+                    array[:, :, slot, :, new : new + n] = copy
             return
-        slots, olds, news = torch.tensor(moves).to(self.device, non_blocking=True).T
+        singly = [(slot, old + i, new + i) for slot, old, new, n in moves for i in range(n)]
+        slots, olds, news = torch.tensor(singly).to(self.device, non_blocking=True).T
         for ring, stored in self.storage.items():
             stored[:, :, slots, :, ring.cell(news)] = stored[:, :, slots, :, ring.cell(olds)]
 

@@ -21,11 +21,17 @@ Each node sees only the text and its own ancestors. This is the tree for W = 3, 
 The guesses start as random tokens. Each step replaces a level of them by the model's predictions,
 as in Jacobi iteration, so that the columns become N-grams that the model would really write.
 
+The paper computes the whole window at every step, and so does `recompute_window`. By default only
+the top level is computed, and the cache keeps the K/V that the lower levels had when they were the
+top. Those have not seen the newest tokens, but the top level has, and the guesses are as good.
+
 The decoder calls `start` once for each sequence, and `propose` and `observe` around each step.
 """
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from nanolook.drafters.draft import Drafter, Prediction
 from nanolook.errors import require
@@ -42,6 +48,7 @@ class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.entries: dict[int, Entries] = {}
+        self.evicted: list[NGram] = []  # in the last step
 
     def add(self, ngram: Sequence[int]) -> None:
         entries = self.entries.setdefault(ngram[0], {})
@@ -50,7 +57,8 @@ class Pool:
             self.seen_again(entries, tail)
         elif self.size:
             if len(entries) == self.size:
-                del entries[self.evict(entries)]
+                self.evicted.append((ngram[0], *self.evict(entries)))
+                del entries[self.evicted[-1][1:]]
             entries[tail] = 1
 
     def seen_again(self, entries: Entries, tail: Tail) -> None:
@@ -89,36 +97,52 @@ POOLS = {"recent": Pool, "fifo": FifoPool, "frequent": FrequentPool}
 class Window:
     """`levels[l][j]` guesses the token l + j positions after the current one, which is (0, 0)."""
 
-    def __init__(self, W: int, N: int, text: Sequence[int]) -> None:
+    def __init__(self, W: int, N: int, text: Sequence[int], recompute: bool) -> None:
         generator = random.Random(0)  # of its own, so that drafting never disturbs sampling
         self.levels = [generator.choices(text, k=W) for _ in range(N - 1)]
-        self.top_nodes: list[int | None] = []  # None for a node deeper than the tree's max_depth
+        self.recompute = recompute
+        self.is_kept = False  # the cache has the K/V of the levels below the top
+        self.nodes: list[list[int]] = []  # the last tree's node for each token of `levels`
 
     def add_to(self, tree: Tree) -> None:
-        """(0, j) is the child of (0, j - 1), and (l, j) is the child of (l - 1, j).
-
-        `scratch` adds a node that is never accepted. Its logits are `wanted` only at the top level.
-        """
-        self.levels[0][0] = tree.tokens[0]
-        nodes: list[int | None] = [0]
-        for token in self.levels[0][1:]:
-            nodes.append(tree.scratch(nodes[-1], token, wanted=len(self.levels) == 1))
-        for level in self.levels[1:]:
-            is_top = level is self.levels[-1]
-            below = zip(nodes, level, strict=True)
-            nodes = [tree.scratch(parent, token, wanted=is_top) for parent, token in below]
-        self.top_nodes = nodes
+        """(0, j) is the child of (0, j - 1), and (l, j) is the child of (l - 1, j)."""
+        self.levels[0][:1] = tree.tokens[:1]
+        # Near the token limit, the last columns are too deep to run.
+        columns = max(tree.max_depth + 2 - len(self.levels), 0)
+        self.nodes = [[0]] + [[] for _ in self.levels[1:]]
+        for level, tokens in enumerate(self.levels):
+            is_top = level == len(self.levels) - 1
+            is_kept = self.is_kept and not is_top
+            add = tree.reuse if is_kept else partial(tree.add, wanted=is_top)
+            for j, token in enumerate(tokens if is_kept else tokens[:columns]):
+                if level or j:
+                    parent = self.nodes[level - 1][j] if level else self.nodes[0][j - 1]
+                    self.nodes[level].append(add(parent, token))
+        if not self.recompute:  # level 0 is dropped, and (1, 0) gives way to the next current token
+            tree.to_keep = [node for nodes in self.nodes[1:] for node in nodes[:columns]][1:]
 
     def advance(self, predicted: Mapping[int, Prediction]) -> list[NGram]:
         """Drops level 0, and adds the predictions as the top. Returns each column's N-gram.
 
         It moves by one level even if the step emitted several tokens, which only shifts guesses.
         """
-        new = [predicted[node].tokens[0] for node in self.top_nodes if node is not None]
-        ngrams = list(zip(*self.levels, new, strict=False))  # the columns that have a new token
-        # Near the token limit, the last columns are too deep to run, and keep their top token.
-        self.levels = [*self.levels[1:], new + self.levels[-1][len(new) :]]
+        new = [predicted[node].tokens[0] for node in self.nodes[-1]]
+        ngrams = list(zip(*self.levels, new, strict=False))  # the columns that have run
+        self.levels = [level[: len(new)] for level in (*self.levels[1:], new)]
+        self.is_kept = not self.recompute
         return ngrams
+
+
+class Details(NamedTuple):
+    """What a step did with the window and the pool, for a trace."""
+
+    window: list[list[int]]  # its levels, as the model saw them
+    nodes: list[list[int]]  # the tree's node for each of those tokens
+    entries: list[
+        tuple[Tail, int, bool]
+    ]  # under the current token: times seen, and if it was tried
+    ngrams: list[NGram]  # that the window gave the pool
+    evicted: list[NGram]  # to make room for those, and for the N-grams of the new text
 
 
 class Lookahead(Drafter):
@@ -133,34 +157,40 @@ class Lookahead(Drafter):
         pool: Callable[[int], Pool] = Pool,
         seed_pool: bool = True,
         trim: int = 0,
+        recompute_window: bool = False,
     ) -> None:
         """The pool keeps `pool_size` N-grams for each token (default G), and G of them are tried.
 
         With `seed_pool`, the N-grams of the prompt and the output enter the pool too. In the
-        model's last `trim` layers, the decoder skips attention for the window's lower levels.
-        That makes the guesses cheaper and worse, and leaves the output as it is.
+        model's last `trim` layers, the decoder skips attention for the window's lower levels, in
+        the steps that compute them. That makes the guesses cheaper and worse, and leaves the output
+        as it is.
         """
         self.W = W
         self.N = N
         self.G = G
         self.seed_pool = seed_pool
         self.trim = trim
+        self.recompute_window = recompute_window
         self.make_pool = pool
         self.pool_size = G if pool_size is None else pool_size
         for name, least in {"W": 1, "N": 2, "G": 0, "pool_size": 0, "trim": 0}.items():
             value = getattr(self, name)
             require(value >= least, f"{name} is {value}; use {least} or more")
-        self.name = f"lookahead W={W} N={N} G={G}"
+        self.name = (
+            f"lookahead W={W} N={N} G={G}, {'recomputed' if recompute_window else 'kept'} window"
+        )
         nodes = (W + G) * (N - 1)
         require(
             nodes <= MAX_NODES,
             f"(W + G)(N - 1) is {nodes:,} nodes, over the limit of {MAX_NODES:,}; lower them",
         )
-        self.max_rows = nodes  # the largest tree's size, for which the cache keeps room
+        # In a batch, a tree with kept nodes may be padded to compute as many as one with none.
+        self.max_rows = nodes + (0 if recompute_window else W * (N - 2))
 
     def start(self, text: list[int]) -> None:
         """`Drafter.guesser` gives each sequence a copy of this object, for its window and pool."""
-        self.window = Window(self.W, self.N, text)
+        self.window = Window(self.W, self.N, text, self.recompute_window)
         self.pool = self.make_pool(self.pool_size)
         self.seeded = 0  # the text's N-grams that start before this position are in the pool
         self.seed(text)
@@ -173,11 +203,18 @@ class Lookahead(Drafter):
     def propose(self, text: list[int], max_depth: int) -> Tree:
         tree = Tree(text[-1], max_depth)
         self.window.add_to(tree)
-        for tail in self.pool.choose(self.pool.entries.get(text[-1], {}), self.G):
+        entries = self.pool.entries.get(text[-1], {})
+        tails = list(self.pool.choose(entries, self.G))
+        for tail in tails:
             tree.guess(tail)  # a chain from the root, merged with others that start alike
+        self.offered = [(tail, count, tail in tails) for tail, count in entries.items()]
         return tree
 
     def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
-        for ngram in self.window.advance(predicted):
+        levels = [level.copy() for level in self.window.levels]
+        ngrams = self.window.advance(predicted)
+        self.pool.evicted = []
+        for ngram in ngrams:
             self.pool.add(ngram)
         self.seed(text)
+        self.details = Details(levels, self.window.nodes, self.offered, ngrams, self.pool.evicted)

@@ -33,9 +33,9 @@ class CachedKV:
 KV = tuple[Tensor, Tensor] | CachedKV
 
 
-def consecutive_runs(slots: Iterable[int]) -> list[slice]:
+def consecutive_runs(numbers: Iterable[int]) -> list[slice]:
     runs: list[slice] = []
-    for slot in slots:
-        start = runs.pop().start if runs and runs[-1].stop == slot else slot
-        runs.append(slice(start, slot + 1))
+    for number in numbers:
+        start = runs.pop().start if runs and runs[-1].stop == number else number
+        runs.append(slice(start, number + 1))
     return runs

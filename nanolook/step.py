@@ -1,8 +1,9 @@
 """A batch of trees that follow a cache, as the `rows` that model.py asks for."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,16 +20,22 @@ from nanolook.tree import Tree
 class StepPlan:
     """Everything that shapes a step's work, apart from the numbers in its tensors."""
 
-    nodes: int  # in each tree, after padding
+    nodes: int  # that are computed in each tree, after padding
     wanted: int  # nodes whose logits are needed, after padding
     skips_logits: bool  # if not, every node's logits are needed, in order
+    _: KW_ONLY
     passes: int = 1  # over each cyclic span
     groups: int = 1  # that take turns in a pass
     converges: bool = False  # in place of a fixed count, passes go on until the K/V converge
     warm_start: bool = False  # the staged cells already hold a guess, for a span's first pass
+    kept: int = 0  # room in each tree for nodes whose K/V the cache has kept
     trim: int = 0  # in this many last layers, only the nodes that need logits attend
     static: bool = False  # no tensor's shape may depend on the cache's contents, as in a CUDA graph
     state_layers: tuple[Layer, ...] = ()  # whose hidden states are kept, for every node
+
+    @property
+    def staged(self) -> int:
+        return self.nodes + self.kept
 
 
 def pack(
@@ -38,28 +45,32 @@ def pack(
     packed = []
     for tree, slot, length in zip(trees, slots, lengths, strict=True):
         # A padding node repeats the current token, and neither sees another node nor is seen.
-        padding = range(len(tree), plan.nodes)
+        padding = range(len(tree), plan.staged)
         enter, leave = tree.intervals()
         tokens = tree.tokens + tree.tokens[:1] * len(padding)
-        depths = tree.depths + [0] * len(padding)
+        positions = [length + depth for depth in tree.depths] + [length] * len(padding)
         enter = enter + list(padding)
         leave = leave + [node + 1 for node in padding]
+        computed = [*tree.computed, *padding][: plan.nodes]
+        of_rows = [each[node] for each in (tokens, positions, enter) for node in computed]
+        indices = [length + node for node in computed]
         # Spare logits are a late node's, which depend on every pass and so can check a graph.
         spare = tree.wanted[-1:] or [len(tree) - 1]
-        wanted = tree.wanted + spare * (plan.wanted - len(tree.wanted))
-        packed.append(tokens + depths + enter + leave + wanted + [slot, length])
-    return torch.tensor(packed)
+        wanted = map(tree.row, tree.wanted + spare * (plan.wanted - len(tree.wanted)))
+        packed.append([*of_rows, *indices, *positions, *enter, *leave, *wanted, slot, length])
+    return torch.from_numpy(np.array(packed, np.int64))  # torch.tensor is five times as slow
 
 
 class Batch:
     """The tensors of a step's whole trees, taken apart again after `pack`."""
 
     def __init__(self, packed: Tensor, plan: StepPlan) -> None:
-        parts = packed.split([plan.nodes] * 4 + [plan.wanted, 1, 1], dim=1)
-        self.tokens, depths, self.enter, self.leave = parts[:4]  # [B, nodes]
-        self.wanted = parts[4]  # [B, wanted]
-        self.slots, self.lengths = parts[5:]  # [B, 1]
-        self.positions = self.lengths + depths  # [B, nodes]
+        parts = packed.split([plan.nodes] * 4 + [plan.staged] * 3 + [plan.wanted, 1, 1], dim=1)
+        # [B, nodes], for those that are computed. An index says where a node's K/V are staged.
+        self.tokens, self.query_positions, self.query_enter, self.indices = parts[:4]
+        self.positions, self.enter, self.leave = parts[4:7]  # [B, staged]: the kept nodes too
+        self.wanted = parts[7]  # [B, wanted]: rows of `tokens`
+        self.slots, self.lengths = parts[8:]  # [B, 1]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -73,7 +84,7 @@ class Step(Rows):
     batch: Batch
     repeat: Callable[[], Iterable[int]]  # the countdown of a plan that converges
     states: Mapping[Layer, Tensor]  # [B, nodes, C]: where each of the plan's `state_layers` goes
-    nodes: Tensor  # [B, T]
+    nodes: Tensor  # [B, T]: their rows in the batch's tokens
     enter: Tensor  # [B, T]: their depth-first numbers, which the mask compares
     cells: dict[RingBuffer, Tensor]  # [B, T]: where their K/V are staged
     needing_logits: "Step | None" = None
@@ -107,8 +118,7 @@ class Step(Rows):
         }
         by_layer = dict(zip(plan.state_layers, states, strict=False))
 
-        def subset(nodes: Tensor, positions: Tensor, enter: Tensor) -> Step:
-            index = batch.lengths + nodes
+        def subset(nodes: Tensor, positions: Tensor, enter: Tensor, indices: Tensor) -> Step:
             step = cls(
                 positions=positions,
                 cos_sin=ops.rotation(positions, shape.config),
@@ -123,15 +133,17 @@ class Step(Rows):
                 states=by_layer,
                 nodes=nodes,
                 enter=enter,
-                cells={ring: shape.cells(ring, index) for ring in cache.storage},
+                cells={ring: shape.cells(ring, indices) for ring in cache.storage},
             )
             return step._with_sinks()
 
-        def some(nodes: Tensor) -> Step:
-            return subset(nodes, batch.positions.gather(1, nodes), batch.enter.gather(1, nodes))
+        of_rows = batch.query_positions, batch.query_enter, batch.indices
 
-        nodes = torch.arange(plan.nodes, device=batch.enter.device).expand_as(batch.enter)
-        step = subset(nodes, batch.positions, batch.enter)
+        def some(nodes: Tensor) -> Step:
+            return subset(nodes, *(each.gather(1, nodes) for each in of_rows))
+
+        nodes = torch.arange(plan.nodes, device=packed.device).expand_as(batch.tokens)
+        step = subset(nodes, *of_rows)
         if plan.groups > 1:
             parts = [some(nodes[:, number :: plan.groups]) for number in range(plan.groups)]
             step = replace(step, parts=parts)
@@ -156,9 +168,7 @@ class Step(Rows):
 
     def tensors(self) -> list[Tensor]:
         """Every tensor that it may hand to the model. A replay takes these from the new step."""
-        batch = self.batch
-        found = [batch.tokens, batch.enter, batch.leave, batch.wanted]
-        found += [batch.slots, batch.lengths, batch.positions, *self.lasting()]
+        found = [*vars(self.batch).values(), *self.lasting()]
         for rows in self._subsets():
             found += [rows.positions, rows.cos_sin, rows.nodes, rows.enter, *rows.cells.values()]
         return found

@@ -22,6 +22,8 @@ class Tree:
         self.wanted = [0]  # the nodes whose logits are computed
         # The nodes that may be accepted. Each maps the tokens of its children to those children.
         self.candidates: dict[int, dict[int, int]] = {0: {}}
+        self.kept = 0  # nodes 1 to `kept` are not computed, since the cache has kept their K/V
+        self.to_keep: list[int] = []  # their K/V become those of the next tree's kept nodes
 
     @classmethod
     def chain(cls, tokens: Sequence[int], wanted: int) -> "Tree":
@@ -52,12 +54,25 @@ class Tree:
         """Adds a node that is computed but never accepted. Returns None if it would be too deep."""
         if parent is None or self.depths[parent] >= self.max_depth:
             return None
+        return self.add(parent, token, wanted)
+
+    def add(self, parent: int, token: int, wanted: bool = False) -> int:
+        """`scratch`, for a caller that has checked the depth."""
         if wanted:
             self.wanted.append(len(self))
         self.tokens.append(token)
         self.parents.append(parent)
         self.depths.append(self.depths[parent] + 1)
         return len(self) - 1
+
+    def reuse(self, parent: int, token: int) -> int:
+        """Adds a kept node, which has the K/V of the next node in the last tree's `to_keep`.
+
+        Nothing is computed at its position, so it may be deeper than `max_depth`.
+        """
+        assert len(self) == 1 + self.kept, "the kept nodes must come right after the root"
+        self.kept += 1
+        return self.add(parent, token)
 
     def guess(self, tokens: Sequence[int], parent: int = 0) -> int | None:
         """Adds a chain of candidates, merged with any that start alike. Returns its last node."""
@@ -94,6 +109,20 @@ class Tree:
         return tokens[::-1]
 
     @property
+    def computed(self) -> list[int]:
+        """The nodes that go through the model, in the order of its rows."""
+        return [0, *range(1 + self.kept, len(self))]
+
+    def row(self, node: int) -> int:
+        """A node's index in `computed`."""
+        return node - self.kept if node else 0
+
+    def kind(self, node: int) -> str:
+        if node in self.candidates:
+            return "candidate" if node else "current"
+        return "kept" if node <= self.kept else "window"
+
+    @property
     def passes(self) -> int:
         """In a cyclic span, a node at depth d is exact only after d + 1 passes."""
         return 1 + max(self.depths[node] for node in self.candidates)
@@ -116,10 +145,9 @@ class Tree:
         enter, leave = self.intervals()
         lines = ["node parent depth  token  kind       logits  sees"]
         for node, token in enumerate(self.tokens):
-            kind = "current" if not node else "candidate" if node in self.candidates else "window"
             sees = "".join(".#"[enter[j] <= enter[node] < leave[j]] for j in range(len(self)))
             lines.append(
                 f"{node:4} {self.parents[node] if node else '-':>6} {self.depths[node]:5} "
-                f"{token:6}  {kind:10} {'y' if node in self.wanted else '.':7} {sees}"
+                f"{token:6}  {self.kind(node):10} {'y' if node in self.wanted else '.':7} {sees}"
             )
         return "\n".join(lines)

@@ -28,6 +28,7 @@ from nanolook.tree import Tree
 
 DRAFTERS = {
     "lookahead": Lookahead,
+    "recomputed": lambda: Lookahead(recompute_window=True),
     "N=2": lambda: Lookahead(N=2),
     "W=1": lambda: Lookahead(W=1),
     "G=0": lambda: Lookahead(G=0),
@@ -123,12 +124,12 @@ def test_a_stop_string_that_spans_two_steps(trained):
 @pytest.mark.parametrize("drafter", DRAFTERS.values(), ids=DRAFTERS)
 def test_generation_reaches_the_last_position(layout, drafter):
     model, prompt = tiny_model(max_position_embeddings=20, **layout), [1, 2, 3] * 4
-    decoder, deepest = Decoder(model, drafter=drafter()), []
-    decoder.on_step = lambda tree: deepest.append(max(tree.depths) <= tree.max_depth <= 6)
+    decoder, trees = Decoder(model, drafter=drafter()), []
+    decoder.on_step = lambda step: trees.append(step.tree)
     (done,) = decoder.generate([prompt], Sampling(100))
     assert (len(done.ids), done.finish) == (8, "context")
     assert [done.ids] == ids_of(Decoder(model), [prompt], 100)
-    assert all(deepest)
+    assert all(tree.depths[node] <= tree.max_depth <= 6 for tree in trees for node in tree.computed)
 
 
 def test_a_prompt_that_is_too_long():

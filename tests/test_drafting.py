@@ -108,7 +108,7 @@ def test_a_first_and_a_last_step_with_no_guesses_need_no_shape_of_their_own(monk
     model, drafter, shapes = tune(tiny_model()), Adaptive(), set()
     monkeypatch.setattr(drafter, "timed", lambda seconds, emitted: None)
     decoder = Decoder(model, None, drafter)
-    decoder.on_step = lambda tree: shapes.add(len(tree))
+    decoder.on_step = lambda step: shapes.add(len(step.tree))
     (done,) = decoder.generate([[1]], Sampling(12))
     assert done.ids == Decoder(model).generate([[1]], Sampling(12))[0].ids
     assert len(shapes) > 1 and len(Stepper.of(decoder).recordings) == 1

@@ -37,7 +37,11 @@ def test_prompt_files_modes_and_batches_agree(ask, tmp_path):
     path, outputs = tmp_path / "my prompts.jsonl", []
     for text, flags, name in [
         (LINES, "--decode plain --kernels torch", "[plain]"),
-        ("\ufeff" + LINES.replace("\n", "\r\n\r\n"), "--W 2", "[lookahead W=2 N=4 G=5]"),
+        (
+            "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+            "--W 2",
+            "[lookahead W=2 N=4 G=5, kept window]",
+        ),
         (LINES.strip(), "--batch-size 2", "[auto]"),
     ]:
         path.write_bytes(text.encode())

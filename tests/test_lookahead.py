@@ -65,7 +65,7 @@ def test_the_21_node_example():
 
 
 def test_the_window_moves_up_and_leaves_its_columns_as_grams():
-    window, tree = Window(2, 3, [0]), Tree(9)
+    window, tree = Window(2, 3, [0], recompute=False), Tree(9)
     window.levels = [[0, 1], [2, 3]]
     window.add_to(tree)
     predicted = {2: Prediction([4], [1.0]), 3: Prediction([5], [1.0])}
@@ -108,6 +108,7 @@ def draw_case(seed):
         pool=draw.choice(list(POOLS.values())),
         seed_pool=draw.random() < 0.8,
         trim=draw.choice([0, 0, 2]),
+        recompute_window=seed % 4 == 1,
     )
     prompt = draw.choices(range(model.config.vocab_size), k=draw.randint(1, 12))
     streaming = Streaming(draw.randint(0, 3), draw.randint(1, 8)) if seed % 3 == 0 else None

@@ -31,7 +31,7 @@ def warm_start(cache: KVCache, ops: Ops, slots: Sequence[int], trees: Sequence[T
     for slot, tree in zip(slots, trees, strict=True):
         cached = cache.tokens[slot]
         length = len(cached)
-        for node in set(tree.parents[1:]):  # no lower layer reads the K/V of a leaf
+        for node in {*tree.parents} & {*tree.computed}:  # no lower layer reads a leaf's K/V
             before = tree.tokens[tree.parents[node]] if node else cached[-1]
             position = last_seen(cached, max(length - reach, 0), before, tree.tokens[node])
             copies.append((slot, position, length + node, length + tree.depths[node] - position))

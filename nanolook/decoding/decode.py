@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nanolook.decoding.generation import NOT_FINITE, Completion, Event, Sampling, Token
+from nanolook.decoding.generation import NOT_FINITE, Completion, Event, Sampling, StepRecord, Token
 from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.prompts import Prompt, ending_ids, prompt_ids, sampling_for_each
 from nanolook.decoding.request import Request, token_choosers
@@ -71,7 +71,7 @@ class Decoder:
             model, self.drafter.max_rows, streaming, prefill, approximate, self.drafter.state_layers
         )
         self.drafter.cyclic = self.runner.cyclic and not approximate
-        self.on_step: Callable[[Tree], None] | None = None  # called with each tree, after its step
+        self.on_step: Callable[[StepRecord], object] | None = None  # for each request in a step
         self.decode_s = 0.0  # spent in all decode steps so far
         self.setup_s = 0.0  # the part of that which went to recording replays and CUDA graphs
         self._indices = itertools.count()
@@ -279,6 +279,7 @@ class Decoder:
         slots = [request.slot for request in requests]
         for request in requests:  # a slot gets a new list if other code, such as scoring, takes it
             require(self.runner.cache.tokens[request.slot] is request.cached, _ONE_RUN)
+        lengths = [len(request.text) for request in requests]
         trees = self.drafter.propose_batch(
             [request.guesser for request in requests],
             [request.text for request in requests],
@@ -302,13 +303,27 @@ class Decoder:
         seconds = time.perf_counter() - started
         setup_s = self.runner.executor.setup_s - setup_before
         self._record_time(seconds, setup_s, emitted=sum(map(len, paths)))
-        for request, tree in zip(requests, trees, strict=True):
+        for request, tree, path, length in zip(requests, trees, paths, lengths, strict=True):
             request.result.steps += 1
             request.result.passes += passes
             request.result.decode_s += seconds
             if self.on_step:
                 with request.failing_alone():
-                    self.on_step(tree)
+                    self.on_step(self._step_record(request, tree, path, length))
+
+    def _step_record(
+        self, request: Request, tree: Tree, path: list[int], length: int
+    ) -> StepRecord:
+        return StepRecord(
+            index=self._current_run.get(request.index, request.index),
+            number=request.result.steps,
+            tree=tree,
+            path=path,
+            emitted=request.text[length:],
+            details=request.guesser.details if path else None,
+            sequence=request.text,
+            length=length,
+        )
 
     def _predictions(self, trees: list[Tree], logits: Tensor) -> list[Predictions]:
         """The likeliest tokens after each node and its hidden states, if the drafter wants them."""
@@ -318,7 +333,7 @@ class Decoder:
         else:
             found = [Predictions([], _NOTHING, _NOTHING) for _ in trees]
         for b, tree in enumerate(trees):
-            found[b].states = self.runner.states.of_tree(b, len(tree))
+            found[b].states = self.runner.states.of_tree(b, tree)
         return found
 
     def _accept(

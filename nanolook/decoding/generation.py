@@ -8,6 +8,7 @@ from typing import Any
 
 from nanolook.config import at_least
 from nanolook.errors import UserError, require
+from nanolook.tree import Tree
 
 NOT_FINITE = (
     "the model's output is not finite; a weight is NaN or infinite, or float16 has overflowed, "
@@ -84,3 +85,22 @@ class Completion:
 
 
 Event = Token | Completion
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """What one decode step did for one request."""
+
+    index: int  # of its request
+    number: int  # among that request's steps, from 1
+    tree: Tree
+    path: list[int]  # the accepted nodes, from the root; it is empty if the logits were not finite
+    emitted: list[int]  # the token after each of them
+    details: Any  # the guesser's own
+    sequence: list[int] = field(repr=False)  # the request's tokens, which later steps add to
+    length: int  # of that list, before the step
+
+    @property
+    def ids(self) -> list[int]:
+        """The prompt and the output before the step. The last of them is the tree's root."""
+        return self.sequence[: self.length]

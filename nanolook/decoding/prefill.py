@@ -114,7 +114,7 @@ class Prefill:
         elif converges and passes > 1:
             plan = StepPlan(nodes, wanted, wanted < nodes, groups=groups, converges=True)
         else:
-            plan = StepPlan(nodes, wanted, wanted < nodes, passes, groups)
+            plan = StepPlan(nodes, wanted, wanted < nodes, passes=passes, groups=groups)
         if not plan.converges:
             return PrefillCall(slots, chains, plan, nodes == size)
         tolerance = self._tolerance(model)

@@ -199,17 +199,23 @@ class Runner:
     def run(self, slots: Sequence[int], trees: Sequence[Tree], trim: int = 0) -> Output:
         """Stages a tree in each slot. It is for the caller to commit the accepted paths."""
         self._follow_model()
-        nodes = max(max(len(tree), tree.padded) for tree in trees)
+        kept = max(tree.kept for tree in trees)
+        nodes = max(max(len(tree) - tree.kept, tree.padded) for tree in trees)
         wanted = max(max(len(tree.wanted), tree.padded) for tree in trees)
-        require(nodes <= self.max_nodes, f"a tree has {nodes} nodes; raise the drafter's max_rows")
+        room = self.max_nodes - kept
+        require(nodes <= room, f"a tree has {nodes + kept} nodes; raise the drafter's max_rows")
+        if self.static:
+            nodes = min(padded_size(nodes), room)
+            wanted = min(padded_size(wanted), nodes)
         passes = max(tree.passes for tree in trees) if self.cyclic else 1
         if self.approximate:
             passes = min(passes, self.approximate)
             warm_start(self.cache, self.model.ops, slots, trees)
         plan = StepPlan(
-            nodes=padded_size(nodes) if self.static else nodes,
-            wanted=padded_size(wanted) if self.static else wanted,
-            skips_logits=any(len(tree.wanted) < len(tree) for tree in trees),
+            nodes,
+            wanted,
+            skips_logits=any(len(tree.wanted) < len(tree) - tree.kept for tree in trees),
+            kept=self.max_nodes - nodes if kept else 0,  # so that their number makes no new shape
             passes=passes,
             warm_start=bool(self.approximate),
             trim=trim,
@@ -220,8 +226,8 @@ class Runner:
         self, slots: Sequence[int], trees: Sequence[Tree], paths: Sequence[Sequence[int]]
     ) -> None:
         """Keeps the K/V and the hidden states of a path through each tree that `run` has staged."""
-        for b, (slot, path) in enumerate(zip(slots, paths, strict=True)):
-            self.states.commit(b, slot, self.cache.length(slot), path)
+        for b, (slot, tree, path) in enumerate(zip(slots, trees, paths, strict=True)):
+            self.states.commit(b, slot, self.cache.length(slot), list(map(tree.row, path)))
         self.cache.commit(slots, trees, paths)
 
     def _call(
@@ -237,7 +243,7 @@ class Runner:
         packed = pack(trees, slots, lengths, plan)
         # PyTorch's attention copies nothing if it is told where the batch's K/V lie. A recording
         # of it can rely on that only where it holds again: for a batch that fills the cache.
-        used = max(lengths) + plan.nodes
+        used = max(lengths) + plan.staged
         end: int | None = used
         runs = consecutive_runs(slots)
         pinned = [ring.pinned for ring in self.cache.storage]

@@ -13,6 +13,7 @@ from nanolook.kernels.runtime.jit import power_of_two
 from nanolook.kernels.runtime.memory import big_zeros
 from nanolook.model import Llama
 from nanolook.rows import FINAL, Layer
+from nanolook.tree import Tree
 
 States = dict[Layer, Tensor]  # [tokens or nodes, C] for each layer
 
@@ -42,17 +43,20 @@ class HiddenStates:
             self.memory = big_zeros([power_of_two(size)], model.dtype, model.device)
         self.staged = self.memory[:size].view(shape)
 
-    def commit(self, b: int, slot: int, start: int, path: Sequence[int]) -> None:
-        """Keeps these nodes of the last call's tree b, as a slot's tokens from `start` on."""
-        if self.layers and path:
+    def commit(self, b: int, slot: int, start: int, rows: Sequence[int]) -> None:
+        """Keeps these rows of the last call's tree b, as a slot's tokens from `start` on."""
+        if self.layers and rows:
             nodes = self.staged[:, b].unbind(1)
-            self.committed[slot][start:] = torch.stack([nodes[node] for node in path]).unbind()
+            self.committed[slot][start:] = torch.stack([nodes[row] for row in rows]).unbind()
 
-    def of_tree(self, b: int, nodes: int) -> States:
-        """A copy of what the last call computed for its tree b."""
+    def of_tree(self, b: int, tree: Tree) -> States:
+        """A copy of what the last call computed for its tree b. A kept node has zeros."""
         if not self.layers:
             return {}
-        return dict(zip(self.layers, self.staged[:, b, :nodes].clone(), strict=True))
+        rows = self.staged[:, b, : len(tree.computed)]  # [layers, computed nodes, C]
+        kept = rows.new_zeros(len(rows), tree.kept, rows.shape[2])
+        nodes = torch.cat([rows[:, :1], kept, rows[:, 1:]], dim=1)
+        return dict(zip(self.layers, nodes, strict=True))
 
     def of_text(self, slot: int) -> States:
         """A copy of the states of a slot's tokens, right after a commit to it."""

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from numpy import ndarray
 
@@ -67,6 +67,8 @@ class RequestView(Protocol):
 
 class Guesser:
     """Guesses for one sequence. `text` is its prompt and output so far, and must not be changed."""
+
+    details: Any = None  # `observe` may put a new object here, for the step's `StepRecord`
 
     def on_generation(self, decoder: DecoderView, generation: RequestView) -> None:
         """Called before `start`, for a guesser that needs the model or the sampler."""
