@@ -18,12 +18,13 @@ from nanolook.storage.paths import output_file, user_path
 # Whatever needs torch is imported after parsing, so that --help answers at once.
 if TYPE_CHECKING:
     from nanolook.decoding.decode import Decoder
+    from nanolook.decoding.generation import StepRecord
     from nanolook.drafters.draft import Drafter
     from nanolook.drafters.evidence import Evidence
     from nanolook.model import Llama
-    from nanolook.tree import Tree
+    from nanolook.tracing.page import TracePage
 
-LOOKAHEAD_FLAGS = ("W", "N", "G", "pool_size", "pool", "seed_pool", "trim")
+LOOKAHEAD_FLAGS = ("W", "N", "G", "pool_size", "pool", "seed_pool", "trim", "recompute_window")
 
 
 def make_parser() -> Parser:
@@ -65,6 +66,8 @@ def make_parser() -> Parser:
     add("--pool", choices=("recent", "fifo", "frequent"), help="lookahead: the pool's policy")
     add("--no-seed-pool", dest="seed_pool", action="store_false", default=None,
         help="lookahead: keep the text's own N-grams out of the pool")  # fmt: skip
+    add("--recompute-window", action="store_true", default=None,
+        help="lookahead: compute the whole window at every step, as published")  # fmt: skip
     add("--trim", type=int, metavar="K", help="lookahead: skip window attention in K last layers")
     add("--rows", type=int, help="auto: fix the tree at this many nodes")
     add("--tables", type=output_file, metavar="FILE",
@@ -73,6 +76,7 @@ def make_parser() -> Parser:
     add("--approximate", type=int, default=0, metavar="P",
         help="cyclic layouts: at most P passes a step; this CHANGES the output")  # fmt: skip
     add("--show-step", type=int, metavar="I", help="print the tree and mask of step I, from 1")
+    add("--trace", type=output_file, metavar="FILE.html", help="write a page that shows each step")
     return parser
 
 
@@ -104,6 +108,11 @@ def parse(argv: list[str] | None) -> Namespace:
         parser.refuse_unused(args, "--logprobs", "needs --json too")
     if args.decode == "plain" and args.lookahead:
         notice("note: lookahead's flags: no effect with --decode plain")
+    elif not args.recompute_window:
+        parser.note_unused(args, "--trim", "after the first step, without --recompute-window")
+    if args.trace:
+        is_page = args.trace.suffix.lower() in (".html", ".htm") and args.trace != args.tables
+        require(is_page, f"--trace {args.trace}: name a file of its own that ends in .html")
     if args.rows == 1:
         parser.note_unused(args, "--draft", "at --rows 1")
 
@@ -141,14 +150,16 @@ def make_drafter(
     return Adaptive(args.rows, evidence=evidence) if args.decode == "auto" else Drafter()
 
 
-def show_step(decoder: Decoder, number: int) -> None:
+def watch_steps(decoder: Decoder, shown: int | None, trace: TracePage | None) -> None:
     steps = itertools.count(1)
 
-    def show(tree: Tree) -> None:
-        if next(steps) == number:
-            notice("\n" + tree.picture())
+    def on_step(step: StepRecord) -> None:
+        if next(steps) == shown:
+            notice("\n" + step.tree.picture())
+        if trace:
+            trace.add(step)
 
-    decoder.on_step = show
+    decoder.on_step = on_step
 
 
 @command
@@ -159,6 +170,7 @@ def main(argv: list[str] | None = None) -> None:
     from nanolook.cli.summary import describe
     from nanolook.decoding.decode import Decoder
     from nanolook.drafters.tables_file import load_tables, save_tables
+    from nanolook.tracing.page import TracePage
 
     # These come first, so that a mistake in them fails before any download.
     drafter = make_drafter(args)
@@ -189,8 +201,9 @@ def main(argv: list[str] | None = None) -> None:
         keep_cache=args.interactive,
         approximate=args.approximate,
     )
-    if args.show_step:
-        show_step(decoder, args.show_step)
+    trace = TracePage(decoder) if args.trace else None
+    if args.show_step or trace:
+        watch_steps(decoder, args.show_step, trace)
 
     def jobs_for(records: list[inputs.PromptRecord]) -> list[Job]:
         jobs = []
@@ -215,6 +228,10 @@ def main(argv: list[str] | None = None) -> None:
     finally:  # after Ctrl-C too
         if evidence:
             save_tables(args.tables, evidence, vocabulary)
+        if trace and trace.steps:
+            trace.save(args.trace)
+        elif trace:
+            notice(f"note: there was no decode step to show, so {args.trace} was not written")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nanolook.cli.inputs import PromptRecord
+from nanolook.cli.payoff import note_if_slower
 from nanolook.cli.terminal import Printer
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Sampling, Token
 from nanolook.errors import UserError, first_line, notice
+from nanolook.lookahead import Lookahead
 from nanolook.storage.files import require_text
 from nanolook.text.chat import ChatTemplate
 
@@ -59,6 +61,7 @@ def answer(
     echoes = [job.echo for job in jobs]
     printer = Printer(as_json, decoder.tokenizer is None, echoes, [job.label for job in jobs])
     before = decoder.decode_s
+    setup_before = decoder.setup_s
     for event in decoder.run([job.ids for job in jobs], [job.sampling for job in jobs]):
         if isinstance(event, Completion) and event.error:
             if len(jobs) == 1:
@@ -68,7 +71,10 @@ def answer(
             pieces.append(event.text)
         printer.show(event)
     printer.note_limits(decoder)
-    printer.statistics(decoder, decoder.decode_s - before)
+    seconds = decoder.decode_s - before
+    printer.statistics(decoder, seconds)
+    if isinstance(decoder.drafter, Lookahead):
+        note_if_slower(decoder, printer.done.values(), seconds, decoder.setup_s - setup_before)
     return [printer.done[index].text for index in range(len(jobs))]
 
 

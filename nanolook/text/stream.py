@@ -68,7 +68,14 @@ class TextStream:
 
 def spell(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     """Like `decode`, but with the special tokens spelled out."""
-    stream = TextStream(tokenizer, [], ())
+    return "".join(spell_each(tokenizer, ids))
+
+
+def spell_each(tokenizer: Tokenizer, ids: Sequence[int], after: Sequence[int] = ()) -> list[str]:
+    """The text that each token adds. A character belongs to the token that completes it."""
+    stream = TextStream(tokenizer, after, ())
     names = {i: text for text, i in tokenizer.special.items()}
-    text = "".join(stream.push(i, last=i in names) + names.get(i, "") for i in ids)
-    return text + stream.push(None, last=True)
+    return [
+        stream.push(i, last=i in names or count == len(ids)) + names.get(i, "")
+        for count, i in enumerate(ids, 1)
+    ]

@@ -1,0 +1,1 @@
+"""`--trace`: a web page that steps through a generation."""
