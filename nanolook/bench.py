@@ -77,6 +77,7 @@ def make_parser() -> Parser:
     add("--W", type=int, nargs="*", default=[1, 5, 15], help="give none to leave lookahead out")
     add("--N", type=int, nargs="*", default=[3, 5])
     add("--G", type=int, nargs="*", default=[1, 5])
+    add("--both-windows", action="store_true", help="time --recompute-window too, at each size")
     add("--rows", type=int, nargs="*", default=[], help="time auto with trees of so many nodes")
     add("--tables", type=user_path, metavar="FILE", help="also time each --rows from this file")
 

@@ -92,8 +92,9 @@ def test_decode_of_chosen_systems(tables, trained):
 
 def test_sweep_and_switches(tables, trained):
     flags = "--ckpt", trained, "--max-new-tokens", 5, "--batch-size", 6
-    swept = tables("sweep", *flags, *"--W 1 2 --N 3 --G 2 --rows 8".split())
+    swept = tables("sweep", *flags, *"--W 1 2 --N 3 --G 2 --rows 8 --both-windows".split())
     assert "without looping outputs" not in swept  # in a batch, a prompt has no time of its own
+    assert "W=2 N=3 G=2, recomputed" in [row["system"] for row in swept["sweep"]]
     rows = swept["sweep"] + tables("switches", *flags)["switches"]
     assert len(rows) > 10 and {row["same text"] for row in rows} == {"12/12"}
 

@@ -171,6 +171,9 @@ def sweep(args: Namespace, device: torch.device) -> Result:
     drafters: Drafters = {}
     for W, N, G in itertools.product(args.W, args.N, args.G):
         drafters[f"W={W} N={N} G={G}"] = partial(Lookahead, W, N, G)
+        if args.both_windows:
+            recomputed = partial(Lookahead, W, N, G, recompute_window=True)
+            drafters[f"W={W} N={N} G={G}, recomputed"] = recomputed
     for nodes in args.rows:
         name = f"auto, {nodes} nodes"
         drafters[name] = partial(Adaptive, nodes)
@@ -189,10 +192,12 @@ def switches(args: Namespace, device: torch.device) -> Result:
         "--pool frequent": partial(Lookahead, pool=FrequentPool),
         "--pool-size 2": partial(Lookahead, pool_size=2),
         "--pool frequent --pool-size 20": partial(Lookahead, pool=FrequentPool, pool_size=20),
+        "--recompute-window": partial(Lookahead, recompute_window=True),
     }
     layers = workload.model.config.num_hidden_layers
     for trim in (layers // 6, layers // 2, layers):
-        drafters[f"--trim {trim}"] = partial(Lookahead, trim=trim)
+        trimmed = partial(Lookahead, trim=trim, recompute_window=True)
+        drafters[f"--recompute-window --trim {trim}"] = trimmed
     return workload.compare("switches", drafters, others={})
 
 
