@@ -207,6 +207,8 @@ class Lookahead(Drafter):
         tails = list(self.pool.choose(entries, self.G))
         for tail in tails:
             tree.guess(tail)  # a chain from the root, merged with others that start alike
+        # Where chains have merged, the size is a rare one. This is the next size of whole chains.
+        tree.may_pad_to = len(tree.computed) + (1 - len(tree.candidates)) % (self.N - 1)
         self.offered = [(tail, count, tail in tails) for tail, count in entries.items()]
         return tree
 

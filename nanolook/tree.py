@@ -12,7 +12,9 @@ class Tree:
     ancestors. Parents come before their children.
     """
 
-    padded = 1  # the step is padded to this many nodes, since each new shape of step costs time
+    # Each new shape of step costs time, so a drafter may ask for padding.
+    padded = 1  # the step computes at least this many nodes
+    may_pad_to = 1  # or this many, for as long as that is cheaper than a new shape
 
     def __init__(self, token: int, max_depth: int = MAX_NODES) -> None:
         self.max_depth = max_depth

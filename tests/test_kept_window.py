@@ -16,6 +16,7 @@ from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
+from nanolook.tree import Tree
 
 
 @torch.no_grad()
@@ -193,3 +194,23 @@ def test_a_hook_sees_no_step_that_is_only_timed():
     done = decoder.generate([[1, 2, 3]], Sampling(24))
     payoff.note_if_slower(decoder, done, decoder.decode_s, decoder.setup_s)
     assert len(calls) == 1 + done[0].steps >= 1 + payoff.MIN_STEPS
+
+
+def test_a_rare_size_is_padded_until_that_has_cost_a_recording():
+    stepper = Stepper(tune(tiny_model()))
+    stepper.runner.padding.budget = 4
+    stepper.read([1, 2, 3])
+    tree = Tree(4)
+    tree.guess([5, 6])
+    tree.may_pad_to = 5
+    logits = [stepper.step(tree)[0] for _ in range(4)]
+    assert list(map(len, logits)) == [5, 5, 3, 3]
+    assert logits[0][:3].equal(logits[3])
+
+
+def test_lookahead_pads_merged_candidates_to_whole_chains():
+    drafter = Lookahead(W=2, N=4, G=5)
+    text = [1, 2, 3, 4, 1, 2, 3, 5, 1]
+    drafter.start(text)
+    tree = drafter.propose(text, max_depth=99)
+    assert (len(tree), tree.may_pad_to) == (6 + 4, 6 + 6)

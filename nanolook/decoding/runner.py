@@ -11,6 +11,7 @@ from torch import Tensor
 from nanolook.decoding.approximate import warm_start
 from nanolook.decoding.checks import Checks
 from nanolook.decoding.convergence import Convergence
+from nanolook.decoding.padding import Padding
 from nanolook.decoding.prefill import Prefill, PrefillCall, token_by_token
 from nanolook.decoding.states import HiddenStates
 from nanolook.decoding.tuning import cache_dtype, repack
@@ -66,6 +67,7 @@ class Runner:
         self.max_staged = max(self.max_nodes, self.prefill.chunk_for(model, streaming))
         self.cache = KVCache(self.cache_shape(slots=0, length=0))
         self.states = HiddenStates(model, state_layers)
+        self.padding = Padding(model.config)
         self._pick_executor()
         require(approximate >= 0, f"approximate is {approximate}; use 1 or more passes")
         require(
@@ -199,14 +201,7 @@ class Runner:
     def run(self, slots: Sequence[int], trees: Sequence[Tree], trim: int = 0) -> Output:
         """Stages a tree in each slot. It is for the caller to commit the accepted paths."""
         self._follow_model()
-        kept = max(tree.kept for tree in trees)
-        nodes = max(max(len(tree) - tree.kept, tree.padded) for tree in trees)
-        wanted = max(max(len(tree.wanted), tree.padded) for tree in trees)
-        room = self.max_nodes - kept
-        require(nodes <= room, f"a tree has {nodes + kept} nodes; raise the drafter's max_rows")
-        if self.static:
-            nodes = min(padded_size(nodes), room)
-            wanted = min(padded_size(wanted), nodes)
+        nodes, wanted = self._sizes(trees)
         passes = max(tree.passes for tree in trees) if self.cyclic else 1
         if self.approximate:
             passes = min(passes, self.approximate)
@@ -215,12 +210,31 @@ class Runner:
             nodes,
             wanted,
             skips_logits=any(len(tree.wanted) < len(tree) - tree.kept for tree in trees),
-            kept=self.max_nodes - nodes if kept else 0,  # so that their number makes no new shape
+            # All the room that is left, so that the number of kept nodes makes no new shape.
+            kept=self.max_nodes - nodes if any(tree.kept for tree in trees) else 0,
             passes=passes,
             warm_start=bool(self.approximate),
             trim=trim,
         )
         return Output(self._call(slots, trees, plan, keep_recording=True), passes)
+
+    def _sizes(self, trees: Sequence[Tree]) -> tuple[int, int]:
+        """How many nodes are computed for each tree, and how many get logits, after padding."""
+        kept = max(tree.kept for tree in trees)
+        nodes = max(max(len(tree) - tree.kept, tree.padded) for tree in trees)
+        wanted = max(max(len(tree.wanted), tree.padded) for tree in trees)
+        room = self.max_nodes - kept
+        require(nodes <= room, f"a tree has {nodes + kept} nodes; raise the drafter's max_rows")
+        if self.static:
+            nodes = min(padded_size(nodes), room)
+            return nodes, min(padded_size(wanted), nodes)
+        executor = self.executor
+        # A hook should get the same rows whether or not steps are replayed.
+        if isinstance(executor, Replays) and not (executor.obstacle or executor.watch.hooks):
+            may_pad_to = min(max(tree.may_pad_to for tree in trees), room)
+            spare = self.padding.spare_nodes(len(trees), nodes, may_pad_to)
+            return nodes + spare, wanted + spare
+        return nodes, wanted
 
     def commit(
         self, slots: Sequence[int], trees: Sequence[Tree], paths: Sequence[Sequence[int]]
