@@ -57,8 +57,9 @@ class Pool:
             self.seen_again(entries, tail)
         elif self.size:
             if len(entries) == self.size:
-                self.evicted.append((ngram[0], *self.evict(entries)))
-                del entries[self.evicted[-1][1:]]
+                old = self.evict(entries)
+                del entries[old]
+                self.evicted.append((ngram[0], *old))
             entries[tail] = 1
 
     def seen_again(self, entries: Entries, tail: Tail) -> None:
@@ -106,7 +107,7 @@ class Window:
 
     def add_to(self, tree: Tree) -> None:
         """(0, j) is the child of (0, j - 1), and (l, j) is the child of (l - 1, j)."""
-        self.levels[0][:1] = tree.tokens[:1]
+        self.levels[0] = [tree.tokens[0], *self.levels[0][1:]]
         # Near the token limit, the last columns are too deep to run.
         columns = max(tree.max_depth + 2 - len(self.levels), 0)
         self.nodes = [[0]] + [[] for _ in self.levels[1:]]
@@ -115,7 +116,7 @@ class Window:
             is_kept = self.is_kept and not is_top
             add = tree.reuse if is_kept else partial(tree.add, wanted=is_top)
             for j, token in enumerate(tokens if is_kept else tokens[:columns]):
-                if level or j:
+                if (level, j) != (0, 0):  # that one is the tree's root
                     parent = self.nodes[level - 1][j] if level else self.nodes[0][j - 1]
                     self.nodes[level].append(add(parent, token))
         if not self.recompute:  # level 0 is dropped, and (1, 0) gives way to the next current token
@@ -128,7 +129,7 @@ class Window:
         """
         new = [predicted[node].tokens[0] for node in self.nodes[-1]]
         ngrams = list(zip(*self.levels, new, strict=False))  # the columns that have run
-        self.levels = [level[: len(new)] for level in (*self.levels[1:], new)]
+        self.levels = [level[: len(new)] for level in (*self.levels[1:], new)]  # the others go
         self.is_kept = not self.recompute
         return ngrams
 
@@ -138,9 +139,7 @@ class Details(NamedTuple):
 
     window: list[list[int]]  # its levels, as the model saw them
     nodes: list[list[int]]  # the tree's node for each of those tokens
-    entries: list[
-        tuple[Tail, int, bool]
-    ]  # under the current token: times seen, and if it was tried
+    entries: list[tuple[Tail, int, bool]]  # for the current token: tail, times seen, was it tried
     ngrams: list[NGram]  # that the window gave the pool
     evicted: list[NGram]  # to make room for those, and for the N-grams of the new text
 
@@ -177,9 +176,8 @@ class Lookahead(Drafter):
         for name, least in {"W": 1, "N": 2, "G": 0, "pool_size": 0, "trim": 0}.items():
             value = getattr(self, name)
             require(value >= least, f"{name} is {value}; use {least} or more")
-        self.name = (
-            f"lookahead W={W} N={N} G={G}, {'recomputed' if recompute_window else 'kept'} window"
-        )
+        variant = "recomputed" if recompute_window else "kept"
+        self.name = f"lookahead W={W} N={N} G={G}, {variant} window"
         nodes = (W + G) * (N - 1)
         require(
             nodes <= MAX_NODES,
@@ -213,7 +211,7 @@ class Lookahead(Drafter):
         return tree
 
     def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
-        levels = [level.copy() for level in self.window.levels]
+        levels = self.window.levels
         ngrams = self.window.advance(predicted)
         self.pool.evicted = []
         for ngram in ngrams:
