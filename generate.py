@@ -111,8 +111,10 @@ def parse(argv: list[str] | None) -> Namespace:
     elif not args.recompute_window:
         parser.note_unused(args, "--trim", "after the first step, without --recompute-window")
     if args.trace:
-        is_page = args.trace.suffix.lower() in (".html", ".htm") and args.trace != args.tables
-        require(is_page, f"--trace {args.trace}: name a file of its own that ends in .html")
+        page = args.trace.resolve()  # a link may lead to another kind of file
+        require(page.suffix.lower() in (".html", ".htm"), f"--trace {page}: it must end in .html")
+        others = [path.resolve() for path in (args.tables, args.prompts) if path]
+        require(page not in others, f"--trace {page}: another flag names that file too")
     if args.rows == 1:
         parser.note_unused(args, "--draft", "at --rows 1")
 

@@ -113,14 +113,17 @@ class Window:
         self.nodes = [[0]] + [[] for _ in self.levels[1:]]
         for level, tokens in enumerate(self.levels):
             is_top = level == len(self.levels) - 1
-            is_kept = self.is_kept and not is_top
-            add = tree.reuse if is_kept else partial(tree.add, wanted=is_top)
-            for j, token in enumerate(tokens if is_kept else tokens[:columns]):
+            add: Callable[[int, int], int] = tree.reuse
+            if is_top or not self.is_kept:
+                add = partial(tree.add, wanted=is_top)
+                tokens = tokens[:columns]
+            for j, token in enumerate(tokens):
                 if (level, j) != (0, 0):  # that one is the tree's root
                     parent = self.nodes[level - 1][j] if level else self.nodes[0][j - 1]
                     self.nodes[level].append(add(parent, token))
-        if not self.recompute:  # level 0 is dropped, and (1, 0) gives way to the next current token
-            tree.to_keep = [node for nodes in self.nodes[1:] for node in nodes[:columns]][1:]
+        if not self.recompute:
+            staying = [node for nodes in self.nodes[1:] for node in nodes[:columns]]
+            tree.to_keep = staying[1:]  # (1, 0) gives way to the next current token
 
     def advance(self, predicted: Mapping[int, Prediction]) -> list[NGram]:
         """Drops level 0, and adds the predictions as the top. Returns each column's N-gram.
@@ -139,7 +142,7 @@ class Details(NamedTuple):
 
     window: list[list[int]]  # its levels, as the model saw them
     nodes: list[list[int]]  # the tree's node for each of those tokens
-    entries: list[tuple[Tail, int, bool]]  # for the current token: tail, times seen, was it tried
+    entries: Entries  # the pool's for the current token, from which the candidates were chosen
     ngrams: list[NGram]  # that the window gave the pool
     evicted: list[NGram]  # to make room for those, and for the N-grams of the new text
 
@@ -201,20 +204,20 @@ class Lookahead(Drafter):
     def propose(self, text: list[int], max_depth: int) -> Tree:
         tree = Tree(text[-1], max_depth)
         self.window.add_to(tree)
-        entries = self.pool.entries.get(text[-1], {})
-        tails = list(self.pool.choose(entries, self.G))
-        for tail in tails:
+        for tail in self.pool.choose(self.pool.entries.get(text[-1], {}), self.G):
             tree.guess(tail)  # a chain from the root, merged with others that start alike
-        # Where chains have merged, the size is a rare one. This is the next size of whole chains.
-        tree.may_pad_to = len(tree.computed) + (1 - len(tree.candidates)) % (self.N - 1)
-        self.offered = [(tail, count, tail in tails) for tail, count in entries.items()]
+        # Merged chains make rare sizes of step. Whole chains would make only G + 1 sizes.
+        guesses = len(tree.candidates) - 1
+        missing = -guesses % (self.N - 1)
+        tree.may_pad_to = len(tree.computed) + missing
         return tree
 
     def observe(self, text: list[int], tree: Tree, predicted: Mapping[int, Prediction]) -> None:
         levels = self.window.levels
+        entries = dict(self.pool.entries.get(tree.tokens[0], {}))
         ngrams = self.window.advance(predicted)
         self.pool.evicted = []
         for ngram in ngrams:
             self.pool.add(ngram)
         self.seed(text)
-        self.details = Details(levels, self.window.nodes, self.offered, ngrams, self.pool.evicted)
+        self.details = Details(levels, self.window.nodes, entries, ngrams, self.pool.evicted)

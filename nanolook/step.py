@@ -28,14 +28,14 @@ class StepPlan:
     groups: int = 1  # that take turns in a pass
     converges: bool = False  # in place of a fixed count, passes go on until the K/V converge
     warm_start: bool = False  # the staged cells already hold a guess, for a span's first pass
-    kept: int = 0  # room in each tree for nodes whose K/V the cache has kept
+    kept_room: int = 0  # in each tree, for nodes whose K/V the cache has kept
     trim: int = 0  # in this many last layers, only the nodes that need logits attend
     static: bool = False  # no tensor's shape may depend on the cache's contents, as in a CUDA graph
     state_layers: tuple[Layer, ...] = ()  # whose hidden states are kept, for every node
 
     @property
     def staged(self) -> int:
-        return self.nodes + self.kept
+        return self.nodes + self.kept_room
 
 
 def pack(

@@ -100,9 +100,7 @@ def test_the_records_pool_follows_from_its_ngrams_and_evictions():
     for step in steps:
         details, current = step.details, step.ids[-1]
         tails = [ngram[1:] for ngram in pool if ngram[0] == current]
-        assert [(tail, tried) for tail, _, tried in details.entries] == [
-            (tail, tail == tails[-1]) for tail in tails
-        ]
+        assert list(details.entries) == tails
         evicted = []
         for ngram in details.ngrams:
             pool = [*(each for each in pool if each != ngram), ngram]
@@ -199,4 +197,9 @@ def test_the_flag_replaces_a_file_whole_or_not_at_all(trained, tmp_path, monkeyp
 
 
 def test_the_flag_does_not_replace_another_kind_of_file(refusal, tmp_path):
-    assert "ends in .html" in refusal(generate, "--trace", tmp_path / "prompts.jsonl")
+    link, tables = tmp_path / "link.html", tmp_path / "tables.html"
+    link.symlink_to("prompts.jsonl")
+    assert "must end in .html" in refusal(generate, "--trace", link)
+    (tmp_path / "here").symlink_to(".")
+    flags = "--tables", tables, "--trace", tmp_path / "here" / tables.name
+    assert "names that file too" in refusal(generate, *flags)

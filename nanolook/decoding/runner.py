@@ -211,7 +211,7 @@ class Runner:
             wanted,
             skips_logits=any(len(tree.wanted) < len(tree) - tree.kept for tree in trees),
             # All the room that is left, so that the number of kept nodes makes no new shape.
-            kept=self.max_nodes - nodes if any(tree.kept for tree in trees) else 0,
+            kept_room=self.max_nodes - nodes if any(tree.kept for tree in trees) else 0,
             passes=passes,
             warm_start=bool(self.approximate),
             trim=trim,

@@ -113,27 +113,34 @@ function drawWindow(step) {
   );
   const predicted = row("predicted", ngrams.map((ngram) => token(ngram.at(-1))));
   const given = ngrams.map((ngram) => html("small", {}, escaped(ngram.map(label).join(""))));
-  const none = html("caption", {}, "So near the token limit, no column is run.");
+  const none = row("So near the token limit, no column is run.", []);
   replace("window", ngrams.length ? [rows, predicted, row("N-gram", given)].flat() : [none]);
 }
 
 function drawPool(step) {
   const { entries, evicted } = step.lookahead;
   const current = step.tokens[0];
-  const accepted = step.path.slice(1).map((node) => step.tokens[node]);
-  const entryRow = ([tail, seen, tried]) => {
-    const isRight = (i) => tail.slice(0, i + 1).every((id, depth) => id === accepted[depth]);
-    const tokens = tail.map((id, i) => token(id, !tried ? "" : isRight(i) ? "accepted" : "candidate"));
-    const note = `seen ${count(seen, "time")}${tried ? "" : ", not tried"}`;
+  const child = (parent, id) =>
+    step.tokens.findIndex((own, j) => own === id && step.parents[j] === parent && step.kinds[j] === "candidate");
+  const entryRow = ([tail, seen]) => {
+    let node = 0; // it follows the entry down the tree, and is -1 once that has ended
+    const tokens = tail.map((id) => {
+      node = child(node, id);
+      return node < 0 ? token(id) : nodeToken(step, node);
+    });
+    const note = `seen ${count(seen, "time")}${node < 0 ? ", not tried in full" : ""}`;
     return html("div", {}, token(current, "current"), tokens, html("small", {}, note));
   };
   const heading = entries.length ? "The N-grams that start with " : "No N-gram starts with ";
   replace(
     "pool",
-    html("h3", {}, heading, token(current, "current")),
-    entries.map(entryRow),
-    html("h3", {}, evicted.length ? "Evicted by this step's new N-grams:" : "Nothing was evicted."),
-    evicted.map((ngram) => html("div", {}, ngram.map((id) => token(id)))),
+    html("div", {}, html("h3", {}, heading, token(current, "current")), entries.map(entryRow)),
+    html(
+      "div",
+      {},
+      html("h3", {}, evicted.length ? "Evicted by this step's new N-grams" : "Nothing was evicted."),
+      evicted.map((ngram) => html("div", {}, ngram.map((id) => token(id)))),
+    ),
   );
 }
 
@@ -202,6 +209,19 @@ function drawMask(step) {
   replace("mask", rows);
 }
 
+/** What a sliding window, StreamingLLM or a layout hides, on top of the tree's own mask. */
+function maskLimits() {
+  const limits = data.rules.flatMap(({ nodiag, reach, sink }) => {
+    const sinks = sink ? `, and the first ${count(sink, "token")}` : "";
+    const near = `a node sees only ${count(reach ?? 0, "token")} back${sinks}`;
+    return [nodiag && "a node does not see itself", reach !== null && near].filter(Boolean);
+  });
+  return [...new Set(limits)].map((limit) => {
+    const isEverywhere = limits.filter((each) => each === limit).length === data.rules.length;
+    return `In ${isEverywhere ? "all" : "some"} layers, ${limit}.`;
+  });
+}
+
 /** Shows what a node sees, in every panel. With null, it shows everything again. */
 function point(node) {
   const step = shownStep();
@@ -214,8 +234,10 @@ function point(node) {
     replace("sees", "The arrow keys step through the text. Point at a node to see what it attends to.");
     return;
   }
-  const cached = `the ${count(step.length - 1, "token")} in the cache`;
-  const verb = step.kinds[node] === "kept" ? "has K/V from an earlier step. It stands after" : "sees";
+  const cached = `the text's first ${count(step.length - 1, "token")}`;
+  const isLimited = data.rules.some((rule) => rule.nodiag || rule.reach !== null);
+  const sees = isLimited ? "sees, within the limits noted under the mask," : "sees";
+  const verb = step.kinds[node] === "kept" ? "has K/V from an earlier step. It follows" : sees;
   const tokens = [...seen].map((j) => token(step.tokens[j], kindOf(step, j)));
   replace("sees", `Node ${node} ${verb} ${cached}, and then `, tokens);
 }
@@ -259,17 +281,17 @@ function onPoint(event) {
 function start() {
   replace("drafter", escaped(data.drafter));
   $("left-out").hidden = !data.leftOut && data.texts.length > 0;
-  const leftOut = `To keep this page small, the run's last ${count(data.leftOut, "step")} were left out.`;
+  const leftOut = `To keep this page small, the run's last ${count(data.leftOut, "step is", "steps are")} left out.`;
   replace("left-out", data.leftOut ? leftOut : "There was no decode step.");
   if (!data.texts.length) {
-    document.querySelectorAll("nav, main").forEach((each) => (each.hidden = true));
+    document.querySelectorAll("select, nav, main").forEach((each) => (each.hidden = true));
     return;
   }
-  const name = (text, i) => `Text ${i + 1}: ${[...escaped(text.output.join(""))].slice(0, 24).join("")}`;
-  replace("texts", data.texts.map((text, i) => html("option", {}, name(text, i))));
+  const name = (text) => `Prompt ${text.index + 1}: ${[...escaped(text.output.join(""))].slice(0, 24).join("")}`;
+  replace("texts", data.texts.map((text) => html("option", {}, name(text))));
   $("texts").hidden = data.texts.length === 1;
   const about = "Each row is a node. It sees the cached text, in grey, and the nodes of its filled columns.";
-  replace("mask-notes", [about, ...data.maskNotes].join(" "));
+  replace("mask-notes", [about, ...maskLimits()].join(" "));
 
   $("texts").onchange = () => show($("texts").selectedIndex, 0);
   $("slider").oninput = () => show(textIndex, $("slider").valueAsNumber);

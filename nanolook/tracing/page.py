@@ -51,10 +51,11 @@ class TracePage:
 
     def save(self, path: str | Path) -> None:
         """An existing file is replaced whole, or not at all."""
+        rules = self.decoder.runner.cache.shape.rules  # what each layer's queries see
         data = {
             "drafter": self.decoder.drafter.name,
             "leftOut": self.left_out,
-            "maskNotes": _mask_notes(self.decoder),
+            "rules": [rule._asdict() for rule in dict.fromkeys(rules)],
             "labels": self._labels,
             "texts": [self._with_output(*each) for each in self._texts.values()],
         }
@@ -69,7 +70,8 @@ class TracePage:
         length = record.length - 1  # the prefill has given the first token of the output
         start = max(length - MAX_PROMPT, 0)
         prompt = "".join(self._spell(record.sequence[start:length]))
-        return {"promptLength": length, "promptLeftOut": start, "prompt": prompt, "steps": []}
+        about = {"index": record.index, "promptLength": length, "promptLeftOut": start}
+        return about | {"prompt": prompt, "steps": []}
 
     def _with_output(self, sequence: list[int], text: Json) -> Json:
         start = text["promptLength"]
@@ -101,27 +103,20 @@ def _step(record: StepRecord) -> Json:
         "leave": leave,
         "path": record.path,
         "emitted": record.emitted,
-        "lookahead": record.details._asdict() if isinstance(record.details, Details) else None,
+        "lookahead": _lookahead(record.details) if isinstance(record.details, Details) else None,
     }
+
+
+def _lookahead(details: Details) -> Json:
+    return details._asdict() | {"entries": list(details.entries.items())}
 
 
 def _tokens(record: StepRecord) -> set[int]:
     """All that the page shows of a step."""
     lists: list[Any] = [record.tree.tokens, record.emitted]
     if isinstance(details := record.details, Details):
-        lists += [*details.window, *details.ngrams, *details.evicted]
-        lists += [tail for tail, _, _ in details.entries]
+        lists += [*details.window, *details.entries, *details.ngrams, *details.evicted]
     return {int(token) for each in lists for token in each}
-
-
-def _mask_notes(decoder: Decoder) -> list[str]:
-    rules = decoder.runner.cache.shape.rules
-    notes = []
-    if any(rule.nodiag for rule in rules):
-        notes.append("In some of this model's layers, a node does not see itself.")
-    if reaches := [rule.reach for rule in rules if rule.reach is not None]:
-        notes.append(f"Some layers see only {min(reaches)} tokens back, apart from any sinks.")
-    return notes
 
 
 def _as_script(value: object) -> str:
