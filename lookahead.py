@@ -103,10 +103,12 @@ class Window:
         self.levels = [generator.choices(text, k=W) for _ in range(N - 1)]
         self.recompute = recompute
         self.is_kept = False  # the cache has the K/V of the levels below the top
+        self.guessed_root = False  # the current token has replaced an equal guess at (0, 0)
         self.nodes: list[list[int]] = []  # the last tree's node for each token of `levels`
 
     def add_to(self, tree: Tree) -> None:
         """(0, j) is the child of (0, j - 1), and (l, j) is the child of (l - 1, j)."""
+        self.guessed_root = self.levels[0][:1] == tree.tokens[:1]
         self.levels[0] = [tree.tokens[0], *self.levels[0][1:]]
         # Near the token limit, the last columns are too deep to run.
         columns = max(tree.max_depth + 2 - len(self.levels), 0)
@@ -132,6 +134,9 @@ class Window:
         """
         new = [predicted[node].tokens[0] for node in self.nodes[-1]]
         ngrams = list(zip(*self.levels, new, strict=False))  # the columns that have run
+        # Column 0's kept K/V follow its guess of the root. After a wrong one, its N-gram is noise.
+        if self.is_kept and len(self.levels) > 1 and not self.guessed_root:
+            del ngrams[:1]
         self.levels = [level[: len(new)] for level in (*self.levels[1:], new)]  # the others go
         self.is_kept = not self.recompute
         return ngrams
@@ -142,6 +147,7 @@ class Details(NamedTuple):
 
     window: list[list[int]]  # its levels, as the model saw them
     nodes: list[list[int]]  # the tree's node for each of those tokens
+    predicted: list[int]  # after each column
     entries: Entries  # the pool's for the current token, from which the candidates were chosen
     ngrams: list[NGram]  # that the window gave the pool
     evicted: list[NGram]  # to make room for those, and for the N-grams of the new text
@@ -220,4 +226,5 @@ class Lookahead(Drafter):
         for ngram in ngrams:
             self.pool.add(ngram)
         self.seed(text)
-        self.details = Details(levels, self.window.nodes, entries, ngrams, self.pool.evicted)
+        top = self.window.levels[-1]
+        self.details = Details(levels, self.window.nodes, top, entries, ngrams, self.pool.evicted)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import LAYOUTS, tiny_model
-from internals import Stepper
+from internals import Stepper, predictions
 
 from nanolook import generate
 from nanolook.cli import payoff
@@ -15,7 +15,7 @@ from nanolook.decoding.generation import Sampling
 from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.kvcache import Streaming
-from nanolook.lookahead import Lookahead
+from nanolook.lookahead import Lookahead, Window
 from nanolook.tree import Tree
 
 
@@ -117,6 +117,19 @@ def test_only_the_top_level_is_computed_again(recompute, later):
     for wanted in (3, 15, later, later):  # the prompt, and three steps
         next(tokens)
         assert rows[-1] == wanted
+
+
+@pytest.mark.parametrize(
+    ("N", "recompute", "root", "firsts"),
+    [(3, False, 7, [7, 7]), (3, False, 5, [7]), (3, True, 5, [5, 7]), (2, False, 5, [5, 0])],
+)
+def test_a_kept_column_that_followed_a_wrong_guess_gives_no_ngram(N, recompute, root, firsts):
+    window = Window(2, N, [7], recompute)
+    for token in (7, root):
+        tree = Tree(token)
+        window.add_to(tree)
+        ngrams = window.advance(predictions(dict.fromkeys(tree.wanted, 0)))
+    assert [ngram[0] for ngram in ngrams] == firsts
 
 
 def test_guesses_do_not_depend_on_the_batch():

@@ -85,11 +85,12 @@ def test_the_pages_data_is_the_decoders(tmp_path, recompute):
                 wanted = [True] * (step["length"] - 1) + sees
                 assert row == wanted + [False] * (len(row) - len(wanted))
             window = step["lookahead"]
-            for j, ngram in enumerate(window["ngrams"]):
-                column = [nodes[j] for nodes in window["nodes"]]
-                best = int(logits[tree.wanted.index(column[-1])].argmax())
-                assert ngram == [*(tree.tokens[node] for node in column), best]
-                assert ngram[:-1] == [level[j] for level in window["window"]]
+            best = [int(logits[tree.wanted.index(node)].argmax()) for node in window["nodes"][-1]]
+            assert window["predicted"] == best
+            for nodes, level in zip(window["nodes"], window["window"], strict=True):
+                assert [tree.tokens[node] for node in nodes] == level[: len(nodes)]
+            columns = [list(each) for each in zip(*window["window"], best, strict=False)]
+            assert window["ngrams"] in (columns, columns[not recompute :])
 
 
 def test_the_records_pool_follows_from_its_ngrams_and_evictions():

@@ -102,7 +102,7 @@ function drawText(text) {
 }
 
 function drawWindow(step) {
-  const { window: levels, nodes, ngrams } = step.lookahead;
+  const { window: levels, nodes, predicted, ngrams } = step.lookahead;
   const row = (name, cells) =>
     html("tr", {}, html("th", {}, name), cells.map((cell) => html("td", {}, cell)));
   const rows = levels.map((tokens, level) =>
@@ -111,10 +111,13 @@ function drawWindow(step) {
       tokens.map((id, j) => (j < nodes[level].length ? nodeToken(step, nodes[level][j]) : token(id))),
     ),
   );
-  const predicted = row("predicted", ngrams.map((ngram) => token(ngram.at(-1))));
+  rows.push(row("predicted", predicted.map((id) => token(id))));
   const given = ngrams.map((ngram) => html("small", {}, escaped(ngram.map(label).join(""))));
+  const why = "This column followed a wrong guess of the current token.";
+  if (ngrams.length < predicted.length) given.unshift(html("small", { class: "prompt", title: why }, "(none)"));
+  rows.push(row("N-gram", given));
   const none = row("So near the token limit, no column is run.", []);
-  replace("window", ngrams.length ? [rows, predicted, row("N-gram", given)].flat() : [none]);
+  replace("window", predicted.length ? rows : [none]);
 }
 
 function drawPool(step) {

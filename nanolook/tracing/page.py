@@ -115,7 +115,7 @@ def _tokens(record: StepRecord) -> set[int]:
     """All that the page shows of a step."""
     lists: list[Any] = [record.tree.tokens, record.emitted]
     if isinstance(details := record.details, Details):
-        lists += [*details.window, *details.entries, *details.ngrams, *details.evicted]
+        lists += [*details.window, details.predicted, *details.entries, *details.evicted]
     return {int(token) for each in lists for token in each}
 
 
