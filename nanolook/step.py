@@ -58,7 +58,7 @@ def pack(
         spare = tree.wanted[-1:] or [len(tree) - 1]
         wanted = map(tree.row, tree.wanted + spare * (plan.wanted - len(tree.wanted)))
         packed.append([*of_rows, *indices, *positions, *enter, *leave, *wanted, slot, length])
-    return torch.from_numpy(np.array(packed, np.int64))  # torch.tensor is five times as slow
+    return torch.from_numpy(np.array(packed, np.int64))  # torch.tensor reads a list more slowly
 
 
 class Batch:

@@ -209,7 +209,7 @@ class Runner:
         plan = StepPlan(
             nodes,
             wanted,
-            skips_logits=any(len(tree.wanted) < len(tree) - tree.kept for tree in trees),
+            skips_logits=any(len(tree.wanted) < len(tree.computed) for tree in trees),
             # All the room that is left, so that the number of kept nodes makes no new shape.
             kept_room=self.max_nodes - nodes if any(tree.kept for tree in trees) else 0,
             passes=passes,
@@ -221,7 +221,7 @@ class Runner:
     def _sizes(self, trees: Sequence[Tree]) -> tuple[int, int]:
         """How many nodes are computed for each tree, and how many get logits, after padding."""
         kept = max(tree.kept for tree in trees)
-        nodes = max(max(len(tree) - tree.kept, tree.padded) for tree in trees)
+        nodes = max(max(len(tree.computed), tree.padded) for tree in trees)
         wanted = max(max(len(tree.wanted), tree.padded) for tree in trees)
         room = self.max_nodes - kept
         require(nodes <= room, f"a tree has {nodes + kept} nodes; raise the drafter's max_rows")

@@ -1,6 +1,7 @@
 """Gathers decode steps, and writes them into one web page that needs no other file."""
 
 import json
+from collections import ChainMap
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -39,7 +40,8 @@ class TracePage:
         text = self._new_text(record) if is_new else self._texts[id(record.sequence)][1]
         step = _step(record)
         labels = {i: self._label(i) for i in _tokens(record) - self._labels.keys()}
-        emitted = [self._label(i) for i in record.emitted]  # as long as their part of the text
+        known = ChainMap(labels, self._labels)
+        emitted = [known[i] for i in record.emitted]  # as long as their part of the text
         self._bytes += len(_as_script([step, labels, emitted, text if is_new else None]))
         if self._bytes > MAX_BYTES:
             self.left_out += 1
