@@ -96,6 +96,8 @@ def parse(argv: list[str] | None) -> Namespace:
         )
     else:
         parser.refuse_unused(args, "--rows --tables --draft", "only for --decode auto")
+    if args.draft is None:
+        parser.refuse_unused(args, "--draft-weights", "needs --draft too")
     for text in (args.prompt, args.system or "", *args.stop):
         require_text(text, "the command line")
     at_least(1, args, "show_step num_samples")

@@ -24,7 +24,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from nanolook.config import ModelConfig
-from nanolook.kernels.kv import consecutive_runs
+from nanolook.kernels.kv import cell_width, consecutive_runs
 from nanolook.kernels.mask import RingBuffer, Rule
 from nanolook.kernels.runtime.memory import big_zeros
 from nanolook.layout import Role
@@ -52,7 +52,7 @@ def attention_rule(role: Role, streaming: Streaming | None) -> Rule:
 
 
 def bytes_per_cell(config: ModelConfig, dtype: torch.dtype) -> int:
-    return 2 * config.kv_heads * config.head_size * dtype.itemsize
+    return 2 * config.kv_heads * cell_width(config.head_size, dtype) * dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -134,9 +134,10 @@ class KVCache:
         # Producers with equal ring buffers share one tensor, so that one copy commits them all.
         self.storage: dict[RingBuffer, Tensor] = {}  # [producers, 2, slots, KV heads, cells, D]
         self.kv: dict[int, tuple[Tensor, Tensor]] = {}  # views of it: [slots, KV heads, cells, D]
+        width = cell_width(config.head_size, shape.dtype)  # D, and in int8 a scale too
         for ring in dict.fromkeys(shape.rings.values()):
             producers = [i for i in shape.rings if shape.rings[i] == ring]
-            sizes = (len(producers), 2, shape.slots, config.kv_heads, ring.size, config.head_size)
+            sizes = (len(producers), 2, shape.slots, config.kv_heads, ring.size, width)
             # Zeros, because a NaN would spread through attention even from a masked cell.
             self.storage[ring] = big_zeros(sizes, shape.dtype, device)  # on huge pages
             for i, pair in zip(producers, self.storage[ring], strict=True):

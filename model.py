@@ -32,6 +32,7 @@ from nanolook.default_init import has_default, tracking_init
 from nanolook.kernels.cross_entropy import SoftTargets
 from nanolook.kernels.kv import KV
 from nanolook.kernels.ops import Ops
+from nanolook.kernels.quantized_weight import Quantized
 from nanolook.layout import Role
 from nanolook.losses import kv_loss, layer_losses, residual_loss, trace_for
 from nanolook.rows import FINAL, Rows, Text, Trace
@@ -43,7 +44,24 @@ class Linear(nn.Linear):
         self.ops = ops
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.weight, Quantized):  # with --weights int8 or int4
+            return self.ops.quantized_linear(x, self.weight, self.bias)
         return self.ops.linear(x, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        is_quantized = isinstance(self.weight, Quantized)
+        return super().extra_repr() + (f", int{self.weight.bits}" if is_quantized else "")
+
+
+class Embedding(nn.Embedding):
+    def __init__(self, tokens: int, width: int, ops: Ops) -> None:
+        super().__init__(tokens, width)
+        self.ops = ops
+
+    def forward(self, ids: Tensor) -> Tensor:
+        if isinstance(self.weight, Quantized):
+            return self.ops.quantized_embedding(ids, self.weight)
+        return super().forward(ids)
 
 
 class RMSNorm(nn.Module):
@@ -161,7 +179,7 @@ class Stack(nn.Module):
         self.config = config
         self.ops = ops
         self.layout = config.layout
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, ops)
         self.layers: Any = nn.ModuleList(Block(config, role, ops) for role in self.layout.roles)
         self.norm = RMSNorm(config, ops)
         self.recompute = False  # activation checkpointing

@@ -92,38 +92,54 @@ INLINE Ints sees(const Task *task, const Mask *mask, long pair, long j) {
     return visible & ((distance <= mask->reach) | (position < mask->sink));
 }
 
+// Of an int8 cache: the scales of LANES keys or values.
+INLINE Floats scales_at(const char *head, const int32_t *cell, const Task *task) {
+    uint16_t scales[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) {
+        memcpy(scales + i, head + cell[i] * task->stride + task->size, sizeof *scales);
+    }
+    return load_bfloat16(scales);
+}
+
+// Bfloat16s are transposed in twos and bytes in fours, which saves work.
+INLINE int in_a_lane(long dtype) { return dtype == INT8 ? 4 : dtype == BFLOAT16 ? 2 : 1; }
+
 // tile[d][key], for LANES keys and the `count` features from d on: a vector's worth, at most.
-INLINE void transpose_keys(float (*tile)[KEYS], const char **keys, long d, long count, long dtype) {
+INLINE void transpose_keys(float (*tile)[KEYS], const char **keys, Floats scales, long d,
+                           long count, long dtype) {
+    const int together = in_a_lane(dtype);
     Floats square[LANES];
     UNROLL for (int key = 0; key < LANES; key++) {
         const char *from = keys[key] + d * bytes_of(dtype);
-        // Bfloat16s move in twos, which halves the work.
-        square[key] = dtype == BFLOAT16 ? load(from, count / 2) : load_as(dtype, from, count);
+        square[key] = load_as(together > 1 ? FLOAT32 : dtype, from, cdiv(count, together));
     }
     transpose(square);
     UNROLL for (int i = 0; i < LANES; i++) {
-        if (dtype == BFLOAT16) {
-            save(tile[d + 2 * i], first_of((Words)square[i]), LANES);
-            save(tile[d + 2 * i + 1], second_of((Words)square[i]), LANES);
-        } else {
-            save(tile[d + i], square[i], LANES);
+        UNROLL for (int part = 0; part < together; part++) {
+            Floats x = square[i];
+            if (dtype == BFLOAT16) x = part ? second_of((Words)x) : first_of((Words)x);
+            if (dtype == INT8) x = byte_of((Words)x, part) * scales;
+            save(tile[d + together * i + part], x, LANES);
         }
     }
 }
 
 // tile[d][key] for the keys from `first` on.
 INLINE void fill_tile(float (*tile)[KEYS], const Task *task, long first, const long dtype) {
-    const long step = dtype == BFLOAT16 ? 2 * LANES : LANES;
+    const long step = in_a_lane(dtype) * LANES;
     for (long j = 0; j < KEYS; j += LANES) {
         const int32_t *cell = task->list.cell + first + j;
         const char *keys[LANES];
         UNROLL for (int key = 0; key < LANES; key++) {
             keys[key] = task->keys + cell[key] * task->stride;
         }
+        Floats scales = dtype == INT8 ? scales_at(task->keys, cell, task) : splat(1);
         float (*columns)[KEYS] = (void *)(*tile + j);
         long d = 0;
-        for (; d + step <= task->size; d += step) transpose_keys(columns, keys, d, step, dtype);
-        if (d < task->size) transpose_keys(columns, keys, d, task->size - d, dtype);
+        for (; d + step <= task->size; d += step) {
+            transpose_keys(columns, keys, scales, d, step, dtype);
+        }
+        if (d < task->size) transpose_keys(columns, keys, scales, d, task->size - d, dtype);
     }
 }
 
@@ -201,10 +217,16 @@ static void score(float *scores, long room, const float *queries, const Task *ta
 }
 
 // mixed[pair][d], in rows of `padded`, from weights[pair][key] in rows of `room`.
-INLINE void mix(float *mixed, long padded, const float *weights, long room, const Task *task,
+INLINE void mix(float *mixed, long padded, float *weights, long room, const Task *task,
                 const long dtype) {
     for (long j = 0; j < task->list.count; j += KEYS) {
         const char *ahead = following(task, j, task->values, task->next_keys);
+        for (long key = j; dtype == INT8 && key < min(j + KEYS, task->list.count); key += LANES) {
+            Floats scales = scales_at(task->values, task->list.cell + key, task);
+            for (long pair = 0; pair < task->pairs; pair++) {
+                *(Floats *)(weights + pair * room + key) *= scales;
+            }
+        }
         for (long d = 0; d < task->size;) {
             long left = task->size - d;
             int vectors = left >= WIDE * LANES ? WIDE : left >= 2 * LANES ? 2 : 1;
@@ -273,7 +295,7 @@ static void attend(Worker *worker, Task *task, const Mask *mask, const Tensor *c
     long length = max(integer_at(mask->lengths, task->sequence, 0), 0);
     long most = min(length, (long)mask->sink + mask->reach) + width_of(mask->enter);
     long room = (cdiv(most, KEYS) | 1) * KEYS;  // odd, so that rows spread over the cache
-    long padded = cdiv(task->size, 2 * LANES) * 2 * LANES;
+    long padded = cdiv(task->size, 4 * LANES) * 4 * LANES;
     long floats = padded * (KEYS + 3 * task->pairs) + room * (task->pairs + 4);
     float *tile = scratch(worker, floats * sizeof(float));
     if (!tile) return;

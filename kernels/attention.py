@@ -132,7 +132,7 @@ def attention_kernel(  # type: ignore[no-untyped-def]
     query_positions_batch, query_enter_batch, kv_slot, kv_head, kv_cell,
     queries, staged_nodes, reach, sink, pinned, ring_size, splits, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, NODIAG: tl.constexpr,
-    SINKS: tl.constexpr, WRAPS: tl.constexpr,
+    SINKS: tl.constexpr, WRAPS: tl.constexpr, INT8: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     b = (tl.program_id(0) // KV_HEADS).to(tl.int64)
@@ -181,9 +181,15 @@ def attention_kernel(  # type: ignore[no-untyped-def]
         cell = index
         if WRAPS:
             cell = tl.where(index < pinned, index, pinned + (index - pinned) % (ring_size - pinned))
-        offsets = slot * kv_slot + head * kv_head + cell[:, None].to(tl.int64) * kv_cell + d
-        k = tl.load(keys_ptr + offsets, is_key[:, None] & (d < D), 0.0)
-        v = tl.load(values_ptr + offsets, is_key[:, None] & (d < D), 0.0)
+        offsets = slot * kv_slot + head * kv_head + cell[:, None].to(tl.int64) * kv_cell
+        k = tl.load(keys_ptr + offsets + d, is_key[:, None] & (d < D), 0)
+        v = tl.load(values_ptr + offsets + d, is_key[:, None] & (d < D), 0)
+        if INT8:  # a scale is the upper half of a float32
+            upper_half = tl.pointer_type(tl.int16)
+            k_bits = tl.load((keys_ptr + offsets + D).to(upper_half), is_key[:, None], 0)
+            v_bits = tl.load((values_ptr + offsets + D).to(upper_half), is_key[:, None], 0)
+            k = (k * (k_bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)).to(q.dtype)
+            v = (v * (v_bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)).to(q.dtype)
 
         # Only staged nodes load anything for the mask; the prefix is everyone's ancestor.
         staged = is_key & (index >= length)
@@ -262,7 +268,8 @@ def forward(
         *integers, *(tensor.stride(0) for tensor in integers), *keys.stride()[:3],
         queries, tree[1].shape[1], reach, sink, pinned, cells, splits, scale,
         KV_HEADS=kv_heads, GROUP=group, D=size, NODIAG=nodiag, SINKS=sink > 0,
-        WRAPS=reach < NO_LIMIT, BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_stages=2,
+        WRAPS=reach < NO_LIMIT, INT8=keys.dtype == torch.int8,
+        BLOCK_M=block_m, BLOCK_N=block_n, BLOCK_D=block_d, num_stages=2,
     )  # fmt: skip
     if splits > 1:
         merge_kernel[(len(parts),)](

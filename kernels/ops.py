@@ -21,8 +21,10 @@ from nanolook.kernels import (
     cross_entropy,
     linear,
     probes,
+    quantized,
     rmsnorm,
     rope,
+    rounding,
     store,
     swiglu,
     top_k,
@@ -30,6 +32,7 @@ from nanolook.kernels import (
 from nanolook.kernels.fast_paths import C_KERNELS, TRITON_KERNELS, usable
 from nanolook.kernels.kv import KV, CachedKV
 from nanolook.kernels.mask import Mask, RingBuffer, Rule, TextMask, TreeMask
+from nanolook.kernels.quantized_weight import Quantized
 from nanolook.kernels.runtime import agreement
 from nanolook.kernels.runtime.agreement import Definition, Probe, Site
 from nanolook.kernels.runtime.launch import is_supported
@@ -52,6 +55,18 @@ def _operations() -> dict[str, Operation]:
     kl_chunked = cross_entropy.head_kl_chunked
     return {
         "linear": Operation(F.linear, matmuls if isbuiltin(F.linear) else {}),
+        "quantize": Operation(rounding.quantize, {"pack": rounding.quantize_c}, probes.quantize),
+        "quantized_linear": Operation(
+            quantized.quantized_linear,
+            {"pack": quantized.quantized_linear_c},
+            probes.quantized_linear,
+            classes=(Quantized,),
+        ),
+        "quantized_embedding": Operation(
+            quantized.quantized_embedding,
+            {"pack": quantized.quantized_embedding_c},
+            probes.quantized_embedding,
+        ),
         "rms_norm": Operation(
             rmsnorm.rms_norm,
             {"rmsnorm": rmsnorm.rms_norm_triton, "c": rmsnorm.rms_norm_c},
@@ -125,6 +140,9 @@ class Ops:
     """Shared by all the modules of one model, which reach every kernel through it."""
 
     linear: Callable[..., Tensor]
+    quantize: Callable[..., Quantized]
+    quantized_linear: Callable[..., Tensor]
+    quantized_embedding: Callable[..., Tensor]
     rms_norm: Callable[..., tuple[Tensor, Tensor]]
     swiglu: Callable[..., Tensor]
     rotation: Callable[..., Tensor]
@@ -141,6 +159,7 @@ class Ops:
     def __init__(self) -> None:
         self.chosen: dict[str, Callable[..., Any]] = {}  # by `use`, and not by a user
         self.packed_dtype: torch.dtype | None = None  # of the weights, when `tune` packed them
+        self.cache_format = "float"  # or "int8"
         self.use(frozenset())
 
     def use(self, fast: frozenset[str]) -> None:

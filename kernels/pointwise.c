@@ -1,8 +1,6 @@
 // The arithmetic and the activation functions that edits use most. See pointwise.py.
 #include "runtime/kernel.h"
 
-INLINE Floats size_of(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
-
 INLINE Floats polynomial(Floats x, const float *highest_first, int count) {
     Floats sum = splat(highest_first[0]);
     UNROLL for (int i = 1; i < count; i++) sum = multiply_add(sum, x, splat(highest_first[i]));

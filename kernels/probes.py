@@ -9,6 +9,7 @@ there are few of those.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from torch import Tensor
 
 from nanolook.kernels.attention import tree_attention
 from nanolook.kernels.cross_entropy import IGNORE, SoftTargets
-from nanolook.kernels.kv import KV, CachedKV
+from nanolook.kernels.kv import KV, CachedKV, cell_width, to_cells
 from nanolook.kernels.mask import Mask, RingBuffer, Rule, TextMask, TreeMask
+from nanolook.kernels.quantized_weight import GROUP, PANEL, Quantized
 from nanolook.kernels.runtime.agreement import Site
+from nanolook.kernels.runtime.jit import cdiv
 
 Function = Callable[..., Any]
 MAGNITUDES = 2.0**-20, 2.0**-8, 1.0, 8.0, 2.0**16  # one for each sequence of a batch
@@ -70,6 +73,45 @@ def _as_tuple(result: Any) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
+def quantize(function: Function, site: Site) -> Iterator[Tensor]:
+    """The numbers have few digits, so that sums are exact and a near tie falls the same way."""
+    make = Inputs(site)
+    for bits, size in product((4, 8), MAGNITUDES):
+        matrix = size * (20 * make.normal(PANEL + 3, 2 * GROUP + 5)).round()
+        matrix[0] = 0
+        input_scales = make.normal(3, GROUP).sign().clamp(min=0).exp2()
+        with torch.no_grad():
+            weight = function(matrix, bits, input_scales)
+        yield from (weight.words, weight.scales.view(torch.int16))
+
+
+def _quantized(make: Inputs, outputs: int, inputs: int, bits: int) -> Quantized:
+    shape = cdiv(outputs, PANEL), cdiv(inputs, GROUP)
+    words = torch.empty(*shape, bits, PANEL, dtype=torch.int32)
+    words.random_(-(2**31), 2**31, generator=make.generator)
+    parts = [words, make.normal(*shape, PANEL).bfloat16(), make.normal(shape[1], GROUP).exp()]
+    return Quantized(parts, torch.Size([outputs, inputs]), torch.float32)
+
+
+def quantized_linear(function: Function, site: Site) -> Iterator[Tensor]:
+    make = Inputs(site)
+    shapes = (2, NARROW, WIDE), (2, WIDE, NARROW), (make.chunk, NARROW, NARROW)
+    for bits, (tokens, outputs, inputs) in product((4, 8), shapes):
+        weight = _quantized(make, outputs, inputs, bits)
+        bias = make.normal(outputs) if outputs == WIDE else None
+        with torch.no_grad():
+            out = function(make.batch(tokens, inputs), weight, bias)
+        yield out
+
+
+def quantized_embedding(function: Function, site: Site) -> Iterator[Tensor]:
+    make = Inputs(site)
+    for bits, (tokens, width) in product((4, 8), ((WIDE, NARROW), (NARROW, WIDE))):
+        with torch.no_grad():
+            out = function(make.shuffled(tokens).view(2, -1), _quantized(make, tokens, width, bits))
+        yield out
+
+
 def rms_norm(function: Function, site: Site) -> Iterator[Tensor]:
     make = Inputs(site)
     gains = make.normal(WIDE) * make.normal(WIDE).mul(3).exp()
@@ -96,8 +138,10 @@ def rope(function: Function, site: Site) -> Iterator[Tensor]:
 def store(function: Function, site: Site) -> Iterator[Tensor]:
     make = Inputs(site)
     batch = len(MAGNITUDES)
-    for tokens, heads, size in (2, 40, 132), (make.long, 1, NARROW):
-        keys, values = (make.normal(batch, heads, tokens + 3, size) * 0 for _ in range(2))
+    shapes = (2, 40, 132), (make.long, 1, NARROW)
+    for dtype, (tokens, heads, size) in product((torch.float32, torch.int8), shapes):
+        shape = batch, heads, tokens + 3, cell_width(size, dtype)
+        keys, values = (torch.zeros(shape, dtype=dtype, device=make.device) for _ in range(2))
         kv = CachedKV(keys, values, make.shuffled(batch)[:, None])
         cells = torch.stack([make.shuffled(tokens + 3)[:tokens] for _ in range(batch)])
         with torch.no_grad():
@@ -224,6 +268,7 @@ def attention(function: Function, site: Site) -> Iterator[Tensor]:
         q, k, v = _heads(make, mask.enter.shape[1], mask.ring.size, heads, size)
         q_sink = q.flip(3) if mask.rule.sink else None
         runs = [slice(1, 2), slice(0, 1)] if number % 2 else []  # the host may not know the slots
+        k, v = (to_cells(each, torch.int8 if number in (0, 4) else each.dtype) for each in (k, v))
         kv = CachedKV(k.flip(0), v.flip(0), make.integers([[1], [0]]), runs=runs)
         with torch.no_grad():
             out = function(magnitude * q, kv, mask, q_sink)

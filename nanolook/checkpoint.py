@@ -17,6 +17,7 @@ from nanolook.config import LAYOUT_KEYS, ModelConfig
 from nanolook.edits.signature import Signature, require_same_model, signature_of
 from nanolook.errors import UserError, naming, notice_once, require
 from nanolook.hardware import pick_device
+from nanolook.kernels.quantized_weight import Quantized
 from nanolook.kernels.runtime.packed import Packed
 from nanolook.meta import meta_model
 from nanolook.model import Llama
@@ -49,6 +50,7 @@ from nanolook.text.tokenizer import Tokenizer
 KV_WEIGHT = re.compile(r"model\.layers\.(\d+)\.self_attn\.([kv]_proj|k_norm)\.(weight|bias)")
 _KV_PARTS = ("k_proj.weight", "v_proj.weight", "k_proj.bias", "v_proj.bias", "k_norm.weight")
 _VOCABULARY = "embed_tokens|lm_head"  # the weights that have a row for each token
+NOT_FINITE = "use another checkpoint, or a wider dtype"
 _TRAIN_NEW_WEIGHTS = (
     "train the weights that model.py adds, with this checkpoint as train.init_from, "
     "or put them behind a config key that is off by default"
@@ -71,11 +73,14 @@ def read_config(folder: str | Path) -> ModelConfig:
 def read_checkpoint(
     folder: Path,
     dtype: torch.dtype | None = None,
-    device: torch.device | str = "cpu",
+    device: torch.device | str | None = "cpu",
     *,
     allow_changed_model: bool = False,
 ) -> tuple[ModelConfig, Weights]:
-    """The config and the weights, in memory of their own. With no dtype, they are as stored."""
+    """The config and the weights, in memory of their own. With no dtype, they are as stored.
+
+    With no device either, they stay in their files, and are read when they are used.
+    """
     config = stored_config(folder)
     if not allow_changed_model:
         require_same_model(config_path(folder))
@@ -119,6 +124,16 @@ def build_model(
     config: ModelConfig, weights: dict[str, Tensor], dtype: torch.dtype | None, device: torch.device
 ) -> Llama:
     """A model in eval mode that holds these weights, once they are checked against the config."""
+    model = assemble(config, weights, dtype, device)
+    # Checking the logits is not enough, since PyTorch's attention can turn a NaN query into zeros.
+    require_finite(dict(model.named_parameters()), NOT_FINITE)
+    return model
+
+
+def assemble(
+    config: ModelConfig, weights: dict[str, Tensor], dtype: torch.dtype | None, device: torch.device
+) -> Llama:
+    """`build_model`, as far as it needs only the weights' names and shapes."""
     model = meta_model(config)
     if config.tie_word_embeddings and (EMBEDDING in weights or HEAD in weights):
         tied = weights[EMBEDDING if EMBEDDING in weights else HEAD]
@@ -150,15 +165,18 @@ def build_model(
         require(found == wanted, f"{name} has shape {found}, but the config gives {wanted}")
         require(
             weight.is_floating_point() or not expected[name].is_floating_point(),
-            f"{name} is {weight.dtype}; quantized weights are not implemented, so use floats",
+            f"{name} is {weight.dtype}; give a checkpoint of floats, and quantize with --weights",
         )
     dtypes = {k: dtype if w.is_floating_point() else w.dtype for k, w in expected.items()}
     model.load_state_dict({k: w.to(device, dtypes[k]) for k, w in weights.items()}, assign=True)
     model.tie_weights()
-    model.to(device, dtype)
-    # Checking the logits is not enough, since PyTorch's attention can turn a NaN query into zeros.
-    require_finite(dict(model.named_parameters()), "use another checkpoint, or a wider dtype")
-    return model.eval()
+    return model.to(device, dtype).eval()
+
+
+def kept_dtype(weights: Weights) -> torch.dtype:
+    """The one 16-bit dtype that they are all stored in, or else float32."""
+    stored = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
+    return stored.pop() if stored in ({torch.bfloat16}, {torch.float16}) else torch.float32
 
 
 def load_model(
@@ -178,8 +196,7 @@ def load_model(
     config, weights = read_checkpoint(
         folder, dtype, device, allow_changed_model=allow_changed_model
     )
-    stored = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
-    if dtype is None and stored not in ({torch.bfloat16}, {torch.float16}):
+    if dtype is None and kept_dtype(weights) == torch.float32:
         dtype = torch.float32
         for name in weights:  # one at a time, so that memory never holds the model twice
             if weights[name].is_floating_point():
@@ -253,6 +270,9 @@ def save_checkpoint(
     A shared layout is written for transformers or, with `lckv`, for whyNLP/LCKV.
     `generation` becomes generation_config.json. `signature` is by default a new model's.
     """
+    for weight in weights.values():
+        if isinstance(weight, Quantized):
+            weight.refuse("saved")
     folder = as_path(folder)
     dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
     stored = to_hugging_face(config) if lckv else for_transformers(config)

@@ -16,6 +16,8 @@ BACKWARD_PASSES = 2
 TEXT_BLOCK = 256  # tokens in a sequence of plain text, unless data.block_size is set
 STANDARD_LIBRARY = "python-stdlib"  # in data.train, this stands for the running Python's source
 DTYPES = ("float32", "bfloat16", "float16")
+WEIGHT_FORMATS = ("float", "int8", "int4")
+CACHE_FORMATS = ("float", "int8")
 ROPE_SCALINGS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),

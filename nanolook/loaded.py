@@ -12,7 +12,7 @@ from torch import Tensor
 from nanolook import inspection
 from nanolook.checkpoint import load_model
 from nanolook.cli.drafting import find_drafter
-from nanolook.config import DTYPES
+from nanolook.config import CACHE_FORMATS, DTYPES, WEIGHT_FORMATS
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling, Token
 from nanolook.decoding.prompts import Prompt, prompt_ids
@@ -23,6 +23,7 @@ from nanolook.errors import UserError, notice_once, require
 from nanolook.hardware import pick_device, pick_dtype
 from nanolook.kernels.fast_paths import fast_paths, usable
 from nanolook.model import Llama
+from nanolook.quantizing import load_quantized
 from nanolook.rows import Layer
 from nanolook.storage.folder import generation_settings
 from nanolook.storage.generation_config import note_unapplied
@@ -134,11 +135,14 @@ def load(
     kernels: str = "auto",
     drafter: Drafter | str | None = None,
     *,
+    weights: str = "float",
+    cache: str = "float",
     allow_changed_model: bool = False,
 ) -> Loaded:
     """From a folder or a hub id; by default, the newest run under out/.
 
-    The drafter is an object or a `module:Class`. By default it is `auto`.
+    The drafter is an object or a `module:Class`. By default it is `auto`. `weights` may be int8 or
+    int4, and `cache` int8, which change the model's output a little.
     """
     drafter = find_drafter(drafter)() if isinstance(drafter, str) else drafter
     require(
@@ -146,10 +150,15 @@ def load(
         f"drafter is {drafter!r}; give an instance of Drafter, such as Lookahead()",
     )
     dtype = str(dtype).removeprefix("torch.")
-    require(dtype in ("auto", *DTYPES), f"dtype is {dtype!r}; use auto or {' or '.join(DTYPES)}")
+    for what, value, known in (
+        ("dtype", dtype, ("auto", *DTYPES)),
+        ("weights", weights, WEIGHT_FORMATS),
+        ("cache", cache, CACHE_FORMATS),
+    ):
+        require(value in known, f"{what} is {value!r}; use {' or '.join(known)}")
     name = at_revision(name, revision)
     how = {"decoding": True, "answers": True, "allow_changed_model": allow_changed_model}
-    loaded = Loaded(*load_tuned(name, dtype, device, kernels, **how))
+    loaded = Loaded(*load_tuned(name, dtype, device, kernels, weights, cache, **how))
     if drafter is not None:
         loaded.decoder = Decoder(loaded.model, loaded.tokenizer, drafter)
     return loaded
@@ -160,6 +169,9 @@ def load_tuned(
     dtype: str,
     device: str | torch.device,
     kernels: str,
+    weights: str = "float",
+    cache: str = "float",
+    *,
     decoding: bool,
     answers: bool = False,
     allow_changed_model: bool = False,
@@ -173,10 +185,15 @@ def load_tuned(
     # 16 bits pay only when packed: PyTorch's own 16-bit matmuls are slow on most CPUs.
     as_stored = decoding and dtype == "auto" and "pack" in usable(fast)
     wanted = None if as_stored else pick_dtype(dtype, device)
-    model = load_model(folder, wanted, device, allow_changed_model=allow_changed_model)
-    tokenizer = load_tokenizer(folder)
+    if weights == "float":
+        model = load_model(folder, wanted, device, allow_changed_model=allow_changed_model)
+        tokenizer = load_tokenizer(folder)
+    else:
+        tokenizer = load_tokenizer(folder)
+        model = load_quantized(folder, weights, tokenizer, wanted, kernels, allow_changed_model)
+        model.to(device)
     if tokenizer:
         tokenizer.require_fits(model.config.vocab_size)
     if answers:
         note_unapplied(generation_settings(folder))
-    return tune(model, kernels), tokenizer
+    return tune(model, kernels, cache), tokenizer

@@ -12,6 +12,7 @@ from nanolook.kernels.mask import RingBuffer, Rule, TreeMask
 from nanolook.kernels.ops import Ops
 from nanolook.kvcache import CacheShape, KVCache
 from nanolook.layout import Role
+from nanolook.model import Llama
 from nanolook.rows import FINAL, Layer, Rows
 from nanolook.tree import Tree
 
@@ -246,3 +247,13 @@ class Step(Rows):
         zeros = self.cos_sin.new_zeros(*self.nodes.shape, config.kv_heads, config.head_size)
         for i in producers:
             self.ops.store(zeros, zeros, self.kv[i], self._cells_of(i))
+
+
+def logits_of(model: Llama, trees: Sequence[Tree], passes: int = 1) -> Tensor:
+    """[B, nodes, V], for trees of one size that follow no text, from a cache of their own."""
+    nodes = len(trees[0])
+    shape = CacheShape(model.config, model.dtype, len(trees), nodes, nodes, nodes)
+    plan = StepPlan(nodes, wanted=nodes, skips_logits=False, passes=passes)
+    packed = pack(trees, range(len(trees)), [0] * len(trees), plan).to(model.device)
+    step = Step.of(KVCache(shape, model.device), model.ops, plan, packed, model.dtype)
+    return model(step.batch.tokens, rows=step)

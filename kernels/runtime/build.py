@@ -26,12 +26,15 @@ FLAGS = ("-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-sh
 # Best first. Each has the features that it needs, as PyTorch names them, and their flags.
 AVX2 = {"avx2": "-mavx2", "fma3": "-mfma", "f16c": "-mf16c"}
 AVX512 = AVX2 | {f"avx512_{part}": f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")}
-BFLOAT16 = AVX512 | {"avx512_bf16": "-mavx512bf16"}
+VNNI = AVX512 | {"avx512_vnni": "-mavx512vnni"}
+BFLOAT16 = VNNI | {"avx512_bf16": "-mavx512bf16"}
 VARIANTS = {
     "amx": BFLOAT16 | {"amx_tile": "-mamx-tile", "amx_bf16": "-mamx-bf16"},
     "avx512_bf16": BFLOAT16,
+    "avx512_vnni": VNNI,
     "avx512": AVX512,
     "avx2": AVX2,
+    "arm_dot": {"dot": "-march=armv8.2-a+dotprod"},
     "portable": {},
 }
 RETRY_AFTER = 24 * 3600  # seconds; a build may have failed only because the disk was full

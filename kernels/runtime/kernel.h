@@ -3,7 +3,7 @@
 #pragma once
 #include "vector.h"
 
-enum { FLOAT32, BFLOAT16, FLOAT16, INT64 };
+enum { FLOAT32, BFLOAT16, FLOAT16, INT64, INT32, INT8 };  // as in launch.py
 enum { CACHE_LINE = 64 };  // bytes
 enum { AHEAD = 3072 };  // bytes; memory is asked this far ahead of a read, over all its streams
 
@@ -35,7 +35,7 @@ INLINE float *floats_at(const Tensor *x, long i, long j, long k) {
     return (float *)x->data + i * x->stride[0] + j * x->stride[1] + k * x->stride[2];
 }
 
-INLINE long bytes_of(long dtype) { return dtype == FLOAT32 ? 4 : 2; }
+INLINE long bytes_of(long dtype) { return dtype == FLOAT32 ? 4 : dtype == INT8 ? 1 : 2; }
 
 // The same, of any dtype.
 INLINE char *bytes_at(const Tensor *x, long i, long j, long k) {
@@ -43,11 +43,12 @@ INLINE char *bytes_at(const Tensor *x, long i, long j, long k) {
     return (char *)x->data + index * bytes_of(x->dtype);
 }
 
-// `load` and `save`, for numbers that are kept in any dtype.
+// `load` and `save`, for numbers that are kept in any dtype. Int8 can only be loaded.
 INLINE Floats load_as(long dtype, const void *from, long count) {
     if (dtype == FLOAT32) return load(from, count);
     uint16_t some[LANES] = {0};
-    if (count < LANES) from = memcpy(some, from, count * sizeof *some);
+    if (count < LANES) from = memcpy(some, from, count * bytes_of(dtype));
+    if (dtype == INT8) return load_int8(from);
     return dtype == BFLOAT16 ? load_bfloat16(from) : load_float16(from);
 }
 
@@ -58,10 +59,32 @@ INLINE void save_as(long dtype, void *to, Floats x, long count) {
     if (count < LANES) memcpy(to, &halves, count * sizeof halves[0]);
 }
 
+// For rounding to integers.
+static const float TINY = 1e-30f;  // as in kv.py
+typedef union {
+    float number;
+    int32_t bits;
+} Float;
+
+// Floats of one sign keep their order as integers, and a NaN is the largest, so it is passed on.
+INLINE float largest_size(const float *x, long count) {
+    int32_t top = 0;
+    for (long i = 0; i < count; i++) {
+        int32_t size = (Float){x[i]}.bits & INT32_MAX;
+        top = size > top ? size : top;
+    }
+    return (Float){.bits = top}.number;
+}
+
+INLINE uint32_t to_whole(float x) {
+    return (uint32_t)(Float){x + ROUNDER}.bits - (Float){ROUNDER}.bits;
+}
+
 // Calls one copy of an inline function for each dtype, which is its last argument.
-#define IN_DTYPE(dtype, function, ...)                  \
+#define IN_DTYPE(dtype, function, ...)                     \
     (dtype == FLOAT32    ? function(__VA_ARGS__, FLOAT32)  \
      : dtype == BFLOAT16 ? function(__VA_ARGS__, BFLOAT16) \
+     : dtype == INT8     ? function(__VA_ARGS__, INT8)     \
                          : function(__VA_ARGS__, FLOAT16))
 
 // x[i, j], of a matrix of integers.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nanolook.kernels.kv import CachedKV
+from nanolook.kernels.kv import CachedKV, cell_width
 from nanolook.kernels.runtime import build
 from nanolook.kernels.runtime.observer import hands_on, unobserved
 from nanolook.kernels.runtime.threads import Threads, openmp
@@ -24,8 +24,8 @@ TENSOR = struct.Struct(f"Pl{AXES}l{AXES}l")
 ADDRESS = struct.Struct("P")  # a tensor starts with it
 CALL = struct.Struct(f"Pii{MAX_TENSORS}i{MAX_NUMBERS}d")
 ABSENT = bytes(TENSOR.size)
-DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int64: 3}
 FLOATS = torch.float32, torch.bfloat16, torch.float16
+DTYPES = {dtype: i for i, dtype in enumerate((*FLOATS, torch.int64, torch.int32, torch.int8))}
 OUT_OF_RANGE = 1
 
 Function = Callable[..., Any]
@@ -127,15 +127,15 @@ def is_supported(*tensors: Any, dtype: torch.dtype = torch.float32) -> bool:
 
 
 def is_supported_cache(kv: CachedKV, batch: int, head_size: int) -> bool:
-    """A cache may have 16 bits, where everything else is float32."""
+    """A cache may have 16 or 8 bits, where everything else is float32."""
     keys = kv.keys
     values = kv.values
-    if keys.dtype not in FLOATS or not is_supported(keys, values, dtype=keys.dtype):
+    if keys.dtype not in (*FLOATS, torch.int8) or not is_supported(keys, values, dtype=keys.dtype):
         return False
     if not is_supported(kv.slots, dtype=torch.int64) or kv.slots.shape != (batch, 1):
         return False
     alike = keys.shape == values.shape and keys.stride() == values.stride()
-    return alike and keys.shape[3:] == (head_size,) and keys.stride(3) == 1
+    return alike and keys.shape[3:] == (cell_width(head_size, keys.dtype),) and keys.stride(3) == 1
 
 
 def stands_in_for(reference: Function) -> Callable[[Function], Function]:

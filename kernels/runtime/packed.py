@@ -228,7 +228,7 @@ def _panels_shape(shape: torch.Size, dtype: torch.dtype) -> tuple[int, int, int,
     return cdiv(outputs, panel), cdiv(inputs, chunk) * chunk // together, panel, together
 
 
-def matmul_unit(weight: Tensor) -> str:
+def unit_for(weight: Tensor) -> str:
     """What multiplies by it: a CPU's bfloat16 "matrices" or "pairs", or else its kind of device."""
     if isinstance(weight, Packed) and weight.panels.dtype == torch.bfloat16:
         library: Any = build.library()

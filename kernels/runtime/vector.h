@@ -1,4 +1,4 @@
-// Vectors of floats, as wide as the processor's. Only this file names an instruction set.
+// Vectors of floats, as wide as the processor's. Only this file and dot.h name an instruction set.
 //
 // The build forbids the compiler to fuse or reorder arithmetic, so a sum is made exactly as it is
 // written. That is what makes a row's result the same in every tile, batch and thread.
@@ -60,7 +60,11 @@ INLINE void claim(const void *line) {
 #endif
 }
 
+// Adding it to a small float rounds that, and leaves the whole number in the lowest bits.
+static const float ROUNDER = 0x1.8p23f;
+
 INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats size_of(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
 // `count` floats, then zeros. A row's last few go through the same arithmetic as the others.
 INLINE Floats load(const void *from, long count) {
@@ -195,6 +199,11 @@ INLINE Floats second_of(Words pairs) {
 #endif
 }
 
+// One of the four signed bytes in each lane.
+INLINE Floats byte_of(Words bytes, int which) {
+    return __builtin_convertvector((Ints)(bytes << (24 - 8 * which)) >> 24, Floats);
+}
+
 // Intel's matrix unit, AMX. Each of its eight registers holds up to 16 vectors.
 enum { MATRIX_ROWS = 16 };
 #if defined(__AMX_BF16__)
@@ -260,6 +269,25 @@ INLINE Floats load_float16(const void *from) {
 #endif
 }
 
+INLINE Floats load_int8(const void *from) {
+    int8_t __attribute__((vector_size(LANES))) bytes;
+    memcpy(&bytes, from, sizeof bytes);
+#if defined(__AVX512F__)
+    Ints whole = (Ints)_mm512_cvtepi8_epi32((__m128i)bytes);
+#elif defined(__AVX2__)
+    Ints whole = (Ints)_mm256_cvtepi8_epi32((__m128i){(long long)bytes});
+#else
+    Ints whole = __builtin_convertvector(bytes, Ints);
+#endif
+    return __builtin_convertvector(whole, Floats);
+}
+
+INLINE float from_bfloat16(const void *from) {
+    uint16_t half;
+    memcpy(&half, from, sizeof half);
+    return first_of((Words){half})[0];
+}
+
 INLINE Floats load_bfloat16(const void *from) {
     Halves halves;
     memcpy(&halves, from, sizeof halves);
@@ -287,7 +315,7 @@ INLINE Halves to_bfloat16(Floats x) {
 
 INLINE Halves to_float16(Floats x) {
     const float LEAST_NORMAL = 0x1p-14f, OVERFLOWED = 0x1p16f;
-    Floats size = (Floats)((Words)x & 0x7fffffff);
+    Floats size = size_of(x);
     size = where(size < OVERFLOWED, size, splat(OVERFLOWED));
     Floats power = (Floats)((Words)size & 0x7f800000);
     Floats rounder = where(power < LEAST_NORMAL, splat(LEAST_NORMAL), power) * 0x1p13f;
@@ -299,7 +327,6 @@ INLINE Halves to_float16(Floats x) {
 // e^x for x <= 0, as 2^n e^rest, to float32's precision. It gives 0 long before the result would
 // be denormal, which is slow, and it lets NaN through.
 INLINE Floats exp_negative(Floats x) {
-    const float ROUNDER = 0x1.8p23f;  // adding it leaves a whole number in the lowest bits
     const float LN2_HEAD = 0x1.62e4p-1f;  // so short that n times it is exact
     const float LN2_TAIL = M_LN2 - 0x1.62e4p-1;
     const float TAYLOR[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};

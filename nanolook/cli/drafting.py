@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from nanolook.config import WEIGHT_FORMATS
 from nanolook.errors import UserError, first_line, naming, require
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 def add_flags(add: Callable[..., Any]) -> None:
     add("--draft", metavar="CKPT", help="auto: a smaller model with the same tokenizer guesses too")
+    add("--draft-weights", choices=WEIGHT_FORMATS, default="float",
+        help="quantize the draft model, which leaves the output as it is")  # fmt: skip
     add("--drafter", metavar="module:Class", help="a subclass of Drafter, made with no arguments")
 
 
@@ -41,6 +44,7 @@ def load_draft(args: Namespace, model: Llama, tokenizer: Tokenizer | None) -> Ll
             args.dtype,
             args.device,
             args.kernels,
+            args.draft_weights,
             decoding=True,
             allow_changed_model=args.allow_changed_model,
         )

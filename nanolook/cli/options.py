@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from nanolook.config import DTYPES, ModelConfig
+from nanolook.config import CACHE_FORMATS, DTYPES, WEIGHT_FORMATS, ModelConfig
 from nanolook.errors import Parser
 
 if TYPE_CHECKING:
@@ -31,6 +31,13 @@ def add_device_flags(parser: ArgumentParser) -> None:
     add("--kernels", default="auto", help="auto, triton, torch, or a list such as rmsnorm,pack")
 
 
+def add_quantizing_flags(parser: ArgumentParser, **of_weights: Any) -> None:
+    add = parser.add_argument_group("quantization, which changes the output a little").add_argument
+    add("--weights", choices=WEIGHT_FORMATS, **{"default": "float"} | of_weights,
+        help="default float, in --dtype; the others are rounded as they load")  # fmt: skip
+    add("--cache", choices=CACHE_FORMATS, default="float", help="int8 takes half the memory")
+
+
 def add_revision_flag(parser: ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit of a hub id")
 
@@ -47,6 +54,7 @@ def add_model_flags(parser: ArgumentParser) -> None:
     add_revision_flag(parser)
     add_changed_model_flag(parser)
     add_device_flags(parser)
+    add_quantizing_flags(parser)
     add = parser.add_argument_group("streaming, for endless text in constant memory").add_argument
     add("--window", type=int, help="the streaming window: attend to this many recent tokens only")
     add("--sink", type=int, help=f"also attend to this many first tokens; default {SINK}")
@@ -118,7 +126,9 @@ def load(
         args.dtype,
         args.device,
         args.kernels,
-        decoding,
+        args.weights,
+        args.cache,
+        decoding=decoding,
         answers=decoding,
         allow_changed_model=args.allow_changed_model,
     )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from nanolook.kernels.kv import from_cells, to_cells
 from nanolook.kernels.ops import Ops
 from nanolook.kernels.rope import gain
 from nanolook.kvcache import KVCache
@@ -43,5 +44,6 @@ def warm_start(cache: KVCache, ops: Ops, slots: Sequence[int], trees: Sequence[T
         for i in config.layout.read_from_below[span]:
             keys, values = cache.kv[i]
             cell = shape.rings[i].cell
-            keys[batch, :, cell(new)] = ops.rope(keys[batch, :, cell(old)][None], cos_sin)[0]
+            rotated = ops.rope(from_cells(keys[batch, :, cell(old)], torch.float32)[None], cos_sin)
+            keys[batch, :, cell(new)] = to_cells(rotated[0], keys.dtype)
             values[batch, :, cell(new)] = values[batch, :, cell(old)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nanolook.decoding.prefill import PrefillCall
+from nanolook.kernels.kv import from_cells
 from nanolook.kvcache import KVCache
 
 
@@ -66,8 +67,8 @@ class Convergence:
 
     def _converged(self, before: Tensor, after: Tensor) -> Tensor:
         """[B], from [keys and values, B, T, KV heads, D]."""
-        after = after.flatten(3).float()
-        change = (after - before.flatten(3)).norm(dim=3)
+        before, after = (from_cells(each, torch.float32).flatten(3) for each in (before, after))
+        change = (after - before).norm(dim=3)
         is_still = change <= self.tolerances * after.norm(dim=3)
         is_exact = self.tokens[:, 0] <= self.passes * self.call.plan.groups
         is_finite = change.isfinite().all(0).all(1)  # an early pass may overflow by itself

@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nanolook.decoding.tuning import matmul_unit
 from nanolook.errors import require
 from nanolook.kernels.runtime.operators import noting_dynamic_shapes
-from nanolook.kernels.runtime.packed import matmul_unit
-from nanolook.kvcache import CacheShape, KVCache
 from nanolook.model import Llama
-from nanolook.step import Step, StepPlan, pack
+from nanolook.step import logits_of
 from nanolook.tree import Tree
 
 # How far rounding can move logits, as a fraction of their norm.
@@ -69,7 +68,7 @@ def _multiplies_in_few_bits(model: Llama) -> bool:
     backend: Any = torch.backends.cuda if weight.is_cuda else torch.backends.mkldnn
     return (
         model.dtype.itemsize == 2
-        or matmul_unit(weight) == "pairs"
+        or matmul_unit(model) in ("pairs", "int8", "int4")
         or backend.matmul.fp32_precision in ("tf32", "bf16")
         or torch.is_autocast_enabled(weight.device.type)
     )
@@ -83,12 +82,7 @@ def _logits(model: Llama, numbers: tuple[list[int], ...]) -> Tensor:
         trees.append(Tree(root))
         for token in children:
             trees[-1].scratch(0, token, wanted=True)
-    nodes = len(trees[0])
-    shape = CacheShape(model.config, model.dtype, len(trees), nodes, nodes, nodes)
-    plan = StepPlan(nodes, wanted=nodes, skips_logits=False)
-    packed = pack(trees, range(len(trees)), [0] * len(trees), plan).to(model.device)
-    step = Step.of(KVCache(shape, model.device), model.ops, plan, packed, model.dtype)
-    return model(step.batch.tokens, rows=step).float()
+    return logits_of(model, trees).float()
 
 
 def _distance(found: Tensor, wanted: Tensor) -> float:

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import torch
 
 from nanolook.config import at_least
-from nanolook.decoding.tuning import cache_dtype
+from nanolook.decoding.tuning import cache_dtype, matmul_unit
 from nanolook.errors import require
-from nanolook.kernels.runtime.packed import matmul_unit
 from nanolook.kvcache import Streaming
 from nanolook.model import Llama
 from nanolook.step import StepPlan
@@ -32,6 +31,7 @@ TOLERANCE = 0.005
 USUAL_PASSES = 4
 MAX_PASSES = 16  # K/V that need more converge so slowly that a small change proves little
 ROUNDING = 8  # times the activations' eps; rounding alone moves K/V by about half of this
+INT8_EPS = 1 / 64  # an int8 cache's step, beside a number that is half of its head's largest
 
 
 class PrefillCall(NamedTuple):
@@ -124,9 +124,11 @@ class Prefill:
     def _tolerance(self, model: Llama) -> float:
         if self.tolerance is not None:
             return self.tolerance
-        rounds_inputs = matmul_unit(next(model.parameters())) == "pairs"
+        rounds_inputs = matmul_unit(model) in ("pairs", "int4")  # to 8 significant bits
         rounding = ROUNDING * torch.finfo(torch.bfloat16 if rounds_inputs else model.dtype).eps
-        return max(TOLERANCE, rounding, torch.finfo(cache_dtype(model)).eps)
+        cached = cache_dtype(model)
+        cache_eps = INT8_EPS if cached == torch.int8 else torch.finfo(cached).eps
+        return max(TOLERANCE, rounding, cache_eps)
 
 
 def token_by_token(chains: Mapping[int, Tree]) -> Iterator[PrefillCall]:

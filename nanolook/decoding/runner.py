@@ -151,7 +151,8 @@ class Runner:
         wanted = max(4 * length, _MIN_GROWN_LENGTH) if model.ops.attends_in_triton else 2 * length
         if not self.streaming:
             wanted = min(wanted, self.context)
-        per_token = len(model.config.layout.producers) * bytes_per_cell(model.config, model.dtype)
+        per_cell = bytes_per_cell(model.config, cache_dtype(model))
+        per_token = len(model.config.layout.producers) * per_cell
         affordable = int(_HEADROOM_FRACTION * free_memory(model.device)) // (slots * per_token)
         return max(length, min(wanted, affordable))
 

@@ -15,11 +15,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from nanolook.decoding.sampler import Sampler
+from nanolook.decoding.tuning import matmul_unit
 from nanolook.drafters.draft import DecoderView, Drafter, Prediction, Predictions, RequestView
 from nanolook.drafters.evidence import Evidence
 from nanolook.drafters.pacing import FREE_NODES, SIZES, Pacer, Shape
 from nanolook.errors import require
-from nanolook.kernels.runtime.packed import matmul_unit
 from nanolook.kernels.tables import CONTEXT, NODE, TEXT, Guesses, View, table_ops
 from nanolook.tree import MAX_NODES, Tree
 
@@ -62,7 +62,7 @@ class Adaptive(Drafter):
         config = decoder.model.config
         self.vocabulary = config.vocab_size
         self.pacer.pass_fraction = sum(map(len, config.layout.spans)) / config.num_hidden_layers
-        self.pacer.free_nodes = FREE_NODES[matmul_unit(next(decoder.model.parameters()))]
+        self.pacer.free_nodes = FREE_NODES[matmul_unit(decoder.model)]
 
     def on_setup(self, seconds: float) -> None:
         self.pacer.setup_s = seconds

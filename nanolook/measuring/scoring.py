@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nanolook.decoding.generation import NOT_FINITE
 from nanolook.decoding.runner import Runner
+from nanolook.decoding.tuning import cache_dtype
 from nanolook.errors import require
 from nanolook.model import Llama
 
@@ -21,12 +22,16 @@ def block_scores(
     for start in range(0, len(blocks), batch_size):
         batch = blocks[start : start + batch_size]
         texts = [block[:-1] for block in batch]
-        # A cyclic layout needs the cache, since the passes of training may not have converged.
-        found = _as_prompts(runner, texts) if runner.cyclic else _whole(runner.model, texts)
-        for block, logits in zip(batch, found, strict=True):
+        for block, logits in zip(batch, text_logits(runner, texts), strict=True):
             targets = torch.tensor(block[1:], device=logits.device)
             scores.append((_losses(logits, targets), (logits.max(1).indices == targets).cpu()))
     return scores
+
+
+def text_logits(runner: Runner, texts: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Each text's [T, V]. A cyclic layout needs the cache, as training's passes may be too few."""
+    needs_cache = runner.cyclic or cache_dtype(runner.model) == torch.int8
+    return _as_prompts(runner, texts) if needs_cache else _whole(runner.model, texts)
 
 
 def _whole(model: Llama, texts: Sequence[Sequence[int]]) -> list[Tensor]:

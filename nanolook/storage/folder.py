@@ -74,7 +74,7 @@ def read_folder(
     folder: Path,
     config: ModelConfig,
     dtype: torch.dtype | None,
-    device: torch.device | str,
+    device: torch.device | str | None,
     only: str = "",
 ) -> tuple[ModelConfig, Weights, Weights]:
     """The config, the model's weights with any adapter merged, and those stored beside the model.

@@ -82,7 +82,7 @@ def merge_adapter(
     weights: dict[str, Tensor],
     is_tied: bool,
     dtype: torch.dtype | None,
-    device: torch.device | str,
+    device: torch.device | str | None,
     only: str,
 ) -> None:
     """Changes `weights` to those that compute what the base model does with the adapter on it."""

@@ -1,9 +1,11 @@
 """Reads one file of tensors into memory of their own, so that the file may change afterwards."""
 
+import mmap
 import os
 import pickle
 import re
 import warnings
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,12 +20,18 @@ from nanolook.kernels.runtime.memory import big_zeros
 _TRAINERS_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
 
-def read_tensors(path: Path, only: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Yields the tensors whose names match the regex `only`. It keeps none that it has yielded."""
-    return _read_safetensors(path, only) if path.suffix == ".safetensors" else _unpickle(path, only)
+def read_tensors(
+    path: Path, only: str = "", in_place: bool = False
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors whose names match the regex `only`. It keeps none that it has yielded.
+
+    `in_place` leaves those of a safetensors file where they are, for the caller to copy.
+    """
+    is_pickle = path.suffix != ".safetensors"
+    return _unpickle(path, only) if is_pickle else _read_safetensors(path, only, in_place)
 
 
-def _read_safetensors(path: Path, only: str) -> Iterator[tuple[str, Tensor]]:
+def _read_safetensors(path: Path, only: str, in_place: bool) -> Iterator[tuple[str, Tensor]]:
     """The library's tensors point into the file, so only their shapes and dtypes are used.
 
     Copying them would hold the model twice, since a mapping keeps every page that was read.
@@ -33,15 +41,29 @@ def _read_safetensors(path: Path, only: str) -> Iterator[tuple[str, Tensor]]:
     with path.open("rb") as file:
         # The format allows no gap between tensors, or after them.
         end = file.seek(0, os.SEEK_END) - sum(each.nbytes for each in shapes.values())
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if in_place else None
         for name, like in shapes.items():
-            file.seek(end)
+            start = file.seek(end)
             end += like.nbytes
-            if re.search(only, name):
+            if not re.search(only, name):
+                continue
+            if mapping and like.nbytes:
+                yield name, _mapped(mapping, start, end).view(like.dtype).view(like.shape)
+            else:
                 # Unlike malloc's memory, this goes back to the system once it is cast or packed.
                 tensor = big_zeros(like.shape, like.dtype, "cpu")
                 count = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
                 require(count == like.nbytes, f"{path} changed while it was read; load it again")
                 yield name, tensor
+
+
+def _mapped(mapping: mmap.mmap, start: int, end: int) -> Tensor:
+    """These bytes. The pages that only they use are given back when they are deleted."""
+    piece = memoryview(mapping)[start:end]
+    first = start + -start % mmap.PAGESIZE
+    if (length := end - end % mmap.PAGESIZE - first) > 0:
+        weakref.finalize(piece, mapping.madvise, mmap.MADV_DONTNEED, first, length)
+    return torch.frombuffer(piece, dtype=torch.uint8)
 
 
 def _unpickle(path: Path, only: str) -> Iterator[tuple[str, Tensor]]:

@@ -104,13 +104,13 @@ def value_head_files(folder: Path) -> list[Path]:
 
 
 def read_weights(
-    files: list[Path], dtype: torch.dtype | None, device: torch.device | str, only: str = ""
+    files: list[Path], dtype: torch.dtype | None, device: torch.device | str | None, only: str = ""
 ) -> Weights:
     """Each is cast and moved as it is read, so that memory never holds the model twice."""
     return {
         name: weight.to(device, dtype if weight.is_floating_point() else None)
         for path in files
-        for name, weight in read_tensors(path, only)
+        for name, weight in read_tensors(path, only, in_place=device is None)
         if not name.endswith(_IGNORED)
     }
 

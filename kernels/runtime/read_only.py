@@ -1,0 +1,62 @@
+"""Tensors that compute their numbers at each use, and so must refuse a write: it would be lost."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from nanolook.kernels.runtime.operators import written
+
+
+class ReadOnly(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def read(self) -> Tensor:
+        """Its numbers, as a plain tensor."""
+        raise NotImplementedError
+
+    def refuse(self, what: str) -> NoReturn:
+        """Raises an error which says that it cannot be `what`."""
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for each in written(func, args, kwargs or {}):
+            if isinstance(each, ReadOnly):
+                each.refuse("changed")
+        plain, options = tree_map_only(ReadOnly, lambda each: each.read(), (args, kwargs or {}))
+        result = func(*plain, **options)
+        if func.is_view and isinstance(args[0], ReadOnly):
+            return tree_map_only(Tensor, lambda view: _View(view, args[0]), result)
+        return result
+
+    # PyTorch would look for the numbers in its memory.
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.read().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({self.read()!r})"
+
+
+class _View(ReadOnly):
+    _numbers: Tensor
+    _source: ReadOnly
+
+    def __new__(cls, numbers: Tensor, source: ReadOnly) -> "_View":
+        like: Any = {"dtype": numbers.dtype, "device": numbers.device}
+        view = cls._make_wrapper_subclass(cls, numbers.shape, numbers.stride(), **like)
+        view._numbers = numbers
+        view._source = source
+        return view
+
+    def read(self) -> Tensor:
+        return self._numbers
+
+    def refuse(self, what: str) -> NoReturn:
+        self._source.refuse(what)
