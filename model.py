@@ -49,8 +49,8 @@ class Linear(nn.Linear):
         return self.ops.linear(x, self.weight, self.bias)
 
     def extra_repr(self) -> str:
-        is_quantized = isinstance(self.weight, Quantized)
-        return super().extra_repr() + (f", int{self.weight.bits}" if is_quantized else "")
+        bits = f", int{self.weight.bits}" if isinstance(self.weight, Quantized) else ""
+        return super().extra_repr() + bits
 
 
 class Embedding(nn.Embedding):

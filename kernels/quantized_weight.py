@@ -86,7 +86,9 @@ class Quantized(ReadOnly):
         return padded[:, : self.shape[1]].to(self.dtype).contiguous()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """It stays quantized when it is detached, moved or cast."""
         if func in (aten.detach.default, aten.alias.default, aten._to_copy.default):
             (weight,) = args

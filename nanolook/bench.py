@@ -7,7 +7,7 @@ from pkgutil import resolve_name
 
 from nanolook.cli import drafting, options
 from nanolook.config import MAX_SIZE, at_least, at_most
-from nanolook.errors import Parser, command
+from nanolook.errors import Parser, command, require
 from nanolook.measuring.plots import require_plotting
 from nanolook.storage.files import write_json
 from nanolook.storage.paths import output_file, user_path
@@ -64,14 +64,17 @@ def make_parser() -> Parser:
         add("--max-new-tokens", type=int, default=128)
         add("--temperature", type=float, default=0.0)
         add("--batch-size", type=int, default=1)
+        options.add_quantizing_flags(parsers[name], several=name == "decode")
 
     add = parsers["decode"].add_argument
     add("--only", nargs="+", metavar="SYSTEM", help="time only these systems and plain decoding")
     add("--tables", type=user_path, metavar="FILE", help="also time auto starting from this file")
     drafting.add_flags(add)
-    add("--gguf", type=user_path, help="the same model for llama.cpp, at the same precision")
+    add("--gguf", type=user_path, nargs="+", default=[],
+        help="the same model for llama.cpp, at the precision of each of --weights")  # fmt: skip
     add("--quantized-gguf", type=user_path, help="a quantized one for llama.cpp, such as Q8_0")
-    add("--llama-bench", default="llama-bench", metavar="PATH", help="llama.cpp's program")
+    add("--llama-server", default="llama-server", metavar="PATH", help="llama.cpp's program")
+    add("--text", type=user_path, metavar="FILE", help="measure KL on this; default: the prompts")
 
     add = parsers["sweep"].add_argument
     add("--W", type=int, nargs="*", default=[1, 5, 15], help="give none to leave lookahead out")
@@ -93,6 +96,7 @@ def make_parser() -> Parser:
         add("--ckpt", nargs="+", default=[], help="checkpoints, in place of --config and --layouts")
         add("--max-new-tokens", type=int, default=length, help="EOS does not end a text")
         add("--memory", type=float, default=memory, metavar="MiB", help="the cache's budget")
+        options.add_quantizing_flags(parsers[name])
 
     add = parsers["throughput"].add_argument
     add("--batch-size", type=int, default=1)
@@ -139,8 +143,8 @@ def parse(argv: list[str] | None) -> Namespace:
         if name in args:
             at_least(minimum, args, name)
             at_most(MAX_SIZE, args, name)
-    if args.command == "decode" and not (args.gguf or args.quantized_gguf):
-        parser.refuse_unused(args, "--llama-bench", "needs --gguf too")
+    if args.command == "decode":
+        _check_decode(parser, args)
     if args.command == "throughput" and not args.gguf:
         parser.refuse_unused(args, "--llama-batched-bench", "needs --gguf too")
     if args.command == "sweep" and not args.rows:
@@ -153,6 +157,16 @@ def parse(argv: list[str] | None) -> Namespace:
         parser.refuse_unused(args, "--kernels", "the check is of the Triton kernels; drop it")
     require_plotting(args.plot)
     return args
+
+
+def _check_decode(parser: Parser, args: Namespace) -> None:
+    require(len(set(args.weights)) == len(args.weights), "--weights names a format twice")
+    require(len(args.gguf) in (0, len(args.weights)), "give one --gguf file for each of --weights")
+    require(not args.text or args.text.exists(), f"{args.text}: no such file; check the path")
+    if not (args.gguf or args.quantized_gguf):
+        parser.refuse_unused(args, "--llama-server", "needs --gguf too")
+    if args.draft is None:
+        parser.refuse_unused(args, "--draft-weights", "needs --draft too")
 
 
 @command

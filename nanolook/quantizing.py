@@ -129,6 +129,6 @@ def _move_together(model: Llama) -> None:
             setattr(weight, name, next(pieces).view(part.dtype).view_as(part).copy_(part))
 
 
-def _refuse_saving(model: Llama, *_: object) -> None:
+def _refuse_saving(model: Llama, *hook_arguments: object) -> None:
     for _, _, weight in _in_turn(model, Quantized):
         weight.refuse("saved")

@@ -10,7 +10,7 @@ from nanolook.kernels.runtime.operators import written
 
 
 class ReadOnly(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def read(self) -> Tensor:
         """Its numbers, as a plain tensor."""
@@ -21,7 +21,9 @@ class ReadOnly(Tensor):
         raise NotImplementedError
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         for each in written(func, args, kwargs or {}):
             if isinstance(each, ReadOnly):
                 each.refuse("changed")

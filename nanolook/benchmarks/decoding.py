@@ -2,28 +2,27 @@
 
 import itertools
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
-from statistics import median
+from pathlib import Path
 
 import torch
 
-from nanolook.benchmarks import peers, race
-from nanolook.benchmarks.model_calls import prefiller
-from nanolook.benchmarks.peers import LLAMA_CPP
-from nanolook.benchmarks.race import Peer, Rounds
-from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.timing import bandwidth, in_new_process, ratio
+from nanolook.benchmarks import llama_cpp, peers
+from nanolook.benchmarks.limits import weight_bytes
+from nanolook.benchmarks.llama_cpp import scorer_beside
+from nanolook.benchmarks.quality import Reference
+from nanolook.benchmarks.race import Peer
+from nanolook.benchmarks.report import Result, Row, Tables
+from nanolook.benchmarks.timing import bandwidth, in_new_process
+from nanolook.benchmarks.workload import WITH_NGRAMS, Drafters, Workload
 from nanolook.cli import drafting, options
-from nanolook.cli.inputs import read_prompts, template_for
-from nanolook.cli.summary import count_parameters
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Sampling
-from nanolook.decoding.tuning import weight_dtype
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
 from nanolook.drafters.draft_model import DraftModel
-from nanolook.drafters.tables_file import load_tables
 from nanolook.errors import notice, require
 from nanolook.hardware import pick_dtype
 from nanolook.lookahead import FifoPool, FrequentPool, Lookahead
@@ -32,7 +31,6 @@ from nanolook.storage.folder import config_path
 from nanolook.storage.hf_config import EDITED
 from nanolook.storage.hub import find_folder
 
-Drafters = dict[str, Callable[[], Drafter]]
 MODES: Drafters = {
     "plain": Drafter,
     "lookahead": Lookahead,
@@ -45,125 +43,92 @@ TRANSFORMERS = {"transformers": None, "transformers, prompt lookup": 10}  # toke
 QUANTIZED = "llama.cpp, quantized"
 
 
-class Workload:
-    """A checkpoint and the prompts to time it on."""
-
-    def __init__(self, args: Namespace) -> None:
-        self.args = args
-        self.records = read_prompts(args.prompts)
-        if any("turn" in each.label for each in self.records):
-            notice("note: only the first of a record's turns is timed")
-        if any(record.settings for record in self.records):
-            notice("note: the records' sampling settings: no effect here; use the flags")
-        self.model, self.tokenizer, eos = options.load(args, decoding=True)
-        # The peers and the draft model load with the dtype that "auto" turned out to mean.
-        args.dtype = str(weight_dtype(self.model)).removeprefix("torch.")
-        self.settings = Sampling(args.max_new_tokens, args.temperature, eos=eos)
-        template = template_for(self.records, self.tokenizer, args.chat)
-        encode = self._decoder(Drafter).encode
-        self.prompts = [encode(each.wrapped(template, args.chat)) for each in self.records]
-
-    def _decoder(self, make_drafter: Callable[[], Drafter]) -> Decoder:
-        return Decoder(self.model, self.tokenizer, make_drafter(), self.args.batch_size)
-
-    def warm_drafter(self, nodes: int | None = None) -> Drafter:
-        """Each drafter reads the file again, so that it has not seen the prompts that are timed."""
-        path = self.args.tables
-        require(path.exists(), f"{path}: no such file; make it with generate.py --tables")
-        vocabulary = drafting.vocabulary_of(self.args.ckpt, self.model, self.tokenizer)
-        return Adaptive(nodes, evidence=load_tables(path, vocabulary))
-
-    def compare(self, title: str, drafters: Drafters, others: Mapping[str, Peer]) -> Result:
-        """Times plain decoding, the drafters and the other programs, in a table named `title`."""
-        drafters = {"plain": Drafter, **drafters}
-        makers = {name: partial(self._decoder, make) for name, make in drafters.items()}
-        results = race.race(makers, self.prompts, self.settings, self.args.repeats, others)
-        tables = {title: race.speed_table(results)}
-        if self.args.batch_size == 1:  # in a larger batch, a prompt has no time of its own
-            # Small models repeat themselves, which makes drafting look better than it is.
-            varied = [i for i, done in enumerate(results["plain"][0]) if not race.loops(done.ids)]
-            if varied:
-                tables["without looping outputs"] = race.speed_table(race.subset(results, varied))
-            tables["prefill"] = self._prefill_speeds(results)
-            tables["tokens/s by group"] = self._by_category(results)
-        if not self.args.temperature:
-            with_text = [name for name in results if race.has_text(results[name])]
-            tables["near ties"] = [self._near_ties(results, name) for name in with_text]
-        return Result(tables, ["tokens/s", "tokens/step"])
-
-    def _prefill_speeds(self, results: dict[str, Rounds]) -> list[Row]:
-        tokens = sum(map(len, self.prompts))
-        speeds = {
-            name: [tokens / sum(each.prefill_s for each in done) for done in rounds]
-            for name, rounds in results.items()
-        }
-        rows: list[Row] = [{"system": name, "tokens/s": median(speeds[name])} for name in speeds]
-        if LLAMA_CPP in speeds:
-            for row in rows:
-                row[f"x {LLAMA_CPP}"] = ratio(speeds[row["system"]], speeds[LLAMA_CPP])
-        return rows
-
-    def _by_category(self, results: dict[str, Rounds]) -> list[Row]:
-        rows = []
-        for category in dict.fromkeys(each.category for each in self.records):
-            indices = [i for i, each in enumerate(self.records) if each.category == category]
-            own = race.subset(results, indices)
-            rows.append({"group": category} | {n: median(race.speeds(own[n])) for n in own})
-        return rows
-
-    def _near_ties(self, results: dict[str, Rounds], name: str) -> Row:
-        """How many greedy texts differ from plain decoding's, and how close those choices were."""
-        gaps = []
-        compared = 0
-        texts = zip(self.prompts, results["plain"][0], results[name][0], strict=True)
-        for prompt, plain, other in texts:
-            at = race.common_prefix(plain, other)
-            compared += at
-            if at < min(len(plain.ids), len(other.ids)):
-                ids = prompt + plain.ids[:at]
-                logits = prefiller(self.model, len(ids))(ids)[0].float()  # [V]
-                gaps.append(abs(float(logits[plain.ids[at]] - logits[other.ids[at]])))
-        return {
-            "system": name,
-            "flips": len(gaps),
-            "in tokens": compared + len(gaps),
-            "largest logit gap": max(gaps, default=None),
-        }
-
-
 def decode(args: Namespace, device: torch.device) -> Result:
+    """One race for each of --weights, and then each system's speed beside its KL."""
     chosen = _chosen_systems(args)
-    others: dict[str, Peer] = {}
-    for name, gguf in {LLAMA_CPP: args.gguf, QUANTIZED: args.quantized_gguf}.items():
-        if gguf:
-            peers.require_llama_cpp(args.llama_bench, gguf)
-            why = "llama.cpp is timed at batch 1; drop --gguf or --batch-size"
-            require(args.batch_size == 1, why)
-            others[name] = partial(peers.llama_bench, args.llama_bench, gguf, device.type == "cuda")
+    for gguf in filter(None, (*args.gguf, args.quantized_gguf)):
+        llama_cpp.require_installed(gguf, args.llama_server, scorer_beside(args.llama_server))
+        require(args.batch_size == 1, "llama.cpp is timed at batch 1; drop --gguf or --batch-size")
+    is_rounded = args.weights != ["float"] or args.cache != "float"
+    wants_kl = is_rounded or args.gguf or args.quantized_gguf or args.text
+    tables: Tables = {}
+    quality = []
+    reference = None
+    for weights, gguf in itertools.zip_longest(args.weights, args.gguf):
+        workload = Workload(Namespace(**vars(args) | {"weights": weights}))
+        if wants_kl:
+            reference = reference or Reference(args, workload.prompts)
+        ggufs = {llama_cpp.NAME: gguf, QUANTIZED: args.quantized_gguf}
+        ggufs = {name: path for name, path in ggufs.items() if path}
+        result = _race(workload, chosen, ggufs, device)
+        suffix = f", {weights}" if len(args.weights) > 1 else ""
+        tables |= {title + suffix: rows for title, rows in result.tables.items()}
+        if reference:
+            quality += _quality(result.tables["all prompts"], workload, ggufs, reference)
+    args.dtype = workload.args.dtype
+    if not reference:
+        return result
+    return Result({"speed and KL": quality} | tables, ["tokens/s"], x_axis="KL", scatters=True)
+
+
+def _race(
+    workload: Workload, chosen: list[str], ggufs: Mapping[str, Path], device: torch.device
+) -> Result:
+    args = workload.args
     drafters = {name: make for name, make in MODES.items() if name in chosen}
     if args.drafter is not None:
         drafters[args.drafter] = drafting.find_drafter(args.drafter)
-    workload = Workload(args)
     if args.tables:
         drafters[WARM] = workload.warm_drafter
     if args.draft is not None:
         small = drafting.load_draft(args, workload.model, workload.tokenizer)
         drafters[DRAFTED] = partial(DraftModel, small)
-    others = _transformers_peers(workload, chosen, device) | others
-    result = workload.compare("all prompts", drafters, others)
-
-    weight_bytes = count_parameters(workload.model.config) * weight_dtype(workload.model).itemsize
-    max_steps_per_s = bandwidth(device) / weight_bytes  # a step reads every weight once
+    others = _transformers_peers(workload, chosen, device) if args.weights == "float" else {}
     longest = sorted(workload.prompts, key=len)[-args.batch_size :]
+    with ExitStack() as servers:
+        for name, gguf in ggufs.items():
+            job = (
+                args.llama_server,
+                gguf,
+                device.type == "cuda",
+                len(longest[-1]),
+                workload.settings,
+            )
+            for way, flags in {name: "", name + WITH_NGRAMS: llama_cpp.NGRAMS}.items():
+                others[way] = servers.enter_context(llama_cpp.serving(*job, flags))
+        result = workload.compare("all prompts", drafters, others)
+
+    bytes_a_second = bandwidth(device)
     for row in result.tables["all prompts"]:
         name = row["system"]
-        if name != QUANTIZED:
-            steps_per_s = row["tokens/s"] / row["tokens/step"] / args.batch_size
-            row["% of bandwidth"] = 100 * steps_per_s / max_steps_per_s
+        file = ggufs.get(name.removesuffix(WITH_NGRAMS))
+        step_bytes = file.stat().st_size if file else weight_bytes(workload.model)
+        steps_per_s = row["tokens/s"] / row["tokens/step"] / args.batch_size
+        row["% of bandwidth"] = 100 * steps_per_s * step_bytes / bytes_a_second
         if name in MODES or name in TRANSFORMERS:
-            job = (name, args, device, longest, workload.settings)
-            _, row["peak MiB"] = in_new_process(_load_and_generate, *job)
+            measured = name, args, device, longest, workload.settings
+            _, row["peak MiB"] = in_new_process(_load_and_generate, *measured)
     return result
+
+
+def _quality(
+    rows: list[Row], workload: Workload, ggufs: Mapping[str, Path], reference: Reference
+) -> list[Row]:
+    """All our decode modes have the same logits, and so the same KL."""
+    args = workload.args
+    scorer = scorer_beside(args.llama_server)
+    gpu = workload.model.device.type == "cuda"
+    theirs = {name: reference.kl_of_gguf(scorer, gguf, gpu) for name, gguf in ggufs.items()}
+    ours = reference.kl_of(workload.model)
+    found = []
+    for row in rows:
+        if row["system"] not in TRANSFORMERS:
+            peer = row["system"].removesuffix(WITH_NGRAMS)
+            own = args.dtype if args.weights == "float" else args.weights
+            weights = ggufs[peer].name if peer in ggufs else own
+            point = {"tokens/s": row["tokens/s"], "KL": theirs.get(peer, ours)}
+            found.append({"system": row["system"], "weights": weights} | point)
+    return found
 
 
 def sweep(args: Namespace, device: torch.device) -> Result:
@@ -206,7 +171,7 @@ def _chosen_systems(args: Namespace) -> list[str]:
     needs_flag = {
         WARM: ("--tables", args.tables),
         DRAFTED: ("--draft", args.draft),
-        LLAMA_CPP: ("--gguf", args.gguf),
+        llama_cpp.NAME: ("--gguf", args.gguf),
         QUANTIZED: ("--quantized-gguf", args.quantized_gguf),
     }
     if args.drafter:
@@ -216,6 +181,8 @@ def _chosen_systems(args: Namespace) -> list[str]:
         return names
     for name in args.only:
         require(name in names, f"no system is called {name}; use {' or '.join(map(repr, names))}")
+    timed = "float" in args.weights or TRANSFORMERS.keys().isdisjoint(args.only)
+    require(timed, "transformers is timed only beside --weights float; leave it out of --only")
     for name, (flag, value) in needs_flag.items():
         require(value or name not in args.only, f"{name} needs {flag} too")
         require(name in args.only or not value, f"{flag} is for {name!r}, which --only leaves out")

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanolook.benchmarks import race
-from nanolook.benchmarks.decoding import Workload
 from nanolook.benchmarks.report import Result
+from nanolook.benchmarks.workload import Workload
 from nanolook.decoding.decode import Decoder
 from nanolook.model import MLP, Attention, Llama
 

@@ -98,14 +98,10 @@ def common_prefix(a: Completion, b: Completion) -> int:
     return next((i for i in range(length) if a.ids[i] != b.ids[i]), length)
 
 
-def has_text(rounds: Rounds) -> bool:
-    """llama.cpp's benchmark gives only a time, so its completions hold negative ids."""
-    return rounds[0][0].ids[0] >= 0
-
-
-def speed_table(results: dict[str, Rounds]) -> list[Row]:
+def speed_table(results: dict[str, Rounds], rivals: Mapping[str, str] | None = None) -> list[Row]:
+    """Each of the `rivals` gives a column its name, and the system that it compares with."""
     plain = results["plain"]
-    baselines = ["plain", *(name for name in results if not has_text(results[name]))]
+    baselines = {"plain": "plain", **(rivals or {})}
     rows = []
     for name, rounds in results.items():
         done = [each for completions in rounds for each in completions]
@@ -118,11 +114,10 @@ def speed_table(results: dict[str, Rounds]) -> list[Row]:
             "slowest": min(own),
             "fastest": max(own),
         }
-        for baseline in baselines:
-            row[f"x {baseline}"] = ratio(own, speeds(results[baseline]))
-        if has_text(rounds):
-            same = sum(a.ids == b.ids for a, b in zip(rounds[0], plain[0], strict=True))
-            row["first token ms"] = 1000 * median(each.prefill_s for each in done)
-            row["same text"] = f"{same}/{len(plain[0])}"
+        for column, baseline in baselines.items():
+            row[f"x {column}"] = ratio(own, speeds(results[baseline]))
+        same = sum(a.ids == b.ids for a, b in zip(rounds[0], plain[0], strict=True))
+        row["first token ms"] = 1000 * median(each.prefill_s for each in done)
+        row["same text"] = f"{same}/{len(plain[0])}"
         rows.append(row)
     return rows

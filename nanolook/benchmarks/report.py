@@ -15,6 +15,7 @@ from nanolook.measuring.plots import add_legend, figure, label
 
 Row = dict[str, Any]  # a line of a table, whose first value is its name
 Tables = dict[str, list[Row]]
+LINEAR_BELOW = 1e-5  # on a logarithmic axis, so that it can show a zero
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Result:
     tables: Tables
     plotted: list[str]  # the columns of the first table that --plot shows
     x_axis: str | None = None  # plot curves against this column, in place of bars
+    scatters: bool = False  # the curves' points differ by factors, so that axis is logarithmic
 
 
 def describe_machine(device: torch.device) -> str:
@@ -60,7 +62,9 @@ def plot(path: Path, result: Result) -> None:
     rows = next(iter(result.tables.values()))
     with figure(path, len(result.plotted), map(_name, rows)) as panels:
         for axes, column in zip(panels, result.plotted, strict=True):
-            if result.x_axis:
+            if result.x_axis and result.scatters:
+                _plot_points(axes, rows, result.x_axis, column)
+            elif result.x_axis:
                 _plot_curves(axes, rows, result.x_axis, column, named=axes is panels[0])
             else:
                 _plot_bars(axes, rows, column, named=axes is panels[0])
@@ -86,3 +90,14 @@ def _plot_curves(axes: Any, rows: Sequence[Row], x: str, y: str, named: bool) ->
     axes.locator_params("x", integer=True)
     if named:
         add_legend(axes, lines)
+
+
+def _plot_points(axes: Any, rows: Sequence[Row], x: str, y: str) -> None:
+    """All the rows with the same name make one curve."""
+    lines = {}
+    for name in dict.fromkeys(map(_name, rows)):
+        points = sorted((row[x], row[y]) for row in rows if _name(row) == name)
+        (lines[name],) = axes.plot(*zip(*points, strict=True), marker="o")
+    axes.set_xscale("symlog", linthresh=LINEAR_BELOW)
+    axes.set(xlabel=x, ylabel=y, ylim=0)
+    add_legend(axes, lines)

@@ -9,10 +9,11 @@ from statistics import median
 
 import torch
 
-from nanolook.benchmarks import peers
+from nanolook.benchmarks import llama_cpp
+from nanolook.benchmarks.limits import limits
 from nanolook.benchmarks.random_models import in_layouts, random_ids, random_model, shape_of
 from nanolook.benchmarks.report import Result, Row
-from nanolook.benchmarks.timing import MIB, MIN_SECONDS, now, ratio
+from nanolook.benchmarks.timing import MIB, MIN_SECONDS, bandwidth, now, ratio
 from nanolook.checkpoint import load_model
 from nanolook.cli.options import prefill_of, require_effect
 from nanolook.decoding.decode import Decoder
@@ -23,21 +24,26 @@ from nanolook.decoding.tuning import tune
 from nanolook.errors import require
 from nanolook.hardware import pick_dtype, require_memory
 from nanolook.model import Llama
+from nanolook.quantizing import quantize
 
 
 def throughput(args: Namespace, device: torch.device) -> Result:
     if args.gguf:
         require(args.ckpt, "--gguf needs the same model as --ckpt too")
-        clash = f"--ckpt {peers.LLAMA_CPP} has the peer's name; write ./{peers.LLAMA_CPP}"
-        require(peers.LLAMA_CPP not in args.ckpt, clash)
-        peers.require_llama_cpp(args.llama_batched_bench, args.gguf)
+        clash = f"--ckpt {llama_cpp.NAME} has the peer's name; write ./{llama_cpp.NAME}"
+        require(llama_cpp.NAME not in args.ckpt, clash)
+        llama_cpp.require_installed(args.gguf, args.llama_batched_bench)
     lengths = (args.prompt_length, args.max_new_tokens)
     models = _models(args, device)
     sizes = dict.fromkeys(models, args.batch_size)
     if args.memory:
         sizes = {name: largest_batch(models[name], sum(lengths), args.memory) for name in models}
-    llama_cpp = (args.llama_batched_bench, args.gguf) if args.gguf else None
-    rows = throughput_table(models, sizes, *lengths, args.repeats, prefill_of(args), llama_cpp)
+    peer = (args.llama_batched_bench, args.gguf) if args.gguf else None
+    rows = throughput_table(models, sizes, *lengths, args.repeats, prefill_of(args), peer)
+    mean_length = args.prompt_length + args.max_new_tokens / 2
+    bytes_a_second = bandwidth(device)
+    for row, (name, model) in zip(rows, models.items(), strict=False):  # the peer's row is last
+        row |= limits(model, sizes[name], mean_length, bytes_a_second)
     return Result({"throughput": rows}, ["tokens/s", "batch"])
 
 
@@ -73,7 +79,10 @@ def _models(args: Namespace, device: torch.device) -> dict[str, Llama]:
         models = {name: random_model(config, dtype, device) for name, config in configs.items()}
     most_cyclic = max(models.values(), key=lambda model: len(model.config.layout.spans))
     require_effect(prefill, most_cyclic.config)
-    return {name: tune(model, args.kernels) for name, model in models.items()}
+    if args.weights != "float":  # no tokenizer is needed, since rounding does not change speed
+        for model in models.values():
+            quantize(model, args.weights, kernels=args.kernels)
+    return {name: tune(model, args.kernels, args.cache) for name, model in models.items()}
 
 
 def largest_batch(model: Llama, length: int, mib: float) -> int:
@@ -92,7 +101,7 @@ def throughput_table(
     new_tokens: int,
     repeats: int,
     prefill: Prefill | None = None,
-    llama_cpp: tuple[str, Path] | None = None,  # its program, and its model
+    peer: tuple[str, Path] | None = None,  # llama.cpp's program, and its model
 ) -> list[Row]:
     """Times each model in `sizes` at its batch size, and llama.cpp at the first's.
 
@@ -106,10 +115,10 @@ def throughput_table(
         require(fits, f"{name}: the lengths exceed its context")
         decoders[name] = Decoder(models[name], batch_size=size, prefill=prefill)
         calls[name] = partial(_serve, decoders[name], prompt_length, new_tokens)
-    if llama_cpp:
+    if peer:
         gpu = models[first].device.type == "cuda"
-        job = (*llama_cpp, gpu, prompt_length, new_tokens, sizes[first])
-        calls[peers.LLAMA_CPP] = partial(peers.llama_batch, *job)
+        job = (*peer, gpu, prompt_length, new_tokens, sizes[first])
+        calls[llama_cpp.NAME] = partial(llama_cpp.time_batch, *job)
     rounds = [{name: call() for name, call in calls.items()} for _ in range(1 + repeats)]
     del rounds[0]  # it was the warm-up
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nanolook.config import CACHE_FORMATS, DTYPES, WEIGHT_FORMATS, ModelConfig
 from nanolook.errors import Parser
@@ -31,9 +31,10 @@ def add_device_flags(parser: ArgumentParser) -> None:
     add("--kernels", default="auto", help="auto, triton, torch, or a list such as rmsnorm,pack")
 
 
-def add_quantizing_flags(parser: ArgumentParser, **of_weights: Any) -> None:
+def add_quantizing_flags(parser: ArgumentParser, several: bool = False) -> None:
     add = parser.add_argument_group("quantization, which changes the output a little").add_argument
-    add("--weights", choices=WEIGHT_FORMATS, **{"default": "float"} | of_weights,
+    add("--weights", choices=WEIGHT_FORMATS, nargs="+" if several else None,
+        default=["float"] if several else "float",
         help="default float, in --dtype; the others are rounded as they load")  # fmt: skip
     add("--cache", choices=CACHE_FORMATS, default="float", help="int8 takes half the memory")
 
