@@ -5,21 +5,11 @@
 #include "quantized.h"
 #include "runtime/dot.h"
 
-#ifndef XT
-#define XT 6
-#endif
-#ifndef XB
-#define XB 48
-#endif
-#ifndef XS
-#define XS 4
-#endif
-#ifndef XA
-#define XA 1024
-#endif
-enum { HEIGHT = XT };  // rows whose integer sums fit in registers
-enum { BLOCK_ROWS = XB };  // that share one trip through the weight
-enum { PANELS = XS };  // in a task, since memory delivers several runs faster than one
+enum { HEIGHT = REGISTERS < 32 ? 4 : 6 };  // rows in a tile, whose sums stay in registers
+enum { BLOCK_ROWS = 48 };  // that share one trip through the weight
+// As in linear.c, a lone tile reads several panels at once. On AMD's newer chips one is faster.
+enum { PANELS = HAS_PAIR_PRODUCTS ? 1 : 4 };
+enum { PARTS = OUTPUTS / LANES / 2 };  // of a panel, each of two vectors
 
 // One group of one row of activations.
 typedef struct {
@@ -57,14 +47,17 @@ INLINE void round_rows(Rounded *to, const float *x, long rows, long width, const
             const float *from = x + row * width + group * GROUP;
             long left = width - group * GROUP;
             float padded[GROUP];
-            if (left < GROUP) from = memcpy(memset(padded, 0, sizeof padded), from, left * sizeof *x);
+            if (left < GROUP) {
+                memset(padded, 0, sizeof padded);
+                from = memcpy(padded, from, left * sizeof *x);
+            }
             round_group(to + group * rows + row, from, weight->input_scales + group * GROUP, bits);
         }
     }
 }
 
 // Adds what one group gives 2 * LANES outputs, for each of the rows.
-INLINE void add_group(float (*sums)[OUTPUTS], const uint32_t *words, const uint16_t *scales,
+INLINE void add_group(Floats (*sums)[2], const uint32_t *words, const uint16_t *scales,
                       const Rounded *x, const int rows, const int bits) {
     const uint32_t mask = bits == 4 ? 0x0f0f0f0f : 0x00ff00ff;
     const bool corrects_last = bits == 4 && SUMS_BYTES_IN_SHORTS;
@@ -77,13 +70,14 @@ INLINE void add_group(float (*sums)[OUTPUTS], const uint32_t *words, const uint1
         Ints weights[2];
         UNROLL for (int v = 0; v < 2; v++) {
             Words both = (Words)load(words + word * OUTPUTS + v * LANES, LANES);
-            weights[v] = bits == 8 && half ? (Ints)((UShorts)both >> 8) : (Ints)(both >> half * bits & mask);
+            weights[v] = (Ints)(both >> half * bits & mask);
+            if (bits == 8 && half) weights[v] = (Ints)((UShorts)both >> 8);  // with no mask
         }
         UNROLL for (int row = 0; row < rows; row++) {
             Ints some = splat_word((const int32_t *)&x[row] + half * bits + word);
             UNROLL for (int v = 0; v < 2; v++) {
-                Ints *sum = &whole[row][v];
-                *sum = bits == 4 ? dot_bytes(weights[v], some, *sum) : dot_shorts(weights[v], some, *sum);
+                if (bits == 4) whole[row][v] = dot_bytes(weights[v], some, whole[row][v]);
+                if (bits == 8) whole[row][v] = dot_shorts(weights[v], some, whole[row][v]);
             }
         }
         __asm__ volatile("" : "+r"(words), "+r"(x));  // there is no register to keep them in
@@ -93,30 +87,87 @@ INLINE void add_group(float (*sums)[OUTPUTS], const uint32_t *words, const uint1
         UNROLL for (int row = 0; row < rows; row++) {
             Ints total = whole[row][v];
             if (corrects_last) total = byte_totals(total) + splat_word(&x[row].correction);
-            float *sum = sums[row] + v * LANES;
             Floats product = __builtin_convertvector(total, Floats) * scale;
-            save(sum, scale_add(product, &x[row].scale, load(sum, LANES)), LANES);
+            sums[row][v] = scale_add(product, &x[row].scale, sums[row][v]);
         }
     }
 }
 
-// sums[row][output] += what one group gives a panel. One copy of `add_group` for each height.
-INLINE void add_panel(float (*sums)[OUTPUTS], const uint32_t *words, const uint16_t *scales,
-                      const Rounded *x, long rows, const int bits) {
-    for (long tiles = cdiv(rows, HEIGHT); tiles; tiles--) {
-        long height = rows >= 2 * HEIGHT ? HEIGHT : tiles == 2 ? rows / 2 : rows;
-#define ROWS_OF(n)                                                                            \
-    case n:                                                                                   \
-        _Pragma("GCC unroll 1") for (int i = 0; i < OUTPUTS && n <= HEIGHT; i += 2 * LANES) { \
-            add_group((void *)(*sums + i), words + i, scales + i, x, n, bits);                \
-        }                                                                                     \
-        break;
-        switch (height) {
-            ROWS_OF(1) ROWS_OF(2) ROWS_OF(3) ROWS_OF(4) ROWS_OF(5) ROWS_OF(6)
-            ROWS_OF(7) ROWS_OF(8) ROWS_OF(9) ROWS_OF(10) ROWS_OF(11) ROWS_OF(12)
+// A few rows times a few panels.
+typedef struct {
+    const Quantized *weight;
+    const Tensor *out, *bias;
+    long first_panel, panel_stride, panels;
+    long first_row;
+    const Rounded *x;  // [groups, x_stride], from that row on
+    long x_stride;
+    // With each group, it asks memory for `portion` more words, from `ahead` words on.
+    long ahead, portion;
+    Floats (*sums)[HEIGHT][2];  // [panels * PARTS]
+} QuantizedTile;
+
+// The words from `at` on, and the scales that go with them. Past a panel's last come the next's.
+INLINE void ask_for_words(const Quantized *weight, long panel, long at, long count, int bits) {
+    ask_for(words_of(weight, panel, 0) + at, count * sizeof *weight->words);
+    ask_for(scales_of(weight, panel, 0) + (size_t)at / bits, count / bits * sizeof *weight->scales);
+}
+
+static void save_tile(const QuantizedTile *tile, long rows) {
+    for (long i = 0; i < tile->panels * OUTPUTS; i += LANES) {
+        long panel = tile->first_panel + i / OUTPUTS * tile->panel_stride;
+        long column = panel * OUTPUTS + i % OUTPUTS;
+        long left = width_of(tile->out) - column;
+        for (long row = 0; row < rows && left > 0; row++) {
+            Floats sums = tile->sums[i / LANES / 2][row][i / LANES % 2];
+            if (tile->bias->data) sums += load(row_of(tile->bias, 0) + column, left);
+            save(row_of(tile->out, tile->first_row + row) + column, sums, left);
         }
-        sums += height;
-        x += height;
+    }
+}
+
+INLINE void multiply_tile(const QuantizedTile *tile, const int rows, const int bits) {
+    const Quantized weight = *tile->weight;
+    const long panels = PANELS == 1 ? 1 : tile->panels;
+    Floats sums[PANELS * PARTS][HEIGHT][2];
+    for (long i = 0; i < panels * PARTS; i++) {
+        UNROLL for (int row = 0; row < rows; row++) sums[i][row][0] = sums[i][row][1] = splat(0);
+    }
+    for (long group = 0; group < weight.groups; group++) {
+        const Rounded *x = tile->x + group * tile->x_stride;
+        for (long p = 0; p < panels; p++) {
+            long panel = tile->first_panel + p * tile->panel_stride;
+            ask_for_words(&weight, panel, tile->ahead + group * tile->portion, tile->portion, bits);
+            _Pragma("GCC unroll 1") for (int part = 0; part < PARTS; part++) {
+                const uint32_t *words = words_of(&weight, panel, group) + 2 * LANES * part;
+                const uint16_t *scales = scales_of(&weight, panel, group) + 2 * LANES * part;
+                add_group(sums[p * PARTS + part], words, scales, x, rows, bits);
+            }
+        }
+    }
+    for (long i = 0; i < panels * PARTS; i++) {
+        UNROLL for (int j = 0; j < 2 * rows; j++) {
+            tile->sums[i][j / 2][j % 2] = sums[i][j / 2][j % 2];
+        }
+    }
+}
+
+// All the rows of a block, tile by tile. There is one copy of `multiply_tile` for each height.
+INLINE void multiply_block(QuantizedTile tile, long rows, const int bits) {
+    const long line = CACHE_LINE / sizeof *tile.weight->words;
+    long panel_words = tile.weight->groups * bits * OUTPUTS;
+    long tiles = cdiv(rows, HEIGHT);
+    Floats sums[PANELS * PARTS][HEIGHT][2];
+    tile.sums = sums;
+    tile.portion = cdiv(bits * OUTPUTS / line, tiles) * line;
+    for (long t = 0; t < tiles; t++) {
+        long height = rows >= 2 * HEIGHT ? HEIGHT : rows / (tiles - t);
+        // Several tiles each ask for a part of the next panel, so that memory never idles.
+        if (tiles > 1) tile.ahead = panel_words + panel_words * t / tiles;
+#define ROWS_OF(n) if (height == n && n <= HEIGHT) multiply_tile(&tile, n, bits);
+        ROWS_OF(1) ROWS_OF(2) ROWS_OF(3) ROWS_OF(4) ROWS_OF(5) ROWS_OF(6)
+        save_tile(&tile, height);
+        tile.first_row += height;
+        tile.x += height;
         rows -= height;
     }
 }
@@ -126,73 +177,58 @@ INLINE void multiply_quantized(Worker *worker, const Tensor *out, const Tensor *
     long rows = rows_of(x);
     long blocks = cdiv(rows, BLOCK_ROWS);
     long threads = thread_count(worker);
+    long most = rows <= HEIGHT ? PANELS : 1;
     // A task takes every so-manyth panel, so that the next task continues each of its runs.
-    long stride = min(cdiv(weight->panels, PANELS * threads) * threads, weight->panels);
+    long stride = min(cdiv(weight->panels, most * threads) * threads, weight->panels);
     Rounded *rounded = scratch(worker, min(rows, BLOCK_ROWS) * weight->groups * sizeof *rounded);
     if (!rounded) return;
-    _Alignas(CACHE_LINE) float sums[PANELS][BLOCK_ROWS][OUTPUTS];
+    ask_for(weight->input_scales, weight->groups * GROUP * sizeof(float));
 
     long rounded_block = -1;
+    long following = -1;  // the task whose first words have been asked for
     FOR_TASKS(task, blocks * stride) {
         long block = task / stride;
-        long first = task % stride;
-        long panels = cdiv(weight->panels - first, stride);
         long start = rows * block / blocks;
         long count = rows * (block + 1) / blocks - start;
+        QuantizedTile tile = {
+            weight, out, bias, task % stride, stride, cdiv(weight->panels - task % stride, stride),
+            start, rounded, count, .ahead = 2 * AHEAD / most / sizeof *weight->words,
+        };
+        for (long panel = tile.first_panel; panel < weight->panels; panel += stride) {
+            if (task != following) ask_for_words(weight, panel, 0, tile.ahead, bits);
+            for (long row = start; row < start + count; row++) {
+                claim(row_of(out, row) + panel * OUTPUTS);
+                claim(row_of(out, row) + panel * OUTPUTS + OUTPUTS / 2);
+            }
+        }
+        following = task + 1;
         if (block != rounded_block) {
             round_rows(rounded, row_of(x, start), count, width_of(x), weight, bits);
         }
         rounded_block = block;
-        for (long p = 0; p < panels; p++) memset(sums[p], 0, count * sizeof sums[p][0]);
-#ifdef XCLAIM
-        for (long p = 0; p < panels; p++) for (long row = 0; row < count; row++) {
-            claim(row_of(out, start + row) + (first + p * stride) * OUTPUTS);
-            claim(row_of(out, start + row) + (first + p * stride) * OUTPUTS + 16);
-        }
-#endif
-        for (long group = 0; group < weight->groups; group++) {
-            for (long p = 0; p < panels; p++) {
-                long index = (first + p * stride) * weight->groups + group;
-                const uint32_t *words = weight->words + index * bits * OUTPUTS;
-                const uint16_t *scales = weight->scales + index * OUTPUTS;
-                UNROLL for (int i = 0; i < bits * OUTPUTS * sizeof *words; i += CACHE_LINE) {
-                    if (XA) __builtin_prefetch((const char *)words + XA + i);
-                }
-                __builtin_prefetch(scales + 4 * OUTPUTS);
-                add_panel(sums[p], words, scales, rounded + group * count, count, bits);
-            }
-        }
-        for (long p = 0; p < panels; p++) {
-            for (long i = 0; i < OUTPUTS; i += LANES) {
-                long column = (first + p * stride) * OUTPUTS + i;
-                long left = width_of(out) - column;
-                for (long row = 0; row < count && left > 0; row++) {
-                    Floats sum = load(sums[p][row] + i, LANES);
-                    if (bias->data) sum += load(row_of(bias, 0) + column, left);
-                    save(row_of(out, start + row) + column, sum, left);
-                }
-            }
-        }
+        multiply_block(tile, count, bits);
     }
 }
 
 // tensors: out, x, the weight's three, bias. A task is a block of rows times a few panels.
 void quantized_linear(Worker *worker, const Tensor *const *tensors, const double *numbers) {
+    const Tensor *out = tensors[0], *x = tensors[1], *bias = tensors[5];
     Quantized weight = quantized_in(tensors + 2);
-    if (weight.bits == 4) multiply_quantized(worker, tensors[0], tensors[1], &weight, tensors[5], 4);
-    if (weight.bits == 8) multiply_quantized(worker, tensors[0], tensors[1], &weight, tensors[5], 8);
+    if (weight.bits == 4) multiply_quantized(worker, out, x, &weight, bias, 4);
+    if (weight.bits == 8) multiply_quantized(worker, out, x, &weight, bias, 8);
 }
 
 INLINE void look_up(float *to, long width, const Quantized *weight, long id, const int bits) {
     for (long group = 0; group < weight->groups; group++) {
         const uint32_t *words = words_of(weight, id / OUTPUTS, group) + id % OUTPUTS;
         float scale = from_bfloat16(scales_of(weight, id / OUTPUTS, group) + id % OUTPUTS);
-        int32_t unsigned_[GROUP];
+        int32_t stored[GROUP];
         _Pragma("GCC unroll 32") for (int i = 0; i < GROUP; i++) {
-            unsigned_[i] = words[word_of(i, bits) * OUTPUTS] >> shift_of(i, bits) & ((1 << bits) - 1);
+            stored[i] = words[word_of(i, bits) * OUTPUTS] >> shift_of(i, bits) & ((1 << bits) - 1);
         }
-        for (long i = 0, input = group * GROUP; i < GROUP && input < width; i += LANES, input += LANES) {
-            Ints whole = (Ints)load(unsigned_ + i, LANES) - offset_of(bits);
+        for (long i = 0; i < GROUP && group * GROUP + i < width; i += LANES) {
+            long input = group * GROUP + i;
+            Ints whole = (Ints)load(stored + i, LANES) - offset_of(bits);
             Floats scaled = __builtin_convertvector(whole, Floats) * scale;
             save(to + input, scaled * load(weight->input_scales + input, LANES), width - input);
         }

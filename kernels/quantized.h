@@ -26,8 +26,8 @@ INLINE uint16_t *scales_of(const Quantized *weight, long panel, long group) {
 }
 
 // Which of a group's words holds an input's integer, and from which bit on.
-INLINE int word_of(int input, int bits) { return input % (GROUP / 2) * bits / 16; }
-INLINE int shift_of(int input, int bits) { return input * 2 * bits % 32 + input / (GROUP / 2) * bits; }
+INLINE int word_of(int input, int bits) { return input % 16 * bits / 16; }
+INLINE int shift_of(int input, int bits) { return input * 2 * bits % 32 + input / 16 * bits; }
 
 // An integer is stored plus this, so that it is never negative.
 INLINE int offset_of(int bits) { return 1 << (bits - 1); }

@@ -10,13 +10,14 @@ INLINE Floats to_integer(Floats x, int bits) {
 // stored[input], for one group of the LANES outputs from `first` on.
 static void load_group(Floats *stored, const Tensor *matrix, long first, long group,
                        const float *input_scales) {
+    long dtype = matrix->dtype;
     for (long i = 0; i < GROUP; i += LANES) {
         long input = group * GROUP + i;
         for (long lane = 0; lane < LANES; lane++) {
             stored[i + lane] = splat(0);
             if (first + lane >= rows_of(matrix) || input >= width_of(matrix)) continue;
-            const char *from = bytes_at(matrix, 0, 0, first + lane) + input * bytes_of(matrix->dtype);
-            Floats some = load_as(matrix->dtype, from, width_of(matrix) - input);
+            const char *from = bytes_at(matrix, 0, 0, first + lane) + input * bytes_of(dtype);
+            Floats some = load_as(dtype, from, width_of(matrix) - input);
             stored[i + lane] = some / load(input_scales + i, LANES);
         }
         transpose(stored + i);
@@ -47,6 +48,15 @@ static Floats best_scales(const Floats *stored, const float *input_scales, const
     return scales;
 }
 
+static void save_group(uint32_t *words, const Floats *stored, Floats scales, int bits) {
+    for (int i = 0; i < GROUP; i++) {
+        Ints whole = __builtin_convertvector(to_integer(stored[i] / scales, bits), Ints);
+        uint32_t *to = words + word_of(i, bits) * OUTPUTS;
+        Words placed = (Words)(whole + offset_of(bits)) << shift_of(i, bits);
+        save(to, (Floats)((Words)load(to, LANES) | placed), LANES);
+    }
+}
+
 // tensors: the weight's three, of which the words start as zeros; the matrix; the peaks to try.
 void quantize(Worker *worker, const Tensor *const *tensors, const double *numbers) {
     Quantized weight = quantized_in(tensors);
@@ -59,14 +69,8 @@ void quantize(Worker *worker, const Tensor *const *tensors, const double *number
                 uint16_t *scales = scales_of(&weight, panel, group) + lane;
                 Floats best = best_scales(stored, input_scales, tensors[4], weight.bits);
                 save_as(BFLOAT16, scales, best, LANES);
-                for (int i = 0; i < GROUP; i++) {
-                    Floats whole = to_integer(stored[i] / load_bfloat16(scales), weight.bits);
-                    Words bits = (Words)__builtin_convertvector(whole, Ints) + offset_of(weight.bits);
-                    uint32_t *to = words_of(&weight, panel, group) + lane;
-                    to += word_of(i, weight.bits) * OUTPUTS;
-                    bits = (Words)load(to, LANES) | bits << shift_of(i, weight.bits);
-                    save(to, (Floats)bits, LANES);
-                }
+                uint32_t *words = words_of(&weight, panel, group) + lane;
+                save_group(words, stored, load_bfloat16(scales), weight.bits);
             }
         }
     }

@@ -25,6 +25,11 @@ static bool in_range(Worker *worker, long index, long size);  // if not, Python 
 
 #define FOR_TASKS(task, tasks) for (long task; (task = next_task(worker, tasks)) >= 0;)
 
+// Asks memory for what will soon be read.
+INLINE void ask_for(const void *from, long bytes) {
+    for (long i = 0; i < bytes; i += CACHE_LINE) __builtin_prefetch((const char *)from + i);
+}
+
 // Of a contiguous tensor, seen as a matrix.
 INLINE long rows_of(const Tensor *x) { return x->size[0] * x->size[1] * x->size[2]; }
 INLINE long width_of(const Tensor *x) { return x->size[3]; }

@@ -110,6 +110,12 @@ static long core_ns(void) {
     return now.tv_sec * 1000000000L + now.tv_nsec;
 }
 
+// The weights have pushed the calls and the table out of the cache since the last step.
+INLINE void ask_for_call(const Job *job, const Call *call) {
+    ask_for(call + 1, sizeof *call);
+    for (int i = 0; i < call->count; i++) ask_for(job->table + call->tensors[i], sizeof(Tensor));
+}
+
 static void work(void *shared) {
     Job *job = shared;
     Worker worker = {.job = job, .threads = 1};
@@ -122,6 +128,7 @@ static void work(void *shared) {
         const Call *call = job->calls + worker.call;
         const Tensor *tensors[MAX_TENSORS];
         for (int i = 0; i < call->count; i++) tensors[i] = job->table + call->tensors[i];
+        if (worker.call + 1 < job->count) ask_for_call(job, call + 1);
         if (call->waits) barrier(&worker);
         worker.helped = 0;
         call->kernel(&worker, tensors, call->numbers);
