@@ -140,7 +140,7 @@ class Ops:
     """Shared by all the modules of one model, which reach every kernel through it."""
 
     linear: Callable[..., Tensor]
-    quantize: Callable[..., Quantized]
+    quantize: Callable[..., list[Tensor]]
     quantized_linear: Callable[..., Tensor]
     quantized_embedding: Callable[..., Tensor]
     rms_norm: Callable[..., tuple[Tensor, Tensor]]

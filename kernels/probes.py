@@ -77,27 +77,29 @@ def quantize(function: Function, site: Site) -> Iterator[Tensor]:
     """The numbers have few digits, so that sums are exact and a near tie falls the same way."""
     make = Inputs(site)
     for bits, size in product((4, 8), MAGNITUDES):
-        matrix = size * (20 * make.normal(PANEL + 3, 2 * GROUP + 5)).round()
+        matrix = size * (10 * make.normal(PANEL + 3, 2 * GROUP + 5)).round()
         matrix[0] = 0
         input_scales = make.normal(3, GROUP).sign().clamp(min=0).exp2()
         with torch.no_grad():
-            weight = function(matrix, bits, input_scales)
-        yield from (weight.words, weight.scales.view(torch.int16))
+            words, scales, _ = function(matrix, bits, input_scales)
+        yield from (words, scales.view(torch.int16))
 
 
-def _quantized(make: Inputs, outputs: int, inputs: int, bits: int) -> Quantized:
+def _quantized(
+    make: Inputs, outputs: int, inputs: int, bits: int, input_bits: int = 8
+) -> Quantized:
     shape = cdiv(outputs, PANEL), cdiv(inputs, GROUP)
     words = torch.empty(*shape, bits, PANEL, dtype=torch.int32)
     words.random_(-(2**31), 2**31, generator=make.generator)
     parts = [words, make.normal(*shape, PANEL).bfloat16(), make.normal(shape[1], GROUP).exp()]
-    return Quantized(parts, torch.Size([outputs, inputs]), torch.float32)
+    return Quantized(parts, torch.Size([outputs, inputs]), torch.float32, input_bits)
 
 
 def quantized_linear(function: Function, site: Site) -> Iterator[Tensor]:
     make = Inputs(site)
     shapes = (2, NARROW, WIDE), (2, WIDE, NARROW), (make.chunk, NARROW, NARROW)
-    for bits, (tokens, outputs, inputs) in product((4, 8), shapes):
-        weight = _quantized(make, outputs, inputs, bits)
+    for bits, (tokens, outputs, inputs) in product(((4, 8), (8, 8), (8, 16)), shapes):
+        weight = _quantized(make, outputs, inputs, *bits)
         bias = make.normal(outputs) if outputs == WIDE else None
         with torch.no_grad():
             out = function(make.batch(tokens, inputs), weight, bias)

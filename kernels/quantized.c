@@ -11,37 +11,43 @@ enum { BLOCK_ROWS = 48 };  // that share one trip through the weight
 enum { PANELS = HAS_PAIR_PRODUCTS ? 1 : 4 };
 enum { PARTS = OUTPUTS / LANES / 2 };  // of a panel, each of two vectors
 
-// One group of one row of activations.
+// How a weight and its activations meet. Each has its own copy of the code.
+typedef enum { NIBBLES_BY_BYTES, BYTES_BY_BYTES, BYTES_BY_SHORTS } Mode;
+INLINE int weight_bits(Mode mode) { return mode == NIBBLES_BY_BYTES ? 4 : 8; }
+
+// One group of one row of activations, in the order that the weights' words take them.
 typedef struct {
     union {
-        int8_t bytes[GROUP];  // beside 4-bit weights
-        int16_t shorts[GROUP];  // beside 8-bit weights
+        uint8_t bytes[GROUP];
+        uint16_t shorts[GROUP];
     };
     float scale;
     int32_t correction;  // takes the weights' offset out of the sum
 } Rounded;
 
-INLINE void round_group(Rounded *restrict to, const float *x, const float *scales, const int bits) {
-    const float largest = (1 << (2 * bits - 1)) - 1;
+INLINE void round_group(Rounded *restrict to, const float *x, const float *scales, float largest,
+                        const Mode mode) {
     float scaled[GROUP];
     for (int i = 0; i < GROUP; i++) scaled[i] = x[i] * scales[i];
     float top = largest_size(scaled, GROUP);
     top = top < TINY ? TINY : top;
     float factor = largest / top;
-    uint32_t total = 0;
-    for (int i = 0; i < GROUP; i++) {
-        uint32_t whole = to_whole(scaled[i] * factor);
-        if (bits == 4) to->bytes[i] = whole;
-        if (bits == 8) to->shorts[i] = whole;
-        total += whole;
+    uint32_t whole[GROUP], total = 0;
+    for (int i = 0; i < GROUP; i++) total += whole[i] = to_whole(scaled[i] * factor);
+    for (int i = 0; i < GROUP && mode == NIBBLES_BY_BYTES; i++) to->bytes[i] = whole[i];
+    for (int i = 0; i < GROUP && mode == BYTES_BY_SHORTS; i++) to->shorts[i] = whole[i];
+    for (int i = 0; i < GROUP / 2 && mode == BYTES_BY_BYTES; i++) {
+        to->shorts[i] = (whole[i] & 0xff) | whole[i + GROUP / 2] << 8;
     }
     to->scale = top / largest;
-    to->correction = -offset_of(bits) * total;
+    bool has_offset = mode != BYTES_BY_BYTES || !SIGN_FLIP;
+    to->correction = has_offset ? -offset_of(weight_bits(mode)) * total : 0;
 }
 
 // to[group][row], for `rows` rows of x.
 INLINE void round_rows(Rounded *to, const float *x, long rows, long width, const Quantized *weight,
-                       const int bits) {
+                       const Mode mode) {
+    const float largest = (1 << (weight->input_bits - 1)) - 1;
     for (long row = 0; row < rows; row++) {
         for (long group = 0; group < weight->groups; group++) {
             const float *from = x + row * width + group * GROUP;
@@ -51,33 +57,40 @@ INLINE void round_rows(Rounded *to, const float *x, long rows, long width, const
                 memset(padded, 0, sizeof padded);
                 from = memcpy(padded, from, left * sizeof *x);
             }
-            round_group(to + group * rows + row, from, weight->input_scales + group * GROUP, bits);
+            const float *scales = weight->input_scales + group * GROUP;
+            round_group(to + group * rows + row, from, scales, largest, mode);
         }
     }
 }
 
+INLINE Ints unpack(Words words, int half, const Mode mode) {
+    if (mode == NIBBLES_BY_BYTES) return (Ints)(words >> 4 * half & 0x0f0f0f0f);
+    if (mode == BYTES_BY_BYTES) return (Ints)(words ^ SIGN_FLIP * 0x01010101u);
+    return (Ints)(half ? (UShorts)words >> 8 : (UShorts)words & 0xff);
+}
+
 // Adds what one group gives 2 * LANES outputs, for each of the rows.
 INLINE void add_group(Floats (*sums)[2], const uint32_t *words, const uint16_t *scales,
-                      const Rounded *x, const int rows, const int bits) {
-    const uint32_t mask = bits == 4 ? 0x0f0f0f0f : 0x00ff00ff;
-    const bool corrects_last = bits == 4 && SUMS_BYTES_IN_SHORTS;
+                      const Rounded *x, const int rows, const Mode mode) {
+    const int bits = weight_bits(mode);
+    const int halves = mode == BYTES_BY_BYTES ? 1 : 2;  // that a word is taken in
+    const bool corrects_last = mode == NIBBLES_BY_BYTES && !HAS_BYTE_PRODUCTS;
     Ints whole[HEIGHT][2];
     UNROLL for (int row = 0; row < rows; row++) {
         whole[row][0] = whole[row][1] = corrects_last ? (Ints){0} : splat_word(&x[row].correction);
     }
-    UNROLL for (int step = 0; step < 2 * bits; step++) {
-        int word = step / 2, half = step % 2;
+    UNROLL for (int step = 0; step < halves * bits; step++) {
+        int word = step / halves, half = step % halves;
         Ints weights[2];
         UNROLL for (int v = 0; v < 2; v++) {
-            Words both = (Words)load(words + word * OUTPUTS + v * LANES, LANES);
-            weights[v] = (Ints)(both >> half * bits & mask);
-            if (bits == 8 && half) weights[v] = (Ints)((UShorts)both >> 8);  // with no mask
+            weights[v] = unpack((Words)load(words + word * OUTPUTS + v * LANES, LANES), half, mode);
         }
         UNROLL for (int row = 0; row < rows; row++) {
             Ints some = splat_word((const int32_t *)&x[row] + half * bits + word);
             UNROLL for (int v = 0; v < 2; v++) {
-                if (bits == 4) whole[row][v] = dot_bytes(weights[v], some, whole[row][v]);
-                if (bits == 8) whole[row][v] = dot_shorts(weights[v], some, whole[row][v]);
+                Ints *sum = &whole[row][v];
+                *sum = mode == BYTES_BY_SHORTS ? dot_shorts(weights[v], some, *sum)
+                                               : dot_bytes(weights[v], some, *sum);
             }
         }
         __asm__ volatile("" : "+r"(words), "+r"(x));  // there is no register to keep them in
@@ -125,7 +138,8 @@ static void save_tile(const QuantizedTile *tile, long rows) {
     }
 }
 
-INLINE void multiply_tile(const QuantizedTile *tile, const int rows, const int bits) {
+INLINE void multiply_tile(const QuantizedTile *tile, const int rows, const Mode mode) {
+    const int bits = weight_bits(mode);
     const Quantized weight = *tile->weight;
     const long panels = PANELS == 1 ? 1 : tile->panels;
     Floats sums[PANELS * PARTS][HEIGHT][2];
@@ -140,7 +154,7 @@ INLINE void multiply_tile(const QuantizedTile *tile, const int rows, const int b
             _Pragma("GCC unroll 1") for (int part = 0; part < PARTS; part++) {
                 const uint32_t *words = words_of(&weight, panel, group) + 2 * LANES * part;
                 const uint16_t *scales = scales_of(&weight, panel, group) + 2 * LANES * part;
-                add_group(sums[p * PARTS + part], words, scales, x, rows, bits);
+                add_group(sums[p * PARTS + part], words, scales, x, rows, mode);
             }
         }
     }
@@ -152,7 +166,8 @@ INLINE void multiply_tile(const QuantizedTile *tile, const int rows, const int b
 }
 
 // All the rows of a block, tile by tile. There is one copy of `multiply_tile` for each height.
-INLINE void multiply_block(QuantizedTile tile, long rows, const int bits) {
+INLINE void multiply_block(QuantizedTile tile, long rows, const Mode mode) {
+    const int bits = weight_bits(mode);
     const long line = CACHE_LINE / sizeof *tile.weight->words;
     long panel_words = tile.weight->groups * bits * OUTPUTS;
     long tiles = cdiv(rows, HEIGHT);
@@ -163,7 +178,7 @@ INLINE void multiply_block(QuantizedTile tile, long rows, const int bits) {
         long height = rows >= 2 * HEIGHT ? HEIGHT : rows / (tiles - t);
         // Several tiles each ask for a part of the next panel, so that memory never idles.
         if (tiles > 1) tile.ahead = panel_words + panel_words * t / tiles;
-#define ROWS_OF(n) if (height == n && n <= HEIGHT) multiply_tile(&tile, n, bits);
+#define ROWS_OF(n) if (height == n && n <= HEIGHT) multiply_tile(&tile, n, mode);
         ROWS_OF(1) ROWS_OF(2) ROWS_OF(3) ROWS_OF(4) ROWS_OF(5) ROWS_OF(6)
         save_tile(&tile, height);
         tile.first_row += height;
@@ -173,7 +188,8 @@ INLINE void multiply_block(QuantizedTile tile, long rows, const int bits) {
 }
 
 INLINE void multiply_quantized(Worker *worker, const Tensor *out, const Tensor *x,
-                               const Quantized *weight, const Tensor *bias, const int bits) {
+                               const Quantized *weight, const Tensor *bias, const Mode mode) {
+    const int bits = weight_bits(mode);
     long rows = rows_of(x);
     long blocks = cdiv(rows, BLOCK_ROWS);
     long threads = thread_count(worker);
@@ -203,19 +219,26 @@ INLINE void multiply_quantized(Worker *worker, const Tensor *out, const Tensor *
         }
         following = task + 1;
         if (block != rounded_block) {
-            round_rows(rounded, row_of(x, start), count, width_of(x), weight, bits);
+            round_rows(rounded, row_of(x, start), count, width_of(x), weight, mode);
         }
         rounded_block = block;
-        multiply_block(tile, count, bits);
+        multiply_block(tile, count, mode);
     }
 }
 
-// tensors: out, x, the weight's three, bias. A task is a block of rows times a few panels.
+// tensors: out, x, the weight's three, bias. numbers: its `input_bits`.
+// A task is a block of rows times a few panels.
 void quantized_linear(Worker *worker, const Tensor *const *tensors, const double *numbers) {
     const Tensor *out = tensors[0], *x = tensors[1], *bias = tensors[5];
     Quantized weight = quantized_in(tensors + 2);
-    if (weight.bits == 4) multiply_quantized(worker, out, x, &weight, bias, 4);
-    if (weight.bits == 8) multiply_quantized(worker, out, x, &weight, bias, 8);
+    weight.input_bits = numbers[0];
+    if (weight.bits == 4) {
+        multiply_quantized(worker, out, x, &weight, bias, NIBBLES_BY_BYTES);
+    } else if (weight.input_bits == 8 && HAS_BYTE_PRODUCTS) {
+        multiply_quantized(worker, out, x, &weight, bias, BYTES_BY_BYTES);
+    } else {
+        multiply_quantized(worker, out, x, &weight, bias, BYTES_BY_SHORTS);
+    }
 }
 
 INLINE void look_up(float *to, long width, const Quantized *weight, long id, const int bits) {

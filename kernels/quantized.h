@@ -10,6 +10,7 @@ typedef struct {
     uint16_t *scales;  // [panels, groups, OUTPUTS], in bfloat16
     const float *input_scales;  // [groups * GROUP]
     long panels, groups, bits;
+    long input_bits;  // only a matmul sets it
 } Quantized;
 
 INLINE Quantized quantized_in(const Tensor *const *parts) {

@@ -1,7 +1,7 @@
 """Matmuls with a quantized weight, and lookups in one.
 
-Activations are rounded too, so that C can multiply integers. They get twice the weight's bits, and
-each group of each row has its own scale, so a row's result does not depend on the other rows.
+Activations are rounded too, so that C can multiply integers. Each group of each row has its own
+scale, so a row's result does not depend on the other rows.
 """
 
 from typing import Any, NoReturn
@@ -36,7 +36,7 @@ def round_activations(x: Tensor, bits: int) -> Tensor:
 
 
 def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -> Tensor:
-    rounded = round_activations(in_groups(x) * weight.input_scales, 2 * weight.bits)
+    rounded = round_activations(in_groups(x) * weight.input_scales, weight.input_bits)
     out = F.linear(rounded.flatten(-2), weight.scaled_integers().flatten(1)).to(x.dtype)
     return _NoGradient.apply(out if bias is None else out + bias, weight)
 
@@ -51,7 +51,8 @@ def quantized_embedding(ids: Tensor, weight: Quantized) -> Tensor:
 
 
 def _is_supported(weight: Quantized) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32
+    is_known = (weight.bits, weight.input_bits) in ((4, 8), (8, 8), (8, 16))
+    return is_known and weight.is_cpu and weight.dtype == torch.float32
 
 
 @stands_in_for(quantized_linear)
@@ -62,7 +63,7 @@ def quantized_linear_c(x: Tensor, weight: Quantized, bias: Tensor | None = None)
         return NotImplemented
     out = empty(*x.shape[:-1], weight.shape[0])
     bias = None if bias is None else bias.contiguous()
-    run_kernel("quantized_linear", [out], [x.contiguous(), *weight.parts, bias])
+    run_kernel("quantized_linear", [out], [x.contiguous(), *weight.parts, bias], weight.input_bits)
     return out
 
 

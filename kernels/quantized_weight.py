@@ -26,8 +26,8 @@ aten = torch.ops.aten
 def _shifts(bits: int, device: torch.device) -> Tensor:
     """[2, 1, 16 // bits, 1]: where in its word each of a group's integers starts.
 
-    The two halves of a group take turns, so that one mask gives C a run of inputs, each in twice
-    as many bits.
+    The two halves of a group take turns, so that one mask gives C a run of inputs, each in a byte
+    or a short of its own.
     """
     starts = torch.arange(0, 32, bits, dtype=torch.int32, device=device)
     return starts.view(-1, 2).T[:, None, :, None]
@@ -57,16 +57,16 @@ class Quantized(ReadOnly):
     words: Tensor  # [panels, groups, bits, PANEL]
     scales: Tensor  # [panels, groups, PANEL], in bfloat16
     input_scales: Tensor  # [groups, GROUP], in float32
+    input_bits: int  # that activations are rounded to: 8, or beside 8-bit weights 16
     PARTS = "words", "scales", "input_scales"
 
-    def __new__(cls, parts: list[Tensor], shape: torch.Size, dtype: torch.dtype) -> "Quantized":
+    def __new__(
+        cls, parts: list[Tensor], shape: torch.Size, dtype: torch.dtype, input_bits: int
+    ) -> "Quantized":
         weight = cls._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts[0].device)
         weight.words, weight.scales, weight.input_scales = parts
+        weight.input_bits = input_bits
         return weight
-
-    @property
-    def parts(self) -> list[Tensor]:
-        return [self.words, self.scales, self.input_scales]
 
     @property
     def bits(self) -> int:
@@ -95,20 +95,20 @@ class Quantized(ReadOnly):
             dtype = (kwargs or {}).get("dtype") or weight.dtype
             if dtype.is_floating_point:
                 parts = [part.to((kwargs or {}).get("device")) for part in weight.parts]
-                return cls(parts, weight.shape, dtype)
+                return cls(parts, weight.shape, dtype, weight.input_bits)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     # With these two, `Module.to` moves the parts as well.
-    def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
-        return list(self.PARTS), self.dtype
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[torch.dtype, int]]:
+        return list(self.PARTS), (self.dtype, self.input_bits)
 
     @classmethod
-    def __tensor_unflatten__(cls, parts: Any, dtype: torch.dtype, shape: Any, _: Any) -> Tensor:
-        return cls([parts[name] for name in cls.PARTS], shape, dtype)
+    def __tensor_unflatten__(cls, parts: Any, settings: Any, shape: Any, _: Any) -> Tensor:
+        return cls([parts[name] for name in cls.PARTS], shape, *settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         """The parts are never written, so a copy can share them."""
-        copy = Quantized(self.parts, self.shape, self.dtype)
+        copy = Quantized(self.parts, self.shape, self.dtype, self.input_bits)
         vars(copy).update(vars(self))
         return copy
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nanolook.kernels.quantized_weight import PANEL, Quantized, in_groups, to_words
+from nanolook.kernels.quantized_weight import PANEL, in_groups, to_words
 from nanolook.kernels.runtime.jit import cdiv
 from nanolook.kernels.runtime.launch import FLOATS, is_supported, run_kernel, stands_in_for
 from nanolook.kernels.runtime.memory import big_zeros
@@ -21,11 +21,12 @@ def peaks(bits: int) -> list[float]:
 
     There is one more negative integer than positive ones, and with few bits it can pay to clip.
     """
-    return [-127.5] if bits == 8 else [-6.5 - step / 4 for step in range(13)]
+    first, step = (-120.0, -0.7) if bits == 8 else (-6.5, -0.25)
+    return [first + i * step for i in range(13)]
 
 
-def quantize(matrix: Tensor, bits: int, input_scales: Tensor) -> Quantized:
-    """`input_scales` is [groups, GROUP]."""
+def quantize(matrix: Tensor, bits: int, input_scales: Tensor) -> list[Tensor]:
+    """The parts of a `Quantized`. `input_scales` is [groups, GROUP]."""
 
     def integers(x: Tensor) -> Tensor:
         return x.round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
@@ -44,8 +45,7 @@ def quantize(matrix: Tensor, bits: int, input_scales: Tensor) -> Quantized:
         best = torch.where(gain > best, gain, best)
     scales = scales.bfloat16()
     words = to_words(_in_panels(integers(stored / scales)), bits)
-    parts = [words.contiguous(), _in_panels(scales)[:, :, 0].contiguous(), input_scales]
-    return Quantized(parts, matrix.shape, matrix.dtype)
+    return [words.contiguous(), _in_panels(scales)[:, :, 0].contiguous(), input_scales]
 
 
 def _in_panels(x: Tensor) -> Tensor:
@@ -62,4 +62,4 @@ def quantize_c(matrix: Tensor, bits: int, input_scales: Tensor) -> Any:
     scales = big_zeros((panels, len(input_scales), PANEL), torch.bfloat16, "cpu")
     targets = torch.tensor(peaks(bits), dtype=torch.float32, device="cpu")
     run_kernel("quantize", [words, scales], [input_scales, matrix.contiguous(), targets])
-    return Quantized([words, scales, input_scales], matrix.shape, matrix.dtype)
+    return [words, scales, input_scales]

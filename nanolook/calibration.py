@@ -1,10 +1,10 @@
-"""How large each input of each quantized matrix is, on a fixed text."""
-
-from collections import defaultdict
+"""The fixed text that a model reads while it is quantized, and what a matrix learns from it."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from nanolook.kernels.quantized_weight import GROUP
 from nanolook.kernels.runtime.undo import undoing
 from nanolook.model import Llama
 from nanolook.step import logits_of
@@ -12,7 +12,8 @@ from nanolook.text.tokenizer import Tokenizer
 from nanolook.tree import Tree
 
 TOKENS = 256
-PASSES = 3  # over a cyclic span
+DAMPING = 0.05  # of the mean, added to each input's mean square, since a short text misses some
+POWER = -0.25  # of that, gives the input's scale; AWQ (Lin et al., 2023) scales in the same way
 # Several kinds of writing, so that no one kind decides.
 TEXT = '''\
 The harbour was rebuilt in 1874, after a winter storm had swept away its eastern wall. Trade in
@@ -51,26 +52,21 @@ def _ids(model: Llama, tokenizer: Tokenizer | None) -> list[int]:
     return torch.randint(model.config.vocab_size, [count], generator=generator).tolist()
 
 
-@torch.no_grad()
-def input_sizes(model: Llama, tokenizer: Tokenizer | None) -> dict[int, Tensor]:
-    """Each input's sum of squares, by the id of its weight.
-
-    The text is read as a prompt is, since the C kernels give that the same on any count of threads.
-    """
-    squares = defaultdict[int, Tensor](lambda: torch.zeros((), dtype=torch.float64))
-    multiply = model.ops.quantized_linear
-
-    def watched(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])[1:]  # the first token's are huge, and like no other's
-        squares[id(weight)] = squares[id(weight)] + rows.double().square().sum(0)
-        return multiply(x, weight, bias)
-
+def read_text(model: Llama, tokenizer: Tokenizer | None) -> None:
+    """As a prompt, since the C kernels give that the same numbers on any count of threads."""
     ids = _ids(model, tokenizer)
     with model.evaluating(), undoing(model) as undo:
-        model.ops.quantized_linear = watched
-        try:
-            logits_of(model, [Tree.chain(ids, len(ids))], PASSES)
-        finally:
-            model.ops.quantized_linear = multiply
-            undo()
-    return squares
+        logits_of(model, [Tree.chain(ids, len(ids))])
+        undo()
+
+
+def input_scales(x: Tensor | None, inputs: int) -> Tensor:
+    """[groups, GROUP], for a matrix that has been given x. The largest inputs get the smallest."""
+    scales = torch.ones(inputs, device="cpu")
+    if x is not None:
+        rows = x.reshape(-1, inputs)[1:]  # the first token's are huge, and like no other's
+        squares = rows.double().square().sum(0)
+        if 0 < squares.mean() < torch.inf:
+            scales = (squares / squares.mean() + DAMPING) ** POWER
+    # Keeping few digits hides the order of the sums.
+    return F.pad(scales.bfloat16().float(), (0, -inputs % GROUP), value=1).view(-1, GROUP)

@@ -1,32 +1,33 @@
 """Turns a model's matrices into 8-bit or 4-bit integers, one at a time.
 
-Every matrix goes to 8 bits first. For 4 bits, that model then reads a short text, which shows which
-inputs are large and so deserve the smallest errors. It all runs on the CPU, so that a checkpoint
-gives the same integers for every device.
+The model reads a short text, and each matrix is rounded when the text first reaches it. That shows
+which of its inputs are large, and so deserve the smallest errors. It all runs on the CPU, so that a
+checkpoint gives the same integers for every device.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from nanolook.calibration import input_sizes
+from nanolook.calibration import input_scales, read_text
 from nanolook.checkpoint import NOT_FINITE, assemble, kept_dtype, naming_checkpoint, read_checkpoint
 from nanolook.config import WEIGHT_FORMATS
-from nanolook.errors import require
+from nanolook.errors import UserError, require
 from nanolook.kernels.fast_paths import fast_paths
-from nanolook.kernels.quantized_weight import Quantized, in_groups
+from nanolook.kernels.quantized_weight import Quantized
 from nanolook.kernels.runtime.memory import big_zeros
+from nanolook.kernels.runtime.read_only import ReadOnly
 from nanolook.model import Embedding, Linear, Llama
 from nanolook.storage.weights import require_finite
 from nanolook.text.tokenizer import Tokenizer
 
 CPU = torch.device("cpu")
-DAMPING = 0.05  # of the mean, added to each input's mean square, since a short text misses some
-POWER = -0.25  # of that, gives the input's scale; AWQ (Lin et al., 2023) scales in the same way
+INPUT_BITS = 8  # of the activations that a layer's matrix multiplies
+# The head's errors go straight into the logits, so it gets more bits, and so does the embedding.
+HEAD_BITS = 8
+HEAD_INPUT_BITS = 16
 
 
 def load_quantized(
@@ -53,30 +54,46 @@ def load_quantized(
 def quantize(
     model: Llama, weights: str, tokenizer: Tokenizer | None = None, kernels: str = "auto"
 ) -> Llama:
-    """In place. With no tokenizer, 4-bit weights are fitted to random tokens."""
+    """In place. With no tokenizer, the model reads random tokens."""
     require(weights in WEIGHT_FORMATS[1:], f"weights is {weights!r}; use int8 or int4")
-    require(not _matrices(model, Quantized), "the model is quantized already; load it again")
+    require(not _weights(model, Quantized), "the model is quantized already; load it again")
     device, dtype, fast = model.device, model.dtype, model.ops.fast
     model.ops.use(fast_paths("torch" if kernels == "torch" else "auto", CPU))
-    _to_8_bits(model)
+    for name, weight in _weights(model, Tensor).items():
+        _replace(weight, _Waiting(name, weight.data))
     model.to(CPU, torch.float32)
-    if weights == "int4":
-        _to_4_bits(model, input_sizes(model, tokenizer))
-    _move_together(model)
+    _round_all(model, int(weights.removeprefix("int")), tokenizer)
+    _move_together(list(_weights(model, Quantized).values()))
     model.to(device, dtype)
     model.ops.use(fast)
     model.register_state_dict_pre_hook(_refuse_saving)
     return model
 
 
-def _matrices(model: Llama, kind: type = Tensor) -> list[dict[str, nn.Module]]:
-    """For each matrix, the modules that share it. It holds no weight, so each can be freed."""
-    readers = defaultdict[int, dict[str, nn.Module]](dict)
-    for name, module in model.named_modules():
-        weight = module._parameters.get("weight")
-        if isinstance(module, Linear | Embedding) and isinstance(weight, kind):
-            readers[id(weight)][name] = module
-    return list(readers.values())
+class _Waiting(ReadOnly):
+    """A matrix that is not rounded yet. It passes for float32 on the CPU, wherever it lies."""
+
+    PARTS = ("matrix",)
+    label: str
+    matrix: Tensor
+
+    def __new__(cls, label: str, matrix: Tensor) -> "_Waiting":
+        weight = cls._make_wrapper_subclass(cls, matrix.shape, dtype=torch.float32, device=CPU)
+        weight.label = label
+        weight.matrix = matrix
+        return weight
+
+    def read(self) -> Tensor:
+        return self.matrix.to(CPU, torch.float32)
+
+    def refuse(self, what: str) -> NoReturn:
+        raise UserError(f"{self.label} cannot be {what} while it is quantized; drop `weights`")
+
+
+def _weights(model: nn.Module, kind: type, of: Any = Linear | Embedding) -> dict[str, Any]:
+    held = {id(each._parameters.get("weight")) for each in model.modules() if isinstance(each, of)}
+    named = model.named_parameters()
+    return {name: each for name, each in named if id(each) in held and isinstance(each, kind)}
 
 
 def _others(model: Llama) -> dict[str, Tensor]:
@@ -84,44 +101,42 @@ def _others(model: Llama) -> dict[str, Tensor]:
     return {name: each for name, each in named if not isinstance(each, Quantized)}
 
 
-def _in_turn(model: Llama, kind: type) -> Iterator[tuple[str, nn.Module, Any]]:
-    """Yields a name, a module and its weight. What is assigned to it goes to all that share it."""
-    for readers in _matrices(model, kind):
-        name, first = next(iter(readers.items()))
-        yield f"{name}.weight", first, first.weight
-        for module in readers.values():
-            module.weight = first.weight
+def _replace(weight: Tensor, new: Any) -> None:
+    """It stays the same object, so that tied weights stay tied."""
+    new._is_param = True
+    torch.utils.swap_tensors(weight, new)
 
 
 @torch.no_grad()
-def _to_8_bits(model: Llama) -> None:
-    for name, module, weight in _in_turn(model, Tensor):
-        require_finite({name: weight}, NOT_FINITE)
-        ones = torch.ones_like(in_groups(weight[0]), device=CPU)
-        _assign(module, model.ops.quantize(weight.detach().to(CPU), 8, ones))
+def _round_all(model: Llama, bits: int, tokenizer: Tokenizer | None) -> None:
+    ops = model.ops
+    linear = ops.linear
+
+    def round_matrix(weight: Any, bits: int, input_bits: int, x: Tensor | None = None) -> None:
+        require_finite({weight.label: weight.matrix}, NOT_FINITE)
+        scales = input_scales(x, weight.shape[1])
+        parts = ops.quantize(weight.matrix.to(CPU), bits, scales)
+        _replace(weight, Quantized(parts, weight.shape, torch.float32, input_bits))
+
+    def round_and_multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, _Waiting):
+            round_matrix(weight, bits, INPUT_BITS, x)
+        return (ops.quantized_linear if isinstance(weight, Quantized) else linear)(x, weight, bias)
+
+    for module, kind in (model, Embedding), (model.lm_head, Linear):
+        for weight in _weights(module, _Waiting, kind).values():
+            round_matrix(weight, HEAD_BITS, HEAD_INPUT_BITS)
+    ops.linear = round_and_multiply
+    try:
+        read_text(model, tokenizer)
+    finally:
+        ops.linear = linear
+    for weight in _weights(model, _Waiting).values():  # that the text has not reached
+        round_matrix(weight, bits, INPUT_BITS)
 
 
-@torch.no_grad()
-def _to_4_bits(model: Llama, sums_of_squares: dict[int, Tensor]) -> None:
-    for _, module, weight in _in_turn(model, Quantized):
-        if isinstance(module, Embedding) or weight is model.lm_head.weight:
-            continue  # the head's errors go straight into the logits
-        input_scales = torch.ones_like(weight.input_scales)
-        squares = sums_of_squares.pop(id(weight), None)
-        if squares is not None and 0 < squares.mean() < torch.inf:
-            scales = (squares / squares.mean() + DAMPING) ** POWER
-            input_scales.view(-1)[: len(scales)] = scales.bfloat16()  # which hides a sum's order
-        matrix = model.ops.quantized_embedding(torch.arange(len(weight), device=CPU), weight)
-        _assign(module, model.ops.quantize(matrix, 4, input_scales))
-
-
-def _assign(module: nn.Module, weight: Quantized) -> None:
-    module.weight = nn.Parameter(weight, requires_grad=False)
-
-
-def _move_together(model: Llama) -> None:
+def _move_together(weights: list[Quantized]) -> None:
     """Into one block of memory, since a small matrix by itself would get no huge pages."""
-    weights = [weight for _, _, weight in _in_turn(model, Quantized)]
     sizes = [part.nbytes for weight in weights for part in weight.parts]
     pieces = iter(big_zeros([sum(sizes)], torch.uint8, CPU).split(sizes))
     for weight in weights:
@@ -129,6 +144,6 @@ def _move_together(model: Llama) -> None:
             setattr(weight, name, next(pieces).view(part.dtype).view_as(part).copy_(part))
 
 
-def _refuse_saving(model: Llama, *hook_arguments: object) -> None:
-    for _, _, weight in _in_turn(model, Quantized):
+def _refuse_saving(model: Llama, *_: object) -> None:
+    for weight in _weights(model, Quantized).values():
         weight.refuse("saved")

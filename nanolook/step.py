@@ -249,11 +249,11 @@ class Step(Rows):
             self.ops.store(zeros, zeros, self.kv[i], self._cells_of(i))
 
 
-def logits_of(model: Llama, trees: Sequence[Tree], passes: int = 1) -> Tensor:
+def logits_of(model: Llama, trees: Sequence[Tree]) -> Tensor:
     """[B, nodes, V], for trees of one size that follow no text, from a cache of their own."""
     nodes = len(trees[0])
     shape = CacheShape(model.config, model.dtype, len(trees), nodes, nodes, nodes)
-    plan = StepPlan(nodes, wanted=nodes, skips_logits=False, passes=passes)
+    plan = StepPlan(nodes, wanted=nodes, skips_logits=False)
     packed = pack(trees, range(len(trees)), [0] * len(trees), plan).to(model.device)
     step = Step.of(KVCache(shape, model.device), model.ops, plan, packed, model.dtype)
     return model(step.batch.tokens, rows=step)

@@ -44,14 +44,17 @@ def build_all(dtype):
     rope.rope_triton(heads, cos_sin)
     slots = torch.zeros(1, 1).long()
     store.forward(heads, heads, *new(2, 1, 32, 4, 128), slots, torch.zeros(1, 2).long())
+    int8 = partial(torch.zeros, dtype=torch.int8)
+    store.forward(heads, heads, *int8(2, 1, 32, 4, 130), slots, torch.zeros(1, 2).long())
     cross_entropy.chunk_losses_triton(new(2, 32000), torch.zeros(2).long())
     # The largest tiles with every rule on, and the smallest with none.
-    for nodes, size, cells, rule in (
-        (256, 128, 2048, (True, 999, 4, 4)),
-        (256, 256, 2048, (True, 999, 4, 4)),
-        (1, 32, 64, (False, attention.NO_LIMIT, 0, 0)),
+    for nodes, size, cache, rule in (
+        (256, 128, new(1, 2, 2048, 128), (True, 999, 4, 4)),
+        (256, 256, new(1, 2, 2048, 256), (True, 999, 4, 4)),
+        (1, 32, new(1, 2, 64, 32), (False, attention.NO_LIMIT, 0, 0)),
+        (1, 32, int8(1, 2, 64, 34), (False, attention.NO_LIMIT, 0, 0)),
     ):
-        q, cache = new(1, nodes, 8, size), new(1, 2, cells, size)
+        q = new(1, nodes, 8, size)
         attention.forward(q, q, cache, cache, slots, [torch.zeros(1, nodes).long()] * 6, *rule)
 
 

@@ -19,7 +19,7 @@ CHANGING_MODELS = {"test_hooks", "test_mixing", "test_ownership", "test_replay"}
 
 # That variant rounds activations, so it cannot match float32 closely. test_c_kernels.py covers it.
 if build.variants_to_try()[0] == "avx512_bf16":
-    os.environ["NANOLOOK_VARIANT"] = "avx512"
+    os.environ["NANOLOOK_VARIANT"] = "avx512_vnni"
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

@@ -2,18 +2,22 @@
 
 import json
 import os
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from forks import SERVER, exit_code, start
-from helpers import TINY_RUN
+from helpers import TINY_RUN, command
 
 from nanolook import bench, generate
-from nanolook.benchmarks import gpu, peers
-from nanolook.benchmarks.decoding import DRAFTED, WARM, Workload
+from nanolook.benchmarks import gpu, llama_cpp
+from nanolook.benchmarks.decoding import DRAFTED, WARM
+from nanolook.benchmarks.quality import Reference
 from nanolook.benchmarks.race import loops
+from nanolook.benchmarks.workload import Workload
 from nanolook.checkpoint import load_model
 from nanolook.decoding.decode import Decoder
 
@@ -68,19 +72,52 @@ def test_edits_beside_the_unedited_model(tables, trained):
     )
 
 
-def test_decode_beside_its_peers(tables, trained, stand_in):
-    program = stand_in("llama-bench", [{"avg_ns": 1e9}])
-    flags = "--max-new-tokens", 6, "--gguf", program
-    found = tables("decode", "--ckpt", trained, *flags, "--quantized-gguf", program)
-    *with_text, llama, quantized = found["all prompts"]
-    assert with_text[0]["x llama.cpp"] == pytest.approx(with_text[0]["tokens/s"] / 5)
-    ours, *_, theirs, _ = found["prefill"]
+@pytest.fixture
+def gguf(stand_in):
+    """With stand-ins for the programs that read it."""
+    server = stand_in("llama-server", "")
+    server.write_text(f'#!/bin/sh\nexec {shlex.join(command("tests/fake_llama_server.py"))} "$@"')
+    return stand_in("llama-perplexity", "Mean    KLD:   0.250000 +-   0.01")
+
+
+def test_decode_beside_its_peers(tables, trained, gguf):
+    flags = "--max-new-tokens", 6, "--gguf", gguf
+    found = tables("decode", "--ckpt", trained, *flags, "--quantized-gguf", gguf)
+    *others, llama, speculating, quantized, _ = found["all prompts"]
+    assert others[0]["x llama.cpp"] == pytest.approx(others[0]["tokens/s"] / 10)
+    ours, *_, theirs, _, _, _ = found["prefill"]
     assert ours["x llama.cpp"] == pytest.approx(ours["tokens/s"] / theirs["tokens/s"])
-    assert (theirs["system"], quantized["tokens/s"]) == ("llama.cpp", 5)
-    assert [row["same text"] for row in with_text] == ["12/12"] * 6
-    assert all(row["peak MiB"] > 50 for row in with_text)
-    assert (llama["tokens/s"], with_text[0]["tokens/step"]) == (5, 1)
-    assert len(found["tokens/s by group"]) == 6
+    assert (theirs["system"], quantized["tokens/s"]) == ("llama.cpp", pytest.approx(5))
+    assert [row["same text"] for row in others] == ["12/12"] * 6
+    assert all(row["peak MiB"] > 50 for row in others)
+    assert (llama["tokens/step"], speculating["tokens/step"]) == (1, 5 / 4)
+    assert len(found["tokens/s by group"]) == 6 and len(found["near ties"]) == 6
+
+
+def test_decode_at_each_precision(tables, trained, corpus, gguf, refusal, monkeypatch):
+    monkeypatch.setattr("nanolook.benchmarks.decoding.in_new_process", lambda *_: (None, 0))
+    flags = "--ckpt", trained, "--max-new-tokens", 2, "--only", "llama.cpp", "--gguf", gguf, gguf
+    assert "one --gguf file for each" in refusal(bench, "decode", *flags)
+    found = tables("decode", *flags, "--weights", "int8", "int4", "--text", corpus)
+    int8, llama, _, int4, _, _ = found["speed and KL"]
+    assert 0 < int8["KL"] < int4["KL"] / 10 and llama["KL"] == 0.25
+    assert int4["tokens/s"] == found["all prompts, int4"][0]["tokens/s"]
+    gguf.with_name("llama-server").write_text("#!/bin/sh\nexit 1")
+    assert "llama-server could not run" in refusal(bench, "decode", *flags[:-1])
+
+
+def test_llama_cpp_is_given_the_log_probabilities_of_each_second_half(trained, monkeypatch):
+    files = []
+    monkeypatch.setattr(llama_cpp, "mean_kl", lambda *job: files.append(job[3].read_bytes()))
+    ids = [1, 5, 9, 4, 4, 7, 30, 8, 2]
+    Reference(bench.parse(["decode", "--ckpt", str(trained)]), [ids]).kl_of_gguf("", "", False)
+    wanted = load_model(trained)(torch.tensor([ids]))[0, 4:8].log_softmax(1).detach()
+    size = wanted.shape[1]
+    row = [("scale", "f4"), ("least", "f4"), ("levels", "u2", size)]
+    (found,) = np.frombuffer(files[0], [("tag", "S8"), ("head", "i4", 12), ("rows", row, 4)])
+    assert found["tag"] == b"_logits_" and found["head"].tolist() == [9, size, 1, *ids]
+    for (scale, least, levels), each in zip(found["rows"], wanted, strict=True):
+        assert scale * levels + least == pytest.approx(each.clamp(min=-16).numpy(), abs=1e-3)
 
 
 def test_decode_of_chosen_systems(tables, trained):
@@ -104,6 +141,9 @@ def test_the_largest_batch_fits_its_budget(tables):
     rows = tables("throughput", *flags)["throughput"]
     assert [row["batch"] for row in rows] == [2, 5, 5, 5]
     assert all(row["cache MiB"] <= 0.5 for row in rows)
+    rounded = tables("throughput", *flags, *"--weights int8 --cache int8".split())["throughput"]
+    assert [row["batch"] for row in rounded] == [10, 20, 20, 20]
+    assert all(row["bandwidth's limit"] and row["arithmetic's limit"] for row in rounded)
 
 
 def test_throughput_beside_llama_cpp(tables, trained, stand_in):
@@ -121,7 +161,7 @@ def test_llama_cpp_gets_all_our_cores_from_a_pinned_thread(stand_in):
     cores = os.sched_getaffinity(0)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(os.sched_setaffinity, 0, {min(cores)})
-        seen, _ = pool.submit(peers.llama_batch, str(program), program, False, 2, 2, 1).result()
+        seen, _ = pool.submit(llama_cpp.time_batch, str(program), program, False, 2, 2, 1).result()
     assert seen == len(cores)
 
 

@@ -35,20 +35,26 @@ from nanolook.kernels import (
     copies,
     linear,
     pointwise,
+    quantized,
     rmsnorm,
     rope,
+    rounding,
     store,
     swiglu,
     tables,
     top_k,
 )
-from nanolook.kernels.kv import CachedKV
+from nanolook.kernels.kv import CachedKV, cell_width, to_cells
 from nanolook.kernels.mask import RingBuffer, Rule
+from nanolook.kernels.quantized_weight import Quantized, in_groups
 from nanolook.kernels.runtime import build, launch, packed
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
+from nanolook.quantizing import quantize
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16
+CACHE_DTYPES = *DTYPES, torch.int8
+QUANTIZED = (4, 8), (8, 8), (8, 16)  # the bits of a weight, and of its activations
 SANITIZED = "-O0", "-fsanitize=address"
 ZERO = torch.tensor([[0]])
 close = partial(torch.testing.assert_close, atol=2e-5, rtol=2e-5, check_dtype=False)
@@ -95,6 +101,41 @@ def check_matmuls(variant):
         assert weight.unpack().equal(values.float())
 
 
+def check_quantized_matmuls(_):
+    shapes = (1, 1), (33, 31), (64, 64), (167, 101), (300, 7)
+    for (bits, input_bits), (outputs, inputs) in itertools.product(QUANTIZED, shapes):
+        values = torch.randn(outputs, inputs) / inputs**0.5
+        x, bias = gapped(101, inputs), torch.randn(outputs)
+        values[0], x[0], x[1], x[2] = 0.1, 1, -1, 0  # the largest sums, and the least
+        scales = in_groups(torch.rand(inputs) * (outputs != 64)) + 0.5
+        parts = rounding.quantize(values, bits, scales)
+        weight = Quantized(parts, values.shape, torch.float32, input_bits)
+        whole = in_c(quantized.quantized_linear_c, x, weight)
+        close(whole, quantized.quantized_linear(x, weight))
+        close(in_c(quantized.quantized_linear_c, x[None, :5], weight, bias)[0], whole[:5] + bias)
+        for rows in (*range(15), 25, 49, 97):
+            some = slice(3, 3 + rows)
+            assert in_c(quantized.quantized_linear_c, x[some], weight).equal(whole[some])
+        x[4, -1], x[5, 0] = math.nan, math.inf
+        is_finite = in_c(quantized.quantized_linear_c, x[3:7], weight).isfinite()
+        assert is_finite[::3].all() and not is_finite[1:3].any()
+        ids = torch.arange(outputs).repeat(2, 1)
+        for look_up in (quantized.quantized_embedding_c.__wrapped__, quantized.quantized_embedding):
+            assert look_up(ids, weight).equal(weight.read()[ids])
+        with pytest.raises(IndexError):
+            quantized.quantized_embedding_c(ZERO + outputs, weight)
+
+
+def check_rounding_to_integers(_):
+    """The numbers have few digits, so that both sides' sums are exact."""
+    shapes = (1, 1), (33, 31), (64, 64), (67, 101)
+    for bits, dtype, (outputs, inputs) in itertools.product((4, 8), DTYPES, shapes):
+        values = (20 * gapped(outputs, inputs)).round().to(dtype)
+        scales = in_groups(torch.randint(2, [inputs])).exp2()
+        found = in_c(rounding.quantize_c, values, bits, scales)
+        assert all(map(torch.equal, found, rounding.quantize(values, bits, scales)))
+
+
 def check_every_float16(_):
     values = torch.arange(-(1 << 15), 1 << 15).short().view(torch.float16).view(256, 256)
     found = packed.embedding_c(torch.arange(256), packed_copy(values))
@@ -119,8 +160,9 @@ def check_rope_and_the_cache_write(_):
         k, v = gapped(2, 3, 5, size), gapped(2, 3, 5, size)
         cos_sin = rope.rotation(cells[:sequences] + 900, ModelConfig(head_dim=size))
         close(in_c(rope.rope_c, k, cos_sin), rope.rope(k, cos_sin))
-        for dtype in DTYPES:
-            found, wanted = torch.zeros(2, 2, 3, 5, 7, size, dtype=dtype)
+        v[0, 0] = 0
+        for dtype in CACHE_DTYPES:
+            found, wanted = torch.zeros(2, 2, 3, 5, 7, cell_width(size, dtype), dtype=dtype)
             in_c(store.store_c, k, v, CachedKV(*found, slots), cells)
             store.store(k, v, CachedKV(*wanted, slots), cells)
             assert found.equal(wanted)
@@ -140,7 +182,8 @@ def check_attention(_):
     draw = random.Random(0)
     rules = Rule(), Rule(True), Rule(reach=6), Rule(True, 0), Rule(False, 5, 3), Rule(True, 40, 19)
     shapes = (1, 1, 1, 2), (5, 3, 1, 64), (21, 6, 2, 34), (9, 4, 4, 80), (70, 5, 1, 16)
-    for rule, (rows, heads, kv_heads, size), dtype in itertools.product(rules, shapes, DTYPES):
+    cases = itertools.product(rules, shapes, CACHE_DTYPES)
+    for rule, (rows, heads, kv_heads, size), dtype in cases:
         lengths = [0, draw.randrange(1, 9), draw.randrange(60, 150)]
         trees = [Tree(0) for _ in lengths]
         for tree, row in itertools.product(trees, range(1, rows)):
@@ -150,7 +193,7 @@ def check_attention(_):
         mask = tree_mask(rule, ring, trees, lengths, asked)
         q, q_sink = (gapped(3, len(asked), heads, size) for _ in range(2))
         q_sink = q_sink if rule.sink else None
-        cache = torch.randn(2, 4, kv_heads, ring.size, size).to(dtype)
+        cache = to_cells(torch.randn(2, 4, kv_heads, ring.size, size), dtype)
         kv = CachedKV(*cache, torch.tensor(draw.sample(range(4), 3))[:, None])
         found = in_c(attention.tree_attention_c, q, kv, mask, q_sink)
         close(found, attention.tree_attention(q, kv, mask, q_sink))
@@ -322,10 +365,16 @@ def test_under_the_address_sanitizer():
         ("yoco", None, torch.float16),
         ("sliding", None, torch.bfloat16),
         ("lckv", None, torch.bfloat16),
+        ("cla", Streaming(2, 9), "int8"),
+        ("lckv", None, "int4"),
     ],
 )
 def test_logits_are_the_same_bit_for_bit(variant, layout, streaming, dtype, monkeypatch):
-    model = tune(tiny_model(vocab_size=70, hidden_size=72, **LAYOUTS[layout]).to(dtype))
+    model = tiny_model(vocab_size=70, hidden_size=72, **LAYOUTS[layout])
+    if isinstance(dtype, str):
+        tune(quantize(model, dtype), cache="int8")
+    else:
+        tune(model.to(dtype))
     prompts = [[1, 2, 3] * 9, [5], [7, 8, 7, 8, 9]]
     scores, seen = Sampler.scores, {}
 
@@ -354,7 +403,7 @@ def test_logits_are_the_same_bit_for_bit(variant, layout, streaming, dtype, monk
 
 if __name__ == "__main__":
     # The sanitizer guards the heap, and not the pages that big_zeros maps.
-    packed.big_zeros = lambda shape, dtype, _: torch.zeros(shape, dtype=dtype)
+    packed.big_zeros = rounding.big_zeros = lambda shape, dtype, _: torch.zeros(shape, dtype=dtype)
     launch.threads.count = lambda: 2
     torch.set_grad_enabled(False)
     for name in build.runnable_variants():

@@ -20,10 +20,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from nanolook.benchmarks import gpu as gpu_check
-from nanolook.benchmarks import peers, race, timing
+from nanolook.benchmarks import llama_cpp, race, timing
 from nanolook.config import TrainConfig
 from nanolook.decoding.decode import Decoder
-from nanolook.decoding.generation import Completion, Sampling
+from nanolook.decoding.generation import Sampling
 from nanolook.decoding.prefill import Prefill
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
@@ -398,4 +398,7 @@ def test_each_part_of_the_check_and_its_programs_take_the_chosen_gpu(chosen, mon
     monkeypatch.setattr(os, "setpgrp", lambda: None)
     gpu_check.run_part("tests", Namespace(small=False), torch.device("cuda:1"), tmp_path / "rows")
     assert chosen[-1] == 1 and " 3e9" in (tmp_path / "rows").read_text()
-    assert peers.llama_bench("bench", tmp_path, True, [1], Completion(0, [2, 3])).decode_s == 3
+    peer = tmp_path / "llama-batched-bench"
+    peer.write_text("""#!/bin/sh\nprintf '{"t": %s, "t_tg": 1}' $CUDA_VISIBLE_DEVICES""")
+    peer.chmod(0o755)
+    assert llama_cpp.time_batch(str(peer), peer, True, 2, 2, 1) == (3, 1)

@@ -5,6 +5,7 @@ import gc
 import itertools
 import random
 import warnings
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -24,10 +25,11 @@ from nanolook.drafters.draft import Drafter, Tree
 from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, store, swiglu
 from nanolook.kernels.causal import sdpa
 from nanolook.kernels.fast_paths import FAST_PATHS, TRITON_KERNELS
-from nanolook.kernels.kv import CachedKV
+from nanolook.kernels.kv import CachedKV, from_cells
 from nanolook.kernels.mask import RingBuffer, Rule
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead
+from nanolook.quantizing import quantize
 
 pytest.importorskip("triton")
 GPU = torch.cuda.is_available()
@@ -123,6 +125,18 @@ def test_rope_and_the_cache_write(dtype, rotate, write):
     assert_close(cache, wanted, dtype)
 
 
+def test_the_write_to_an_int8_cache(dtype):
+    k, v = strided(dtype, 2, 3, 3, 10), strided(dtype, 2, 3, 3, 10, last=2)
+    v[0, 0], v[1, 2, 1, 4] = 0, torch.nan
+    cells = torch.tensor([[6, 0, 1], [2, 3, 4]], device=DEVICE)
+    slots = torch.tensor([[2], [0]], device=DEVICE)
+    caches = torch.zeros(2, 2, 3, 3, 7, 12, dtype=torch.int8, device=DEVICE)
+    for write, cache in zip((store.store_triton, store.store), caches, strict=True):
+        write(k, v, CachedKV(*cache, slots), cells)
+    found, wanted = from_cells(caches, torch.float32)
+    torch.testing.assert_close(found, wanted, atol=0, rtol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("vocabulary", [37, 9001])
 def test_cross_entropy(dtype, vocabulary, monkeypatch):
     monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, DEVICE, 4 * vocabulary)  # chunks of 4 rows
@@ -193,6 +207,13 @@ def test_tree_attention(dtype, rule, lengths, nodes, queries, heads, kv_heads, s
     kv = CachedKV(*cache, torch.tensor(slots, device=DEVICE)[:, None], dtype)
     for function in (attention.tree_attention_triton, attention.tree_attention):
         assert_close(function(q, kv, mask, q_sink if rule.sink else None), wanted, dtype)
+    if nodes < 10:
+        keys, values = to_cells(cache, torch.int8)
+        rounded = replace(kv, keys=keys, values=values)
+        args = q, rounded, mask, q_sink if rule.sink else None
+        found = attention.tree_attention_triton(*args)
+        assert_close(found, attention.tree_attention(*args).double(), dtype)
+        assert (found - wanted).norm() <= 0.03 * wanted.norm()
 
 
 def small(layout):
@@ -236,6 +257,16 @@ def test_a_model_decodes_alike_through_kernels_and_graphs(layout, streaming):
     model = tune(small(layout), ",".join(FAST_PATHS))
     found = Decoder(model, None, Lookahead(2, 2, 1), 2, streaming).generate(prompts, settings)
     assert [done.ids for done in found] == [done.ids for done in wanted]
+
+
+def test_a_quantized_model_with_an_int8_cache_decodes_through_kernels_and_graphs():
+    found, wanted = (
+        Decoder(tune(quantize(small("yoco"), "int8"), kernels, "int8"), None, Lookahead(2, 2, 1))
+        .generate([[1, 2, 3, 1, 2]], Sampling(4))[0]
+        .ids
+        for kernels in (",".join(FAST_PATHS), "torch")
+    )
+    assert found == wanted
 
 
 @pytest.mark.skipif(not GPU, reason="real graphs need a GPU")

@@ -8,12 +8,19 @@
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t UShorts __attribute__((vector_size(4 * LANES)));
 
-// Without a four-way dot product, sums of bytes stay in two shorts a lane, which saves an
-// instruction. Each short holds 16 products of a 4-bit weight and a byte.
+// Without a four-way dot product, `dot_bytes` takes only 4-bit weights. Its sums then stay in two
+// shorts a lane, which saves an instruction. Each short holds 16 products.
 #if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
-enum { SUMS_BYTES_IN_SHORTS = false };
+enum { HAS_BYTE_PRODUCTS = true };
 #else
-enum { SUMS_BYTES_IN_SHORTS = true };
+enum { HAS_BYTE_PRODUCTS = false };
+#endif
+
+// Arm's takes signed weights, so a weight of a whole byte must lose its offset first.
+#if defined(__ARM_FEATURE_DOTPROD)
+enum { SIGN_FLIP = 0x80 };
+#else
+enum { SIGN_FLIP = 0 };
 #endif
 
 // The same word in every lane.
@@ -50,7 +57,7 @@ INLINE Ints dot_shorts(Ints weights, Ints x, Ints sums) {
     return in_order(sums);
 }
 
-// For weights below 128. The result goes through `byte_totals`.
+// The result goes through `byte_totals`.
 INLINE Ints dot_bytes(Ints weights, Ints x, Ints sums) {
 #if defined(__AVX512VNNI__)
     return in_order((Ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)x));
@@ -71,5 +78,5 @@ INLINE Ints dot_bytes(Ints weights, Ints x, Ints sums) {
 
 INLINE Ints byte_totals(Ints sums) {
     const Ints ones = (Ints){0} + 0x10001;
-    return SUMS_BYTES_IN_SHORTS ? dot_shorts(ones, sums, (Ints){0}) : sums;
+    return HAS_BYTE_PRODUCTS ? sums : dot_shorts(ones, sums, (Ints){0});
 }

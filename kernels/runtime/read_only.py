@@ -1,5 +1,6 @@
 """Tensors that compute their numbers at each use, and so must refuse a write: it would be lost."""
 
+from operator import is_
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,12 @@ from nanolook.kernels.runtime.operators import written
 
 class ReadOnly(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    PARTS: tuple[str, ...] = ()  # the attributes that hold the tensors it computes them from
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [vars(self)[name] for name in self.PARTS]
 
     def read(self) -> Tensor:
         """Its numbers, as a plain tensor."""
@@ -32,6 +39,17 @@ class ReadOnly(Tensor):
         if func.is_view and isinstance(args[0], ReadOnly):
             return tree_map_only(Tensor, lambda view: _View(view, args[0]), result)
         return result
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Any) -> None:
+        """Only its dtype can change in this way."""
+        if not (type(new) is type(self) and self.PARTS and all(map(is_, new.parts, self.parts))):
+            self.refuse("changed")
+        vars(torch._C.TensorBase)["data"].__set__(self, new)
 
     # PyTorch would look for the numbers in its memory.
     def tolist(self) -> Any:

@@ -24,11 +24,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nanolook.kernels.quantized_weight import Quantized
 from nanolook.kernels.runtime import packed
 from nanolook.kernels.runtime.hooks import GLOBAL_HOOKS
 from nanolook.kernels.runtime.observer import Ran, is_library
 from nanolook.kernels.runtime.packed import Packed
+from nanolook.kernels.runtime.read_only import ReadOnly
 from nanolook.kernels.runtime.slots import References, Slot, Slots, attributes_of
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device}
@@ -56,7 +56,7 @@ class Values:
         self.tensors: list[Tensor] = []  # plain ones; a packed weight's numbers never change
         self._packed: list[tuple[Packed, list[Any]]] = []  # with their states
         self._packed_assignments = packed.assignments
-        self._quantized: list[Tensor] = []  # their parts, which never change either
+        self._parts: list[Tensor] = []  # of quantized weights, which never change either
         self._instances: list[object] = []  # whose class may change
         self._functions: list[types.FunctionType] = []  # that have run
         self._holders: list[object] = []  # of references that only the garbage collector can list
@@ -99,7 +99,7 @@ class Values:
     def storages(self) -> set[object]:
         """Of all the tensors that were reached."""
         panels = [state[0] for _, state in self._packed]
-        return {each.untyped_storage() for each in (*self.tensors, *panels, *self._quantized)}
+        return {each.untyped_storage() for each in (*self.tensors, *panels, *self._parts)}
 
     def _find_classes(self) -> list[type]:
         return list(map(type, self._instances.copy()))  # `Slots.changed` says why it copies
@@ -156,9 +156,9 @@ class Values:
         elif kind is Packed:
             self._packed.append((value, _state_of_packed(value)))
             self._waiting += self._packed[-1][1][2:]
-        elif kind is Quantized:
-            self._quantized += value.parts
-            self._watch(vars(value), vars(value).keys() - Quantized.PARTS, new_keys=True)
+        elif issubclass(kind, ReadOnly):
+            self._parts += value.parts
+            self._watch(vars(value), vars(value).keys() - value.PARTS, new_keys=True)
         elif issubclass(kind, torch.jit.ScriptModule):
             self._opaque.append(value)
         elif not (id(value) in _LEFT_OUT or issubclass(kind, types.CodeType | io.IOBase)):

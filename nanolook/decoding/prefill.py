@@ -124,7 +124,7 @@ class Prefill:
     def _tolerance(self, model: Llama) -> float:
         if self.tolerance is not None:
             return self.tolerance
-        rounds_inputs = matmul_unit(model) in ("pairs", "int4")  # to 8 significant bits
+        rounds_inputs = matmul_unit(model) in ("pairs", "int8", "int4")  # to 8 significant bits
         rounding = ROUNDING * torch.finfo(torch.bfloat16 if rounds_inputs else model.dtype).eps
         cached = cache_dtype(model)
         cache_eps = INT8_EPS if cached == torch.int8 else torch.finfo(cached).eps

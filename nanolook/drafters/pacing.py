@@ -15,7 +15,7 @@ import numpy as np
 
 SIZES = (1, 2, 3, 5, 8, 12, 16, 32, 48, 96)  # nodes
 # The prior, until steps are timed: about how many nodes cost as much as reading the weights.
-FREE_NODES = {"cpu": 9, "pairs": 16, "matrices": 24, "int8": 9, "int4": 9, "cuda": 64}
+FREE_NODES = {"cpu": 9, "pairs": 16, "matrices": 24, "int8": 9, "int4": 6, "cuda": 64}
 FIRST_FRACTION = 0.6  # of those nodes, at most, in the first tree
 # Standard deviations, of log-seconds.
 SIZE_STD = 0.02  # from one size to the next
