@@ -43,16 +43,21 @@ def build_all(dtype):
     swiglu.backward(x, x, x)
     rope.rope_triton(heads, cos_sin)
     slots = torch.zeros(1, 1).long()
-    store.forward(heads, heads, *new(2, 1, 32, 4, 128), slots, torch.zeros(1, 2).long())
     int8 = partial(torch.zeros, dtype=torch.int8)
-    store.forward(heads, heads, *int8(2, 1, 32, 4, 130), slots, torch.zeros(1, 2).long())
+    has_int8 = dtype == {80: "float32", 86: "float16", 90: "bfloat16"}[ARCH]  # which saves builds
+    cache = int8(2, 1, 32, 4, 130) if has_int8 else new(2, 1, 32, 4, 128)
+    store.forward(heads, heads, *cache, slots, torch.zeros(1, 2).long())
     cross_entropy.chunk_losses_triton(new(2, 32000), torch.zeros(2).long())
     # The largest tiles with every rule on, and the smallest with none.
     for nodes, size, cache, rule in (
         (256, 128, new(1, 2, 2048, 128), (True, 999, 4, 4)),
         (256, 256, new(1, 2, 2048, 256), (True, 999, 4, 4)),
-        (1, 32, new(1, 2, 64, 32), (False, attention.NO_LIMIT, 0, 0)),
-        (1, 32, int8(1, 2, 64, 34), (False, attention.NO_LIMIT, 0, 0)),
+        (
+            1,
+            32,
+            int8(1, 2, 64, 34) if has_int8 else new(1, 2, 64, 32),
+            (False, attention.NO_LIMIT, 0, 0),
+        ),
     ):
         q = new(1, nodes, 8, size)
         attention.forward(q, q, cache, cache, slots, [torch.zeros(1, nodes).long()] * 6, *rule)

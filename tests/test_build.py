@@ -60,9 +60,14 @@ def test_with_no_build_one_line_says_so_and_pytorch_runs(fault, compiler, traine
 @pytest.mark.parametrize(
     "best, is_amd, unknown, built",
     [
-        ("amx", False, "-mamx", ["amx", "avx512"]),
-        ("avx512_bf16", True, "-mavx512bf16", ["avx512_bf16", "avx512"]),
-        ("avx512_bf16", True, "-mavx", ["avx512_bf16", "avx512", "avx2", "portable"]),
+        ("amx", False, "-mamx", ["amx", "avx512_vnni"]),
+        ("avx512_bf16", True, "-mavx512bf16", ["avx512_bf16", "avx512_vnni"]),
+        (
+            "avx512_bf16",
+            True,
+            "-mavx",
+            ["avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable"],
+        ),
     ],
 )
 def test_an_old_compiler_builds_the_best_that_it_can(
@@ -104,7 +109,7 @@ def test_two_threads_build_once(compiler, tmp_path, monkeypatch, has_flock):
     assert texts == ["half\nwhole\n"] * 2 and (tmp_path / "log").read_text() == "ran\n"
 
 
-@pytest.mark.parametrize("granted, wanted", [(True, "amx"), (False, "avx512")])
+@pytest.mark.parametrize("granted, wanted", [(True, "amx"), (False, "avx512_vnni")])
 def test_amx_is_chosen_only_if_the_system_grants_it(monkeypatch, granted, wanted):
     chip = dict.fromkeys(build.VARIANTS["amx"], True) | {"sse4a": False}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: chip)

@@ -221,7 +221,8 @@ def test_one_graph_serves_any_number_of_passes(gpu, monkeypatch, carries):
     gpu.calls.clear()
     stepper = Stepper(tune(tiny_model(**layout), "graphs"), prefill=prefill).start(72, 3)
     for _ in range(2):
-        assert all(map(torch.allclose, stepper.start(72, 3).feed(*texts), wanted))
+        found = stepper.start(72, 3).feed(*texts)
+        torch.testing.assert_close(found, wanted, atol=1e-6, rtol=0)  # padding changes the sums
     assert [len(each.parts) for each in stepper.graphs.values()] == ([] if carries else [5] * 3)
     assert len(gpu.captures) == (1 if carries else 3)
 

@@ -25,7 +25,7 @@ from nanolook.drafters.draft import Drafter, Tree
 from nanolook.kernels import attention, cross_entropy, linear, rmsnorm, rope, store, swiglu
 from nanolook.kernels.causal import sdpa
 from nanolook.kernels.fast_paths import FAST_PATHS, TRITON_KERNELS
-from nanolook.kernels.kv import CachedKV, from_cells
+from nanolook.kernels.kv import CachedKV, from_cells, to_cells
 from nanolook.kernels.mask import RingBuffer, Rule
 from nanolook.kvcache import Streaming
 from nanolook.lookahead import Lookahead

@@ -278,7 +278,7 @@ def test_an_error_page_in_place_of_the_weights(folder, refusal, content):
 @pytest.mark.parametrize(
     "change, flags, named",
     [
-        (lambda weight: weight.to(torch.int8), "", "torch.int8; quantized"),
+        (lambda weight: weight.to(torch.int8), "", "torch.int8; give a checkpoint of floats"),
         (lambda weight: weight * torch.nan, "", "not finite"),
         (lambda weight: weight * 1e7, "--dtype float16", "not finite"),
         (lambda weight: weight * 1e5, "--dtype float16 --kernels torch", "not finite"),

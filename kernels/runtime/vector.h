@@ -31,7 +31,11 @@ typedef uint64_t Longs __attribute__((vector_size(4 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 // Together with constant arguments, these keep a tile's sums in registers.
+#if defined(__OPTIMIZE__)
 #define INLINE static inline __attribute__((always_inline))
+#else
+#define INLINE static inline  // a build for debugging would fold no constants, and take far longer
+#endif
 #if defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
