@@ -39,13 +39,13 @@ from nanolook.rows import FINAL, Rows, Text, Trace
 
 
 class Linear(nn.Linear):
+    """Its weight holds floats or, with `--weights`, is `Quantized` (kernels/quantized.py)."""
+
     def __init__(self, inputs: int, outputs: int, bias: bool, ops: Ops) -> None:
         super().__init__(inputs, outputs, bias)
         self.ops = ops
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(self.weight, Quantized):  # with --weights int8 or int4
-            return self.ops.quantized_linear(x, self.weight, self.bias)
         return self.ops.linear(x, self.weight, self.bias)
 
     def extra_repr(self) -> str:
@@ -59,9 +59,9 @@ class Embedding(nn.Embedding):
         self.ops = ops
 
     def forward(self, ids: Tensor) -> Tensor:
-        if isinstance(self.weight, Quantized):
-            return self.ops.quantized_embedding(ids, self.weight)
-        return super().forward(ids)
+        in_integers = isinstance(self.weight, Quantized) and self.max_norm is None
+        look_up = partial(self.ops.quantized_embedding, weight=self.weight)
+        return look_up(ids) if in_integers else super().forward(ids)
 
 
 class RMSNorm(nn.Module):

@@ -54,7 +54,7 @@ def _operations() -> dict[str, Operation]:
     loss_chunked = cross_entropy.head_loss_chunked
     kl_chunked = cross_entropy.head_kl_chunked
     return {
-        "linear": Operation(F.linear, matmuls if isbuiltin(F.linear) else {}),
+        "float_linear": Operation(F.linear, matmuls if isbuiltin(F.linear) else {}),
         "quantize": Operation(rounding.quantize, {"pack": rounding.quantize_c}, probes.quantize),
         "quantized_linear": Operation(
             quantized.quantized_linear,
@@ -139,7 +139,7 @@ def _code_version() -> object:
 class Ops:
     """Shared by all the modules of one model, which reach every kernel through it."""
 
-    linear: Callable[..., Tensor]
+    float_linear: Callable[..., Tensor]
     quantize: Callable[..., list[Tensor]]
     quantized_linear: Callable[..., Tensor]
     quantized_embedding: Callable[..., Tensor]
@@ -195,6 +195,10 @@ class Ops:
         """That kernel reads only the cells in use. Other code needs a mask over all the cells."""
         is_kernel = self.attention is self.chosen["attention"] is not attention.tree_attention
         return "attention" in self.fast and is_kernel
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        multiply = self.quantized_linear if isinstance(weight, Quantized) else self.float_linear
+        return multiply(x, weight, bias)
 
     def top_k_on_host(self, logits: Tensor, k: int) -> tuple[ndarray, ndarray]:
         """`top_k`, as arrays. From a GPU, their contents arrive with the next sync."""

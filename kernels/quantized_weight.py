@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanolook.errors import UserError
-from nanolook.kernels.runtime.read_only import ReadOnly
+from nanolook.kernels.runtime.read_only import ReadOnly, as_view_of
 
 GROUP = 32  # inputs
 PANEL = 32  # outputs
@@ -90,12 +90,15 @@ class Quantized(ReadOnly):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """It stays quantized when it is detached, moved or cast."""
+        if func.overloadpacket is aten.to:  # only in inference mode is it still whole
+            return func.decompose(*args, **kwargs or {})
         if func in (aten.detach.default, aten.alias.default, aten._to_copy.default):
             (weight,) = args
             dtype = (kwargs or {}).get("dtype") or weight.dtype
             if dtype.is_floating_point:
                 parts = [part.to((kwargs or {}).get("device")) for part in weight.parts]
-                return cls(parts, weight.shape, dtype, weight.input_bits)
+                with as_view_of(weight):
+                    return cls(parts, weight.shape, dtype, weight.input_bits)
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     # With these two, `Module.to` moves the parts as well.

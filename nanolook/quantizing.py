@@ -17,6 +17,7 @@ from nanolook.config import WEIGHT_FORMATS
 from nanolook.errors import UserError, require
 from nanolook.kernels.fast_paths import fast_paths
 from nanolook.kernels.quantized_weight import Quantized
+from nanolook.kernels.runtime.launch import FLOATS
 from nanolook.kernels.runtime.memory import big_zeros
 from nanolook.kernels.runtime.read_only import ReadOnly
 from nanolook.model import Embedding, Linear, Llama
@@ -27,9 +28,10 @@ CPU = torch.device("cpu")
 INPUT_BITS = 8  # of the activations that a layer's matrix multiplies
 # The head's errors go straight into the logits, so it gets more bits, and so does the embedding.
 HEAD_BITS = 8
-HEAD_INPUT_BITS = 16
+HEAD_INPUT_BITS = {8: 16, 4: 8}  # by the layers' bits; beside 4, finer inputs would not show
 
 
+@torch.inference_mode(False)
 def load_quantized(
     folder: Path,
     weights: str,
@@ -66,7 +68,9 @@ def quantize(
     _move_together(list(_weights(model, Quantized).values()))
     model.to(device, dtype)
     model.ops.use(fast)
-    model.register_state_dict_pre_hook(_refuse_saving)
+    for module in model.modules():  # each refuses before anything is written
+        module.register_state_dict_pre_hook(_refuse_saving)
+        module.register_load_state_dict_pre_hook(_refuse_loading)
     return model
 
 
@@ -110,27 +114,29 @@ def _replace(weight: Tensor, new: Any) -> None:
 @torch.no_grad()
 def _round_all(model: Llama, bits: int, tokenizer: Tokenizer | None) -> None:
     ops = model.ops
-    linear = ops.linear
+    float_linear = ops.float_linear
 
     def round_matrix(weight: Any, bits: int, input_bits: int, x: Tensor | None = None) -> None:
-        require_finite({weight.label: weight.matrix}, NOT_FINITE)
+        matrix = weight.matrix.to(CPU) if weight.matrix.dtype in FLOATS else weight.read()
+        require_finite({weight.label: matrix}, NOT_FINITE)
         scales = input_scales(x, weight.shape[1])
-        parts = ops.quantize(weight.matrix.to(CPU), bits, scales)
+        parts = ops.quantize(matrix, bits, scales)
         _replace(weight, Quantized(parts, weight.shape, torch.float32, input_bits))
 
     def round_and_multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if isinstance(weight, _Waiting):
-            round_matrix(weight, bits, INPUT_BITS, x)
-        return (ops.quantized_linear if isinstance(weight, Quantized) else linear)(x, weight, bias)
+        if not isinstance(weight, _Waiting):
+            return float_linear(x, weight, bias)
+        round_matrix(weight, bits, INPUT_BITS, x)
+        return ops.quantized_linear(x, weight, bias)
 
     for module, kind in (model, Embedding), (model.lm_head, Linear):
         for weight in _weights(module, _Waiting, kind).values():
-            round_matrix(weight, HEAD_BITS, HEAD_INPUT_BITS)
-    ops.linear = round_and_multiply
+            round_matrix(weight, HEAD_BITS, HEAD_INPUT_BITS[bits])
+    ops.float_linear = round_and_multiply
     try:
         read_text(model, tokenizer)
     finally:
-        ops.linear = linear
+        ops.float_linear = float_linear
     for weight in _weights(model, _Waiting).values():  # that the text has not reached
         round_matrix(weight, bits, INPUT_BITS)
 
@@ -144,6 +150,12 @@ def _move_together(weights: list[Quantized]) -> None:
             setattr(weight, name, next(pieces).view(part.dtype).view_as(part).copy_(part))
 
 
-def _refuse_saving(model: Llama, *_: object) -> None:
-    for weight in _weights(model, Quantized).values():
+def _refuse_saving(module: nn.Module, *_: object) -> None:
+    for weight in _weights(module, Quantized).values():
         weight.refuse("saved")
+
+
+def _refuse_loading(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    for name, weight in _weights(module, Quantized).items():
+        if prefix + name in state:
+            weight.refuse("changed")

@@ -26,6 +26,7 @@ def check_every_mode(key, layout):
     from nanolook.decoding.prefill import Prefill
     from nanolook.decoding.tuning import tune
     from nanolook.kvcache import Streaming
+    from nanolook.quantizing import quantize
 
     def make(**more):
         model = tiny_model(**{key: True}, **layout | more)
@@ -43,6 +44,8 @@ def check_every_mode(key, layout):
     with torch.inference_mode():
         stream = Stepper(tuned, streaming=Streaming(1, 4), prefill=Prefill(chunk=2))
         close(stream.read(IDS[0].tolist()), naive_logits(plain, IDS[0].tolist(), 1, 4)[-1:])
+        rounded = Stepper(tune(quantize(make(), "int8"), cache="int8")).read(IDS[0].tolist())
+        assert (rounded - wanted[0, -1:]).norm() < 0.1 * wanted[0, -1:].norm()
 
 
 def check_commands(key, job):

@@ -115,7 +115,7 @@ def test_steps_are_replayed_and_a_copy_decodes_alike(capsys):
 def test_an_edit_may_read_a_weight_and_keep_its_own_in_floats(monkeypatch):
     def forward(self, x):
         gate = F.linear(x, self.gate_proj.weight) + self.extra(x)
-        return self.down_proj(F.silu(gate) * (x @ self.up_proj.weight.T))
+        return self.down_proj(F.silu(gate) * (x @ self.up_proj.weight.detach()[:50].t()))
 
     monkeypatch.setattr(MLP, "forward", forward)
     model = tiny_model(**ODD)
@@ -125,6 +125,31 @@ def test_an_edit_may_read_a_weight_and_keep_its_own_in_floats(monkeypatch):
     tune(quantize(model.bfloat16(), "int8"))
     assert distance(read(model), wanted) < 0.08
     assert type(block.mlp.extra.weight) is nn.Parameter and block.mlp.up_proj.weight.bits == 8
+
+
+def test_an_assigned_matmul_is_what_runs():
+    def clamped(model):
+        linear = model.ops.linear
+        model.ops.linear = lambda *args: linear(*args).clamp(-0.5, 0.5)
+        return read(model)
+
+    assert distance(clamped(tune(quantize(tiny_model(), "int8"))), clamped(tiny_model())) < 0.06
+
+
+@pytest.mark.parametrize("weights", ["float", "int8"])
+def test_a_hook_may_read_the_weights_as_a_logit_lens_does(weights):
+    model = tune(tiny_model() if weights == "float" else quantize(tiny_model(), weights))
+    head, mlp, seen = tiny_model().lm_head.weight.detach(), model.model.layers[0].mlp, []
+
+    def lens(module, _, out):
+        found = F.linear(out, model.lm_head.weight) * module.up_proj.weight.norm()
+        seen.append(distance(found, F.linear(out, head) * size))
+
+    size = tiny_model().model.layers[0].mlp.up_proj.weight.detach().norm()
+    wanted = Decoder(model).generate([IDS], Sampling(6))[0].ids
+    mlp.register_forward_hook(lens)
+    assert Decoder(model).generate([IDS], Sampling(6))[0].ids == wanted
+    assert len(seen) == 6 and max(seen) < 0.02
 
 
 def test_an_edit_to_the_reference_is_what_runs(monkeypatch, capsys):
@@ -138,7 +163,7 @@ def test_an_edit_to_the_reference_is_what_runs(monkeypatch, capsys):
 def test_training_saving_and_writing_are_refused_by_name(tmp_path):
     model = tune(quantize(tiny_model(), "int4"))
     ids, weight = torch.tensor([IDS]), model.model.layers[0].mlp.up_proj.weight
-    before = weight.clone()
+    before, logits = weight.clone(), read(model)
     attempts = {
         "trained": [
             lambda: model(ids).sum().backward(),
@@ -146,10 +171,12 @@ def test_training_saving_and_writing_are_refused_by_name(tmp_path):
         ],
         "saved": [
             model.state_dict,
+            model.model.layers[0].state_dict,
             lambda: pickle.dumps(model),
             lambda: save_checkpoint(tmp_path, model.config, dict(model.named_parameters())),
         ],
         "changed": [
+            lambda: model.load_state_dict({k: 2 * w for k, w in tiny_model().named_parameters()}),
             weight.zero_,
             lambda: weight.data.mul_(2),
             lambda: weight.__setitem__(0, 0.0),
@@ -157,13 +184,14 @@ def test_training_saving_and_writing_are_refused_by_name(tmp_path):
             lambda: torch.add(before, 1, out=weight),
             lambda: setattr(weight, "data", 2 * before),
         ],
+        "shared": [model.share_memory, lambda: torch.from_dlpack(weight)],
     }
     for what, calls in attempts.items():
         for call in calls:
             with pytest.raises(UserError, match=f"int[48] weights cannot be {what}"):
                 call()
     assert weight.equal(before) and weight[2].tolist() == before[2].tolist()
-    assert not list(tmp_path.iterdir())
+    assert read(model).equal(logits) and not list(tmp_path.iterdir())
     with pytest.raises(UserError, match="quantized already"):
         quantize(model, "int8")
 
@@ -178,7 +206,8 @@ def test_a_model_moves_and_is_cast_with_its_integers():
 
 def test_loading_gives_what_quantizing_gives_and_lets_go_of_the_file(trained, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
-    loaded = nanolook.load(folder, weights="int4", cache="int8")
+    with torch.inference_mode():
+        loaded = nanolook.load(folder, weights="int4", cache="int8")
     assert same_integers(loaded.model, quantize(load_model(trained), "int4", loaded.tokenizer))
     before = read(loaded.model)
     path = folder / "model.safetensors"
@@ -192,6 +221,7 @@ def test_a_weight_that_is_not_finite_is_named(trained, tmp_path, name):
     folder = shutil.copytree(trained, tmp_path / "run")
     weights = {key: each.clone() for key, each in load_file(trained / "model.safetensors").items()}
     weights[name].view(-1)[3] = torch.nan
+    weights[name] = weights[name].to(torch.float8_e4m3fn)
     save_file(weights, folder / "model.safetensors")
     with pytest.raises(UserError, match=f"{name} is not finite"):
         nanolook.load(folder, weights="int8")

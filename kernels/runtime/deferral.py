@@ -44,7 +44,7 @@ class Deferral:
     def unseen(self) -> Iterator[None]:
         """Goes around code that is not the model's, in the middle of its call."""
         self.run_deferred()
-        with launch.listening(None), operators.unseen(), profiling(None):
+        with launch.listening(None), operators.without_modes(), profiling(None):
             yield
 
     def repeat(self, again: Again) -> Iterator[int]:

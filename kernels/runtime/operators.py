@@ -95,6 +95,21 @@ def unseen() -> Iterator[None]:
 
 
 @contextmanager
+def without_modes() -> Iterator[None]:
+    """As `unseen`, for a user's code, in which a packed or a quantized weight must still work."""
+    C: Any = torch._C
+    functions = [C._pop_torch_function_stack() for _ in range(C._len_torch_function_stack())]
+    operators = [C._pop_torch_dispatch_stack(None) for _ in range(C._len_torch_dispatch_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(operators):
+            C._push_on_torch_dispatch_stack(mode)
+        for mode in reversed(functions):
+            C._push_on_torch_function_stack(mode)
+
+
+@contextmanager
 def noting_dynamic_shapes() -> Iterator[list[Any]]:
     """Lists the operators whose results have a shape that depends on numbers."""
     found = []

@@ -10,6 +10,11 @@ from torch.utils._pytree import tree_map_only
 from nanolook.kernels.runtime.operators import written
 
 
+def as_view_of(base: Tensor) -> torch.inference_mode:
+    """PyTorch needs a view to be an inference tensor only if its base is one."""
+    return torch.inference_mode(base.is_inference())
+
+
 class ReadOnly(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -37,7 +42,8 @@ class ReadOnly(Tensor):
         plain, options = tree_map_only(ReadOnly, lambda each: each.read(), (args, kwargs or {}))
         result = func(*plain, **options)
         if func.is_view and isinstance(args[0], ReadOnly):
-            return tree_map_only(Tensor, lambda view: _View(view, args[0]), result)
+            with as_view_of(args[0]):
+                return tree_map_only(Tensor, lambda view: _View(view, args[0]), result)
         return result
 
     @property
@@ -59,6 +65,12 @@ class ReadOnly(Tensor):
         array = self.read().numpy(force=force)
         array.flags.writeable = False
         return array
+
+    def share_memory_(self) -> NoReturn:
+        self.refuse("shared")
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.refuse("shared")
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.read()!r})"
