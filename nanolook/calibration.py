@@ -1,5 +1,6 @@
 """The fixed text that a model reads while it is quantized, and what a matrix learns from it."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -65,7 +66,7 @@ def input_scales(x: Tensor | None, inputs: int) -> Tensor:
     scales = torch.ones(inputs, device="cpu")
     if x is not None:
         rows = x.reshape(-1, inputs)[1:]  # the first token's are huge, and like no other's
-        squares = rows.double().square().sum(0)
+        squares = torch.from_numpy(np.einsum("ti,ti->i", rows, rows, dtype=np.float64))  # no copy
         if 0 < squares.mean() < torch.inf:
             scales = (squares / squares.mean() + DAMPING) ** POWER
     # Keeping few digits hides the order of the sums.

@@ -18,7 +18,7 @@ from nanolook.errors import UserError, require
 from nanolook.kernels.fast_paths import fast_paths
 from nanolook.kernels.quantized_weight import Quantized
 from nanolook.kernels.runtime.launch import FLOATS
-from nanolook.kernels.runtime.memory import big_zeros
+from nanolook.kernels.runtime.memory import big_zeros, release_freed
 from nanolook.kernels.runtime.read_only import ReadOnly
 from nanolook.model import Embedding, Linear, Llama
 from nanolook.storage.weights import require_finite
@@ -65,6 +65,7 @@ def quantize(
         _replace(weight, _Waiting(name, weight.data))
     model.to(CPU, torch.float32)
     _round_all(model, int(weights.removeprefix("int")), tokenizer)
+    release_freed()  # the text's activations
     _move_together(list(_weights(model, Quantized).values()))
     model.to(device, dtype)
     model.ops.use(fast)
@@ -121,6 +122,7 @@ def _round_all(model: Llama, bits: int, tokenizer: Tokenizer | None) -> None:
         require_finite({weight.label: matrix}, NOT_FINITE)
         scales = input_scales(x, weight.shape[1])
         parts = ops.quantize(matrix, bits, scales)
+        weight.matrix.set_()  # this frees its memory, whoever else holds it
         _replace(weight, Quantized(parts, weight.shape, torch.float32, input_bits))
 
     def round_and_multiply(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

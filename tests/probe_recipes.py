@@ -41,10 +41,11 @@ def check_every_mode(key, layout):
     close(make(pass_groups=3, forward_passes=3)(IDS), wanted)  # enough passes to be exact
     tuned = tune(make())
     check_decoding(tuned, plain)
+    quantized = tune(quantize(make(), "int8"), cache="int8")
     with torch.inference_mode():
         stream = Stepper(tuned, streaming=Streaming(1, 4), prefill=Prefill(chunk=2))
         close(stream.read(IDS[0].tolist()), naive_logits(plain, IDS[0].tolist(), 1, 4)[-1:])
-        rounded = Stepper(tune(quantize(make(), "int8"), cache="int8")).read(IDS[0].tolist())
+        rounded = Stepper(quantized).read(IDS[0].tolist())
         assert (rounded - wanted[0, -1:]).norm() < 0.1 * wanted[0, -1:].norm()
 
 

@@ -1,6 +1,7 @@
 """Memory for what every decode step reads whole: the weights and the cache."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -18,3 +19,9 @@ def big_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device | s
     with contextlib.suppress(AttributeError, OSError):  # not every system has them
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+
+def release_freed() -> None:
+    """glibc keeps freed memory that lies between blocks in use, until it is asked for it."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
