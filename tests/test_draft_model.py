@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import time
 
 import pytest
 import torch
@@ -13,10 +14,13 @@ from nanolook import generate
 from nanolook.checkpoint import save_checkpoint
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
+from nanolook.decoding.runner import Runner
 from nanolook.decoding.tuning import tune
 from nanolook.drafters import draft_model
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft_model import DraftModel
+from nanolook.drafters.pacing import Pacer
+from nanolook.kernels.runtime.replay import Replays
 from nanolook.kvcache import Streaming
 from nanolook.text.tokenizer import load_tokenizer
 from nanolook.training.run_tokenizer import train_tokenizer
@@ -157,3 +161,23 @@ def test_a_draft_may_differ_in_added_tokens_and_padding(trained, tmp_path, capsy
 
     for name, draft in (("many", "none"), ("none", "many"), ("many", "few")):
         assert ids(name, f"--draft={tmp_path / draft}") == ids(name, "--decode=plain")
+
+
+def test_recording_and_catching_up_do_not_count_as_drafting(monkeypatch):
+    """On a clock that each of the two puts forward by an hour."""
+    clock, hours, seen = time.perf_counter, [], []
+
+    def slowly(function):
+        return lambda *args, **how: hours.append(function) or function(*args, **how)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600 * len(hours))
+    monkeypatch.setattr(Replays, "_record", slowly(Replays._record))
+    monkeypatch.setattr(Runner, "feed", slowly(Runner.feed))
+    monkeypatch.setattr(Pacer, "should_pause", lambda self, batch: 2 < len(seen) < 17)
+    record = Pacer.record
+    monkeypatch.setattr(Pacer, "record", lambda *args: seen.append(args[1:3]) or record(*args))
+    monkeypatch.setattr("nanolook.drafters.draft_model._Worth.pays", lambda *_: True)
+    drafter = DraftModel(tune(tiny_model(1)))
+    Decoder(tune(tiny_model()), None, drafter).generate([[1, 2, 3]], Sampling(60))
+    assert sum(each.__name__ == "feed" for each in hours) == 3  # two prompts, and after the pause
+    assert all(0 <= seconds < 600 for pair in seen for seconds in pair)

@@ -100,4 +100,4 @@ def _plot_points(axes: Any, rows: Sequence[Row], x: str, y: str) -> None:
         (lines[name],) = axes.plot(*zip(*points, strict=True), marker="o")
     axes.set_xscale("symlog", linthresh=LINEAR_BELOW)
     axes.set(xlabel=x, ylabel=y, ylim=0)
-    add_legend(axes, lines)
+    add_legend(axes, lines, loc="upper left", bbox_to_anchor=(1, 1))

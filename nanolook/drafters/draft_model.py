@@ -6,6 +6,7 @@ long as the tokens that they are expected to add are worth their time.
 """
 
 import time
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -35,6 +36,12 @@ class _Follower:
         self.runner = runner
         self.slot = slot
         self.staged: Tree | None = None
+        self.reading_s = 0.0
+
+    @property
+    def once_s(self) -> float:
+        """The time so far that no usual step takes: recording, and catching up after a pause."""
+        return self.runner.executor.setup_s + self.reading_s
 
     def _known(self, tokens: list[int]) -> list[int]:
         """The large model may have more padding ids."""
@@ -47,7 +54,9 @@ class _Follower:
         self._feed(cached[self.runner.cache.keep_prefix(self.slot, cached) :])
 
     def _feed(self, tokens: list[int]) -> None:
+        started = time.perf_counter() - self.once_s
         list(self.runner.feed({self.slot: tokens}))
+        self.reading_s += time.perf_counter() - self.once_s - started
 
     def catch_up(self, text: list[int]) -> list[int]:
         """Commits the staged nodes that came true. Returns the tokens that are still not cached."""
@@ -100,6 +109,7 @@ class _Worth:
 
 class DraftModel(Adaptive):
     name = "auto, draft model"
+    guessers: Sequence["DraftModel"]
 
     def __init__(
         self,
@@ -113,6 +123,7 @@ class DraftModel(Adaptive):
         self.model = model
         self.runners = WeakKeyDictionary[Runner, Runner]()  # one beside each decoder's
         self.worth = _Worth()
+        self.once_s = 0.0  # in the step under way
 
     def on_generation(self, decoder: DecoderView, generation: RequestView) -> None:
         """A sequence has the same slot in the small model's cache as in the large one's."""
@@ -135,23 +146,33 @@ class DraftModel(Adaptive):
     def grow(self, text: list[int], nodes: int, max_depth: int) -> Guesses:
         guesses = super().grow(text, nodes, max_depth)
         usual = self.fixed_nodes or self.pacer.usual_nodes(MIN_NODES)  # in the verified tree
-        executor = self.follower.runner.executor
+        follower = self.follower
+        self.once_s = 0.0
         self.worth.age()
         asked: set[bytes] = set()
         for _ in range(min(usual - 1, max_depth)):
             doubt = _doubt(guesses, usual, max_depth, asked)
             if not self.worth.pays(doubt, self.pacer.rate):
                 break
-            started = time.perf_counter() - executor.setup_s
-            logits = self.follower.predict(text, guesses, usual)
+            started = time.perf_counter()
+            once_before = follower.once_s
+            logits = follower.predict(text, guesses, usual)
+            once_s = follower.once_s - once_before
+            self.once_s += once_s
             contexts = guesses.contexts[: len(logits)]
             self.ops.record(self.view, DRAFT, contexts, *self._top_k(logits, guesses.depths))
             asked.update(map(np.ndarray.tobytes, contexts))
             before = sum(guesses.chances[:usual])
             guesses = self.ops.grow(self.view, contexts[0].tolist(), nodes, max_depth)
-            seconds = time.perf_counter() - executor.setup_s - started
+            seconds = time.perf_counter() - started - once_s
             self.worth.record(seconds, doubt, abs(sum(guesses.chances[:usual]) - before))
         return guesses
+
+    def timed(self, seconds: float, emitted: int) -> None:
+        """One slow start must not pause drafting, since every pause would end in another."""
+        once_s = sum(each.once_s for each in self.guessers)
+        self.proposing_s -= once_s
+        super().timed(seconds - once_s, emitted)
 
     def _top_k(self, logits: torch.Tensor, depths: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """Tokens and probs [nodes, K], as they stand once the sampler has added its noise."""

@@ -26,9 +26,9 @@ def label(name: str) -> str:
     return one_line(name).replace("$", r"\$")
 
 
-def add_legend(axes: Any, lines: dict[str, Any]) -> None:
+def add_legend(axes: Any, lines: dict[str, Any], **where: Any) -> None:
     """The names go in afterwards, since matplotlib leaves out any that starts with _."""
-    legend = axes.legend(lines.values(), ["name"] * len(lines), frameon=False)
+    legend = axes.legend(lines.values(), ["name"] * len(lines), frameon=False, **where)
     for text, name in zip(legend.get_texts(), lines, strict=True):
         text.set_text(label(name))
 
