@@ -1,8 +1,8 @@
 """Turns a model's matrices into 8-bit or 4-bit integers, one at a time.
 
 The model reads a short text, and each matrix is rounded when the text first reaches it. That shows
-which of its inputs are large, and so deserve the smallest errors. It all runs on the CPU, so that a
-checkpoint gives the same integers for every device.
+which of its inputs are large, and so deserve the smallest errors. It all runs on the CPU, so a GPU
+never holds the matrices in floats.
 """
 
 from pathlib import Path
