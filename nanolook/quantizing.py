@@ -46,7 +46,7 @@ def load_quantized(
     with naming_checkpoint(folder):
         model = assemble(config, stored, None, CPU)
         stored.clear()
-        quantize(model, weights, tokenizer, kernels).to(dtype)
+        quantize(model, weights, tokenizer, kernels, dtype)
         for other in _others(model).values():
             other.data = other.data.clone()  # out of the file
         require_finite(_others(model), NOT_FINITE)
@@ -54,12 +54,16 @@ def load_quantized(
 
 
 def quantize(
-    model: Llama, weights: str, tokenizer: Tokenizer | None = None, kernels: str = "auto"
+    model: Llama,
+    weights: str,
+    tokenizer: Tokenizer | None = None,
+    kernels: str = "auto",
+    dtype: torch.dtype | None = None,
 ) -> Llama:
-    """In place. With no tokenizer, the model reads random tokens."""
+    """In place. With no tokenizer, the model reads random tokens. `dtype` is for all the rest."""
     require(weights in WEIGHT_FORMATS[1:], f"weights is {weights!r}; use int8 or int4")
     require(not _weights(model, Quantized), "the model is quantized already; load it again")
-    device, dtype, fast = model.device, model.dtype, model.ops.fast
+    device, dtype, fast = model.device, dtype or model.dtype, model.ops.fast
     model.ops.use(fast_paths("torch" if kernels == "torch" else "auto", CPU))
     for name, weight in _weights(model, Tensor).items():
         _replace(weight, _Waiting(name, weight.data))

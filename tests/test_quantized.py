@@ -216,6 +216,15 @@ def test_loading_gives_what_quantizing_gives_and_lets_go_of_the_file(trained, tm
     assert read(loaded.model).equal(before) and cache_dtype(loaded.model) == torch.int8
 
 
+def test_a_float32_norm_keeps_its_digits_beside_a_bfloat16_embedding(trained, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    stored = load_file(trained / "model.safetensors")
+    mixed = {name: each.bfloat16() if each.dim() == 2 else each for name, each in stored.items()}
+    save_file(mixed, folder / "model.safetensors")
+    norm = nanolook.load(folder, weights="int8").model.model.norm
+    assert norm.weight.equal(stored["model.norm.weight"])
+
+
 @pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.norm.weight"])
 def test_a_weight_that_is_not_finite_is_named(trained, tmp_path, name):
     folder = shutil.copytree(trained, tmp_path / "run")
