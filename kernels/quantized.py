@@ -43,6 +43,7 @@ def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None = None) -
 
 def quantized_embedding(ids: Tensor, weight: Quantized) -> Tensor:
     tokens, width = weight.shape
+    # This refuses an id that is negative or in the padding, which plain indexing would accept.
     ids = torch.arange(tokens, device=ids.device).index_select(0, ids.flatten()).view_as(ids)
     rows = ids // PANEL, ..., ids % PANEL
     integers = to_integers(weight.words[rows][..., None])[..., 0]  # [..., groups, GROUP]

@@ -59,7 +59,7 @@ def store_kernel(  # type: ignore[no-untyped-def]
     for which in tl.static_range(2):
         x = k if which == 0 else v
         to = (keys_ptr if which == 0 else values_ptr) + start
-        if INT8:
+        if INT8:  # `to_cells` in kv.py, with no bfloat16, which Triton's interpreter gets wrong
             # As integers, floats of one sign keep their order, and a NaN is the largest.
             x = x.to(tl.float32)
             top = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)

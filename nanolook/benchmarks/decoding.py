@@ -85,15 +85,10 @@ def _race(
         drafters[DRAFTED] = partial(DraftModel, small)
     others = _transformers_peers(workload, chosen, device) if args.weights == "float" else {}
     longest = sorted(workload.prompts, key=len)[-args.batch_size :]
+    gpu = device.type == "cuda"
     with ExitStack() as servers:
         for name, gguf in ggufs.items():
-            job = (
-                args.llama_server,
-                gguf,
-                device.type == "cuda",
-                len(longest[-1]),
-                workload.settings,
-            )
+            job = args.llama_server, gguf, gpu, len(longest[-1]), workload.settings
             for way, flags in {name: "", name + WITH_NGRAMS: llama_cpp.NGRAMS}.items():
                 others[way] = servers.enter_context(llama_cpp.serving(*job, flags))
         result = workload.compare("all prompts", drafters, others)

@@ -56,16 +56,13 @@ def weight_dtype(model: Llama) -> torch.dtype:
     return weight.panels.dtype if isinstance(weight, Packed) else model.dtype
 
 
-def weight_bits(model: Llama) -> int | None:
-    """Of its layers' matrices, if they are quantized."""
-    bits = (each.bits for each in model.parameters() if isinstance(each, Quantized))
-    return min(bits, default=None)
-
-
 def matmul_unit(model: Llama) -> str:
     """What multiplies: "int8", "int4", bfloat16 "matrices" or "pairs", or a kind of device."""
     weight = next(model.parameters())
-    return f"int{weight_bits(model)}" if isinstance(weight, Quantized) else unit_for(weight)
+    if not isinstance(weight, Quantized):
+        return unit_for(weight)
+    bits = min(each.bits for each in model.parameters() if isinstance(each, Quantized))
+    return f"int{bits}"  # of the layers, since the head may have more
 
 
 def cache_dtype(model: Llama) -> torch.dtype:
