@@ -7,7 +7,7 @@ import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from nanolook.cli import drafting, inputs, options
+from nanolook.cli import decoders, inputs, options
 from nanolook.cli.record_settings import MAX_SAMPLES, Settings
 from nanolook.config import at_least, at_most
 from nanolook.errors import Parser, command, naming, notice, require
@@ -19,12 +19,7 @@ from nanolook.storage.paths import output_file, user_path
 if TYPE_CHECKING:
     from nanolook.decoding.decode import Decoder
     from nanolook.decoding.generation import StepRecord
-    from nanolook.drafters.draft import Drafter
-    from nanolook.drafters.evidence import Evidence
-    from nanolook.model import Llama
     from nanolook.tracing.page import TracePage
-
-LOOKAHEAD_FLAGS = ("W", "N", "G", "pool_size", "pool", "seed_pool", "trim", "recompute_window")
 
 
 def make_parser() -> Parser:
@@ -57,24 +52,8 @@ def make_parser() -> Parser:
     add("--ignore-eos", action="store_true")
     add("--seed", type=int, default=0)
 
-    add = parser.add_argument_group("drafting (a lookahead flag selects lookahead)").add_argument
-    add("--decode", choices=("auto", "lookahead", "plain"), help="default: auto")
-    add("--W", type=int, help="lookahead: the window's width; default 5")
-    add("--N", type=int, help="lookahead: the N-grams' length; default 4")
-    add("--G", type=int, help="lookahead: candidates a step; default 5")
-    add("--pool-size", type=int, help="lookahead: N-grams kept for each token; default G")
-    add("--pool", choices=("recent", "fifo", "frequent"), help="lookahead: the pool's policy")
-    add("--no-seed-pool", dest="seed_pool", action="store_false", default=None,
-        help="lookahead: keep the text's own N-grams out of the pool")  # fmt: skip
-    add("--recompute-window", action="store_true", default=None,
-        help="lookahead: compute the whole window at every step, as published")  # fmt: skip
-    add("--trim", type=int, metavar="K", help="lookahead: skip window attention in K last layers")
-    add("--rows", type=int, help="auto: fix the tree at this many nodes")
-    add("--tables", type=output_file, metavar="FILE",
-        help="auto: start from these, and save them again; they hold your text")  # fmt: skip
-    drafting.add_flags(add)
-    add("--approximate", type=int, default=0, metavar="P",
-        help="cyclic layouts: at most P passes a step; this CHANGES the output")  # fmt: skip
+    decoders.add_flags(parser)
+    add = parser.add_argument_group("watching the steps").add_argument
     add("--show-step", type=int, metavar="I", help="print the tree and mask of step I, from 1")
     add("--trace", type=output_file, metavar="FILE.html", help="write a page that shows each step")
     return parser
@@ -85,19 +64,7 @@ def parse(argv: list[str] | None) -> Namespace:
     args = parser.parse_args(argv)
     flags = vars(args)
     args.sampling = {name: flags[name] for name in Settings.__annotations__}
-    args.lookahead = {name: flags[name] for name in LOOKAHEAD_FLAGS if flags[name] is not None}
-    if args.drafter is not None:
-        require(not (args.decode or args.lookahead), "--drafter replaces --decode and its flags")
-        args.decode = "drafter"
-    args.decode = args.decode or ("lookahead" if args.lookahead else "auto")
-    if args.decode == "auto":
-        require(
-            not args.lookahead, "--decode auto picks its own sizes; drop it or lookahead's flags"
-        )
-    else:
-        parser.refuse_unused(args, "--rows --tables --draft", "only for --decode auto")
-    if args.draft is None:
-        parser.refuse_unused(args, "--draft-weights", "needs --draft too")
+    decoders.settle_flags(parser, args)
     for text in (args.prompt, args.system or "", *args.stop):
         require_text(text, "the command line")
     at_least(1, args, "show_step num_samples")
@@ -108,17 +75,11 @@ def parse(argv: list[str] | None) -> Namespace:
         parser.note_unused(args, "--batch-size", "with --interactive")
     if not args.json:
         parser.refuse_unused(args, "--logprobs", "needs --json too")
-    if args.decode == "plain" and args.lookahead:
-        notice("note: lookahead's flags: no effect with --decode plain")
-    elif not args.recompute_window:
-        parser.note_unused(args, "--trim", "after the first step, without --recompute-window")
     if args.trace:
         page = args.trace.resolve()  # a link may lead to another kind of file
         require(page.suffix.lower() in (".html", ".htm"), f"--trace {page}: it must end in .html")
         others = [path.resolve() for path in (args.tables, args.prompts) if path]
         require(page not in others, f"--trace {page}: another flag names that file too")
-    if args.rows == 1:
-        parser.note_unused(args, "--draft", "at --rows 1")
 
     args.records = read_input(args)
     if not (args.temperature or any(each.settings.get("temperature") for each in args.records)):
@@ -135,23 +96,6 @@ def read_input(args: Namespace) -> list[inputs.PromptRecord]:
         notice("note: standard input: no effect without --prompt -")
     text = inputs.read_standard_input() if args.prompt == "-" else args.prompt
     return [inputs.PromptRecord("--prompt", text)]
-
-
-def make_drafter(
-    args: Namespace, draft: Llama | None = None, evidence: Evidence | None = None
-) -> Drafter:
-    from nanolook.drafters.adaptive import Adaptive
-    from nanolook.drafters.draft import Drafter
-    from nanolook.drafters.draft_model import DraftModel
-    from nanolook.lookahead import POOLS, Lookahead
-
-    if args.decode == "lookahead":
-        return Lookahead(**args.lookahead | {"pool": POOLS[args.pool or "recent"]})
-    if args.decode == "drafter":
-        return drafting.find_drafter(args.drafter)()
-    if draft:
-        return DraftModel(draft, args.rows, evidence=evidence)
-    return Adaptive(args.rows, evidence=evidence) if args.decode == "auto" else Drafter()
 
 
 def watch_steps(decoder: Decoder, shown: int | None, trace: TracePage | None) -> None:
@@ -171,40 +115,14 @@ def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
 
     from nanolook.cli.answers import Job, answer, converse, jobs_of, sampling_of
-    from nanolook.cli.summary import describe
-    from nanolook.decoding.decode import Decoder
-    from nanolook.drafters.tables_file import load_tables, save_tables
     from nanolook.tracing.page import TracePage
 
-    # These come first, so that a mistake in them fails before any download.
-    drafter = make_drafter(args)
-    streaming = options.streaming_of(args)
-    prefill = options.prefill_of(args)
-    sampling_of(args.sampling, eos=())
-
-    model, tokenizer, eos = options.load(args, decoding=True)
-    options.require_effect(prefill, model.config)
+    sampling_of(args.sampling, eos=())  # a mistake fails before any download
+    decoder = decoders.load(args, batch_size=1 if args.interactive else args.batch_size)
     variables = args.chat_template_kwargs
     chat = args.chat or args.interactive or args.system is not None or variables is not None
-    template = inputs.template_for(args.records, tokenizer, chat, args.system, variables)
-    eos = template.ending(eos) if template else eos
-    evidence = None
-    if args.tables:
-        vocabulary = drafting.vocabulary_of(args.ckpt, model, tokenizer)
-        evidence = load_tables(args.tables, vocabulary)
-    draft = None if args.draft is None else drafting.load_draft(args, model, tokenizer)
-    if draft or evidence:
-        drafter = make_drafter(args, draft, evidence)
-    decoder = Decoder(
-        model,
-        tokenizer,
-        drafter,
-        batch_size=1 if args.interactive else args.batch_size,
-        streaming=streaming,
-        prefill=prefill,
-        keep_cache=args.interactive,
-        approximate=args.approximate,
-    )
+    template = inputs.template_for(args.records, decoder.tokenizer, chat, args.system, variables)
+    eos = template.ending(decoder.eos) if template else decoder.eos
     trace = TracePage(decoder) if args.trace else None
     if args.show_step or trace:
         watch_steps(decoder, args.show_step, trace)
@@ -218,11 +136,7 @@ def main(argv: list[str] | None = None) -> None:
         return jobs
 
     jobs = jobs_for(args.records)
-    notice(describe(model.config, decoder.runner.cache.shape.dtype))
-    if args.approximate:
-        notice("note: APPROXIMATE decoding; the text may differ from plain decoding's")
-    elif model.config.layout.spans and args.decode == "lookahead":
-        notice("note: on a cyclic layout each guess costs a pass; --decode auto is likely faster")
+    decoders.announce(args, decoder)
     try:
         if args.interactive and template:
             converse(decoder, template, sampling_of(args.sampling, eos), args.json)
@@ -230,8 +144,7 @@ def main(argv: list[str] | None = None) -> None:
             answered = zip(jobs, answer(decoder, jobs, args.json), strict=True)
             jobs = jobs_for([each for job, text in answered for each in job.follow_up(text)])
     finally:  # after Ctrl-C too
-        if evidence:
-            save_tables(args.tables, evidence, vocabulary)
+        decoders.save_tables(args, decoder)
         if trace and trace.steps:
             trace.save(args.trace)
         elif trace:

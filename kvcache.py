@@ -14,6 +14,7 @@ then a ring buffer, just long enough for that distance and for the staged nodes,
 evicted by being overwritten. Attention sinks have pinned cells, which the ring buffer skips.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -96,6 +97,14 @@ class CacheShape:
             ring for ring in self.rings.values() if ring.size < self.max_length + self.max_nodes
         }
 
+    @cached_property
+    def intact_length(self) -> float:
+        """Once a sequence is longer, it may have evicted tokens that its start needs to see."""
+        return min(
+            max(math.inf if rule.reach is None else rule.sink + rule.reach for rule in rules)
+            for rules in map(self._rules_of_readers, self.config.layout.producers)
+        )
+
     def cells(self, ring: RingBuffer, index: Tensor) -> Tensor:
         """`ring.cell(index)`, without its arithmetic where a cell is simply the index."""
         return ring.cell(index) if ring in self.wrapping else index
@@ -146,6 +155,10 @@ class KVCache:
     def length(self, slot: int) -> int:
         return len(self.tokens[slot])
 
+    def room(self, slot: int) -> int:
+        """The most nodes that can be staged after a slot's last token."""
+        return self.shape.max_length + self.shape.max_nodes - self.length(slot)
+
     def commit(
         self, slots: Sequence[int], trees: Sequence[Tree], paths: Sequence[Sequence[int]]
     ) -> None:
@@ -178,29 +191,24 @@ class KVCache:
         """The storage as bytes, since numpy has no bfloat16."""
         return [each.view(torch.uint8).numpy() for each in self.storage.values()]
 
-    def keep_prefix(self, slot: int, text: Sequence[int]) -> int:
-        """Keeps as much of a slot as `text` starts with. Returns the number of tokens kept."""
-        held = self.tokens[slot]
-        most = min(len(held), len(text))
-        shared = next((i for i in range(most) if held[i] != text[i]), most)
-        if shared:
+    def copy_prefix(self, source: int, slot: int, length: int) -> None:
+        """Makes a slot hold the first `length` tokens of `source`, which may be that slot itself.
+
+        If `source` has evicted any tokens, `length` must be all that it holds.
+        """
+        tokens = self.tokens[source][:length]
+        used = self._cells_used(slot)
+        self.tokens[slot] = []  # in case of Ctrl-C
+        for stored in self.storage.values():
+            stored[:, :, slot, :, length:used] = 0  # a NaN would spread even from a masked cell
+            if source != slot:
+                stored[:, :, slot, :, :length] = stored[:, :, source, :, :length]
+        self.tokens[slot] = tokens
+        if length and self.shape.wrapping:
             self.discard_staged(slot)
-        if shared == len(held):
-            return shared
-        # A ring buffer that has wrapped around has lost what an earlier position needs to see.
-        wrapped = any(self._cells_used(slot) > ring.size for ring in self.shape.wrapping)
-        if wrapped or not shared:
-            self.clear(slot)
-        else:
-            del held[shared:]
-        return self.length(slot)
 
     def clear(self, slot: int) -> None:
-        """Zeroes the cells too, so that a NaN cannot reach the slot's next sequence."""
-        used = self._cells_used(slot)
-        self.tokens[slot] = []
-        for stored in self.storage.values():
-            stored[:, :, slot, :, :used] = 0
+        self.copy_prefix(slot, slot, 0)
 
     def discard_staged(self, slot: int) -> None:
         """Zeroes the cells after a slot's last token, in case a NaN was staged there."""

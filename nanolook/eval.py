@@ -35,6 +35,7 @@ def make_parser() -> Parser:
     add("--include-path", type=user_path, help="a folder of your own task files")
     add("--limit", type=int, help="run only this many examples of each task")
     add("--num-fewshot", type=int)
+    add("--chat", action="store_true", help="with --tasks: ask through the chat template")
     add("--json", action="store_true")
     return parser
 
@@ -53,7 +54,7 @@ def parse(argv: list[str] | None) -> Namespace:
         parser.refuse_unused(args, flags, "not for --runs, which loads no model")
     elif args.text:
         require(args.text.exists(), f"{args.text}: no such file; check the path")
-        flags = "--include-path --limit --num-fewshot"
+        flags = "--include-path --limit --num-fewshot --chat"
         parser.refuse_unused(args, flags, "only for --tasks, not --text")
         if not args.documents:
             parser.refuse_unused(args, "--text-key", "needs --documents too")

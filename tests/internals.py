@@ -29,14 +29,14 @@ class Stepper:
 
     @classmethod
     def of_draft_model(cls, decoder):
-        return cls(runner=decoder.drafter.runners[decoder.runner])
+        return cls(runner=decoder.drafter.caches[decoder.runner].runner)
 
     @torch.inference_mode()
     def start(self, length=20, slots=1, keep=()):
         """As before a new request: the cache is large enough and empty, and edits are noticed."""
         self.runner.reserve(slots, length, keep)
         for slot in range(slots):
-            self.cache.keep_prefix(slot, [])
+            self.cache.clear(slot)
         return self
 
     @torch.inference_mode()

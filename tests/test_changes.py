@@ -204,7 +204,7 @@ def test_kept_kv_do_not_outlive_a_change(name, monkeypatch):
     for kernels in ("auto", "torch"):
         with monkeypatch.context() as patch:
             model, switches = edited(kernels, CHANGES[name])
-            chat = Decoder(model, keep_cache=True)
+            chat = Decoder(model)
             logprobs(chat)
             CHANGES[name](model, switches, patch)
             found = logprobs(chat, [*PROMPT, 6])
@@ -227,7 +227,7 @@ def test_a_graph_follows_a_change_in_mid_stream(name, monkeypatch):
 def test_kept_kv_do_not_outlive_a_change_to_what_a_hook_reads():
     model, flags = tune(tiny_model(**SHAPE)), Namespace(gain=1.0)
     model.model.embed_tokens.register_forward_hook(lambda _, ids, x: x + flags.gain)
-    chat = Decoder(model, keep_cache=True)
+    chat = Decoder(model)
     for _ in range(2):
         logprobs(chat)
     flags.gain = 0.0
@@ -238,7 +238,7 @@ def test_kept_kv_do_not_outlive_a_change_to_what_a_hook_reads():
 
 def test_a_large_weight_changed_through_data_drops_kept_kv():
     model = tiny_model(hidden_size=128, intermediate_size=256, **SHAPE)
-    chat = Decoder(model, keep_cache=True)
+    chat = Decoder(model)
     logprobs(chat)
     for order in ((slice(None), [1, 0]), ([1, 0],)):  # neither swap changes the sum of the whole
         weight = mlp(model).up_proj.weight.data
@@ -249,7 +249,7 @@ def test_a_large_weight_changed_through_data_drops_kept_kv():
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_kv_and_recordings_are_kept_while_nothing_changes(kernels):
     model, _ = edited(kernels)
-    chat = Decoder(model, keep_cache=True)
+    chat = Decoder(model)
     logprobs(chat)
     stepper = Stepper.of(chat)
     fed = stepper.watch_prompts()

@@ -151,7 +151,7 @@ def test_characters_split_across_tokens(checkpoint, request):
 @pytest.mark.parametrize("drafter", [Drafter, Lookahead, Adaptive])
 def test_a_kept_cache_equals_a_fresh_prefill(layout, drafter):
     model, exact = tiny_model(**layout), Prefill(sequential=True)
-    chat = Decoder(model, None, drafter(), prefill=exact, keep_cache=True)
+    chat = Decoder(model, None, drafter(), prefill=exact)
     fed = Stepper.of(chat).watch_prompts()
     text = []
     for turn in ([1, 2, 3], [4] * 60, [5, 6]):
@@ -223,7 +223,7 @@ def test_use_sequential_makes_training_and_prompts_exact():
 def test_a_kept_cache_starts_afresh_where_its_ring_has_lost_the_shared_tokens():
     model = tiny_model(vocab_size=50)
     how = {"streaming": Streaming(2, 6), "prefill": Prefill(chunk=4)}
-    chat, text = Decoder(model, keep_cache=True, **how), [*range(40)]
+    chat, text = Decoder(model, **how), [*range(40)]
     ids_of(chat, [text], 9)
     assert ids_of(chat, [text[:12]], 9) == ids_of(Decoder(model, **how), [text[:12]], 9)
 

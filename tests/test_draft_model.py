@@ -50,7 +50,7 @@ def test_a_perfect_draft_is_nearly_always_accepted(free_calls, temperature):
     "layout, small, how",
     [
         ("standard", {}, {"batch_size": 2}),
-        ("lckv", {"vocab_size": 12}, {"keep_cache": True}),
+        ("lckv", {"vocab_size": 12}, {}),
         ("cla", {"vocab_size": 600}, {"streaming": Streaming(2, 9)}),
         ("standard", LAYOUTS["yoco"] | {"max_position_embeddings": 20}, {}),
     ],
@@ -81,7 +81,7 @@ def test_the_small_models_cache_follows_the_text_through_pauses_and_turns(monkey
     calls = iter([True] * 5 + [False] * 3 + [True] * 3 + [False] * 14 + [True] * 999)
     monkeypatch.setattr(draft_model._Follower, "predict", checked)
     monkeypatch.setattr(draft_model._Worth, "pays", lambda *_: next(calls))
-    decoder = Decoder(model, None, DraftModel(model, 3), keep_cache=True)
+    decoder = Decoder(model, None, DraftModel(model, 3))
     (first,) = decoder.generate([[1, 2]], Sampling(32))
     decoder.generate([[1, 2, *first.ids[:9], 5, 5]], Sampling(4))
     assert max(b - a for a, b in itertools.pairwise(texts)) > draft_model.MAX_BEHIND

@@ -84,7 +84,8 @@ def test_a_cyclic_layout_is_scored_as_it_decodes_however_it_was_trained(sequenti
         torch.testing.assert_close(losses, wanted, atol=1e-4, rtol=0)
 
 
-def test_task_scores_equal_the_harnesss_own_back_end(smol, tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize("chat", [False, True])
+def test_task_scores_equal_the_harnesss_own_back_end(chat, smol, tmp_path, capsys, monkeypatch):
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
@@ -102,16 +103,32 @@ def test_task_scores_equal_the_harnesss_own_back_end(smol, tmp_path, capsys, mon
         "test_split": "test",
         "doc_to_text": "q",
     }
-    for name, task in TASKS.items():
+    tasks = TASKS | {"begun": TASKS["likely"] | {"gen_prefix": "I say:"}} if chat else TASKS
+    block = 48 if chat else 16
+    for name, task in tasks.items():
         (tmp_path / f"{name}.yaml").write_text(json.dumps(common | task | {"task": name}))
-    flags = "--tasks", ",".join(TASKS), "--include-path", tmp_path, "--block", 16
+    flags = (
+        "--tasks",
+        ",".join(tasks),
+        "--include-path",
+        tmp_path,
+        "--block",
+        block,
+        *["--chat"] * chat,
+    )
     found = scores(capsys, "--ckpt", smol, "--dtype", "float32", *flags)
-    settings = {"pretrained": str(smol), "dtype": "float32", "max_length": 16}
+    settings = {"pretrained": str(smol), "dtype": "float32", "max_length": block}
     manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
     wanted = simple_evaluate(
-        "hf", settings, list(TASKS), device="cpu", task_manager=manager, bootstrap_iters=0
+        "hf",
+        settings,
+        list(tasks),
+        device="cpu",
+        task_manager=manager,
+        bootstrap_iters=0,
+        apply_chat_template=chat,
     )
-    for name in TASKS:
+    for name in tasks:
         figures = {
             k: v
             for k, v in wanted["results"][name].items()
@@ -120,7 +137,7 @@ def test_task_scores_equal_the_harnesss_own_back_end(smol, tmp_path, capsys, mon
         assert figures and {key: found[name][key] for key in figures} == pytest.approx(
             figures, rel=1e-4
         )
-    assert 0 < found["until"]["exact_match,none"] < 1
+    assert chat or 0 < found["until"]["exact_match,none"] < 1
 
 
 def test_max_blocks_reads_no_more_than_it_scores(trained, corpus, tmp_path, capsys):

@@ -66,15 +66,17 @@ def ids_of(decoder, prompts, count=4):
 
 
 @pytest.mark.parametrize("drafter", [Drafter, Lookahead, Adaptive])
-@pytest.mark.parametrize("keep_cache, first", [(True, 5), (False, 200)])
-def test_a_chat_builds_and_captures_next_to_nothing(gpu, drafter, keep_cache, first):
+@pytest.mark.parametrize("reuses, first", [(True, 5), (False, 200)])
+def test_a_chat_builds_and_captures_next_to_nothing(gpu, drafter, reuses, first):
     model = on(gpu, torch.bfloat16, num_hidden_layers=2)
-    decoder = Decoder(model, drafter=drafter(), keep_cache=keep_cache)
+    decoder = Decoder(model, drafter=drafter())
     ids_of(decoder, [text(first)], 16)
     warm = set(gpu.builds)
     chat = []
     for turn, asked in enumerate([1, 16, 37, 64, 3, 290, 48, 129]):
         chat += text(asked, turn)
+        if not reuses:
+            decoder.forget_prefixes()
         chat += ids_of(decoder, [chat], 24)[0]
     assert {name for _, name, _ in warm} >= {"attention_kernel", "rope_kernel", "store_kernel"}
     assert len(gpu.builds - warm) <= 2, gpu.builds - warm
@@ -103,7 +105,7 @@ def test_a_draft_model_takes_little_headroom_and_leaves_the_model_its_graphs(gpu
 def test_a_users_attention_gets_no_sizes_that_only_tritons_can_bear(gpu):
     model = on(gpu, num_hidden_layers=1)
     model.ops.attention = lambda *args: tree_attention(*args)
-    decoder = Decoder(model, keep_cache=True)
+    decoder = Decoder(model)
     assert prompt_calls(gpu, decoder, [text(1100)]) == [(1, 1024), (1, 76)]
     assert Stepper.of(decoder).cache.shape.max_length < 4096
 

@@ -134,7 +134,7 @@ def test_a_kept_cache_keeps_the_states_of_the_text_that_is_not_read_again():
     prompts = [first, chat + text(70), chat[:8] + text(2, seed=1)]
     answers = [each + Decoder(model).generate([each], Sampling(5))[0].ids for each in prompts]
     drafter = Collector((2, "final"), answers)
-    decoder = Decoder(tune(tiny_model()), drafter=drafter, keep_cache=True)
+    decoder = Decoder(tune(tiny_model()), drafter=drafter)
     read = Stepper.of(decoder).watch_prompts()
     for prompt in prompts:
         decoder.generate([prompt], Sampling(5))

@@ -88,6 +88,7 @@ def steps(name: str, args: Namespace, device: torch.device) -> Iterator[Row]:
         ours = []
         theirs = []
         for _ in range(1 + min(args.repeats, MAX_TEXT_ROUNDS)):  # the first round warms up
+            decoder.forget_prefixes()
             ours += decoder.generate([prompt], settings)
             theirs.append(peers.generate(peer, prompt, settings, None))
         texts = {"nanolook ms": ours[1:], "transformers ms": theirs[1:]}

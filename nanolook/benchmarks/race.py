@@ -28,6 +28,8 @@ def in_lockstep(
     decoders: Mapping[str, Decoder], prompts: Sequence[list[int]], settings: Sampling
 ) -> dict[str, list[Completion]]:
     """The decoder that has emitted the fewest tokens goes next, so noise slows them all alike."""
+    for decoder in decoders.values():
+        decoder.forget_prefixes()  # the peers read each prompt whole too
     running = {name: decoder.run(prompts, settings) for name, decoder in decoders.items()}
     before = {name: _decode_s(decoder) for name, decoder in decoders.items()}
     emitted = Counter[str]()

@@ -146,6 +146,7 @@ def _serve(decoder: Decoder, prompt_length: int, new_tokens: int) -> tuple[float
     model = decoder.model
     prompts = random_ids(model.config, decoder.batch_size, prompt_length).tolist()
     decoder.decode_s = 0.0
+    decoder.forget_prefixes()  # every round has the same prompts
     started = now(model.device)
     decoder.generate(prompts, Sampling(new_tokens, eos=()))
     return now(model.device) - started, decoder.decode_s / max(new_tokens - 1, 1)

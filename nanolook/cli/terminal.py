@@ -14,7 +14,7 @@ from nanolook.hardware import format_bytes
 
 GREEN = "\x1b[32m"
 RESET = "\x1b[0m"
-JSON_KEYS = ("text", "ids", "steps", "passes", "prefill_s", "decode_s", "finish")
+JSON_KEYS = ("text", "ids", "cached_tokens", "steps", "passes", "prefill_s", "decode_s", "finish")
 
 
 class Printer:

@@ -17,7 +17,7 @@ class Checks:
         self.executor = executor
         self.watch = executor.watch
         self.makes_trees = makes_trees
-        self.kv_are_current = False  # the K/V of earlier requests are what it would compute now
+        self.epoch = object()  # is replaced whenever the K/V computed so far may be out of date
         self._model: object = None  # what identifies it, from a request's first call on
         self._to_try: object = None  # what must change before it is tried for mixing tokens again
         self._tried: object = None
@@ -26,8 +26,16 @@ class Checks:
         self.executor.start_request()
         if self.watch.is_stale or self._model != self._identify():
             self._model = None
-        # What a hook does to K/V may depend on anything, and it may want to see the whole prompt.
-        self.kv_are_current = self._model is not None and not self.watch.hooks
+        if self._model is None or not self.may_reuse:
+            self.epoch = object()
+
+    @property
+    def may_reuse(self) -> bool:
+        """A hook may depend on anything. It may also want to see the whole prompt, as may a model
+        that prints or keeps its activations.
+        """
+        watch = self.watch
+        return not (watch.hooks or watch.code.effect or watch.outputs)
 
     def after_call(self) -> None:
         """The model's code is known only once it has run."""
@@ -45,7 +53,10 @@ class Checks:
             self._tried = now
 
     def _identify(self) -> object:
-        return self.watch.generation, _checksums(self.watch.values.tensors)
+        tensors = self.watch.values.tensors
+        # A count of writes also shows one that was undone, after it had changed some K/V.
+        writes = [tensor._version for tensor in tensors if not tensor.is_inference()]
+        return self.watch.generation, writes, _checksums(tensors)
 
 
 def _checksums(tensors: list[Tensor]) -> list[bytes]:

@@ -1,7 +1,8 @@
 """The one decode loop, which every decode mode and every batch size runs.
 
 A request waits until a slot of the KV cache is free. Its prompt is then read into that slot (the
-prefill), which gives its first token. From there on, each step does this for all running requests:
+prefill), apart from any prefix that can be copied from an earlier request. That gives its first
+token. From there on, each step does this for all running requests:
 
 1. The drafter proposes a tree of guessed tokens, whose root is the request's latest token.
 2. One model call computes the logits of all the trees, and stages their K/V in the cache.
@@ -25,6 +26,7 @@ from torch import Tensor
 
 from nanolook.decoding.generation import NOT_FINITE, Completion, Event, Sampling, StepRecord, Token
 from nanolook.decoding.prefill import Prefill
+from nanolook.decoding.prefixes import Prefixes
 from nanolook.decoding.prompts import Prompt, ending_ids, prompt_ids, sampling_for_each
 from nanolook.decoding.request import Request, token_choosers
 from nanolook.decoding.runner import Runner
@@ -49,27 +51,24 @@ class Decoder:
         batch_size: int = 1,
         streaming: Streaming | None = None,
         prefill: Prefill | None = None,
-        keep_cache: bool = False,
         approximate: int = 0,
     ) -> None:
         """Up to `batch_size` requests run at once. `prefill` says how prompts are cut into chunks.
 
-        With `keep_cache`, a prompt reuses the K/V of as much of the last text as it starts with.
         A nonzero `approximate` limits a step's passes over a span of layers, and changes the text.
         """
         require(batch_size >= 1, f"the batch size is {batch_size}; use 1 or more")
-        require(batch_size == 1 or not keep_cache, "a kept cache needs a batch size of 1")
         if tokenizer:
             tokenizer.require_fits(model.config.vocab_size)
         self.model = model
         self.tokenizer = tokenizer
         self.drafter = drafter or Drafter()
         self.batch_size = batch_size
-        self.keep_cache = keep_cache
         self.scheduler = Scheduler(batch_size)
         self.runner = Runner(
             model, self.drafter.max_rows, streaming, prefill, approximate, self.drafter.state_layers
         )
+        self.prefixes = Prefixes(self.runner)
         self.drafter.cyclic = self.runner.cyclic and not approximate
         self.on_step: Callable[[StepRecord], object] | None = None  # for each request in a step
         self.decode_s = 0.0  # spent in all decode steps so far
@@ -101,6 +100,15 @@ class Decoder:
     @property
     def busy(self) -> bool:
         return bool(len(self.scheduler) or self._events)
+
+    @torch.inference_mode()
+    def reserve(self, length: int) -> None:
+        """Allocates the cache now, for a full batch of texts of up to `length` tokens."""
+        self._reserve(self.batch_size, length)
+
+    def forget_prefixes(self) -> None:
+        """Later prompts reuse nothing of the requests that have started so far."""
+        self.prefixes.forget()
 
     # Prompts from start to end.
 
@@ -195,8 +203,8 @@ class Decoder:
         with self._stepping:
             try:
                 was_decoding = bool(self.scheduler.running)
-                if admitted := self.scheduler.admit():
-                    self._isolate(self._prefill, admitted)
+                if self.scheduler.can_admit:
+                    self._admit()
                 # A first token is returned at once, unless that would hold up other requests.
                 if was_decoding and (batch := self.scheduler.unfinished()):
                     self._isolate(self._decode, batch)
@@ -206,6 +214,24 @@ class Decoder:
                 raise
             finally:
                 self._retire()
+
+    def _admit(self) -> None:
+        """Starts the requests that get a slot. Those that can copy from another start after it."""
+        slots, length = self.scheduler.cache_needed()
+        if self.runner.holds(slots, length):
+            slots = self.runner.cache.shape.slots
+        unread = {each.slot: each for each in self.scheduler.admit(slots, self.prefixes.best_slot)}
+        while unread:
+            first = list(unread)
+            if self.drafter.needs_whole_prompt:
+                self.prefixes.forget()
+            else:
+                first = self.prefixes.to_read_first({slot: unread[slot].text for slot in first})
+            self._isolate(self._prefill, [unread.pop(slot) for slot in first])
+
+    def _reserve(self, slots: int, length: int) -> None:
+        in_use = [each.slot for each in self.scheduler.unfinished() if each.result.ids]
+        self.runner.reserve(slots, length, keep=in_use, idle=self.prefixes.usable())
 
     def _isolate(self, work: Callable[[list[Request]], None], requests: list[Request]) -> None:
         """If the work fails on a batch, each request tries it alone, and ends if it fails again."""
@@ -224,20 +250,18 @@ class Decoder:
 
     def _prefill(self, requests: list[Request]) -> None:
         """Reads the prompts into their slots, and emits each one's first token."""
-        # A cache that is too small is replaced, and keeps only the K/V that are still needed.
-        in_use = [each.slot for each in self.scheduler.unfinished() if each.result.ids]
-        self.runner.reserve(*self.scheduler.cache_needed(), keep=[0] if self.keep_cache else in_use)
-        reuses = self.keep_cache and self.runner.checks.kv_are_current
+        self._reserve(*self.scheduler.cache_needed())
         started = time.perf_counter()
         for request in requests:
             request.start()
-            # The last token is always read again, since its logits are needed.
-            reusable = request.text[:-1] if reuses else []
-            self.runner.cache.keep_prefix(request.slot, reusable)
+            request.result.cached_tokens = self.prefixes.start(request.slot, request.text)
+        counts = [len(each.text) - each.result.cached_tokens for each in requests]
         self._read_and_emit(requests)
-        per_token_s = (time.perf_counter() - started) / sum(len(each.text) for each in requests)
-        for request in requests:
-            request.result.prefill_s = per_token_s * len(request.text)
+        per_token_s = (time.perf_counter() - started) / sum(counts)
+        for request, count in zip(requests, counts, strict=True):
+            request.result.prefill_s = per_token_s * count
+            if not request.result.error:
+                self.prefixes.remember(request.slot)
 
     def _read_and_emit(self, requests: list[Request]) -> None:
         """Reads what the cache lacks of each text, emits one token, and starts a guesser there."""

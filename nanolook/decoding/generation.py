@@ -74,9 +74,10 @@ class Completion:
     index: int  # of its request
     ids: list[int] = field(default_factory=list)  # the new tokens, a final EOS included
     text: str = ""
+    cached_tokens: int = 0  # of the prompt, whose K/V came from an earlier request
     steps: int = 0  # model calls after the prefill
     passes: int = 0  # over cyclic spans, in those calls
-    prefill_s: float = 0.0  # prompts that were read together divide the time by their lengths
+    prefill_s: float = 0.0  # prompts that were read together divide it by the tokens read
     decode_s: float = 0.0  # of the steps that it took part in
     finish: str | None = None  # eos, stop, length, context or error
     logprobs: list[float] = field(default_factory=list)  # each of its tokens' fields of that name

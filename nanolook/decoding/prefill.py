@@ -5,13 +5,13 @@ result. A longer prompt in the same call may change them, but only where it is e
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from nanolook.config import at_least
+from nanolook.config import ModelConfig, at_least
 from nanolook.decoding.tuning import cache_dtype, matmul_unit
 from nanolook.errors import require
 from nanolook.kvcache import Streaming
@@ -25,7 +25,7 @@ PADDING_TOKENS = 64  # of those, at most; more would cost more than another call
 _GPU_CALL_TOKENS = 8192
 _GPU_PADDING_TOKENS = 1024
 _GPU_LOGITS = 1 << 27  # in one call, at most
-# docs/benchmarks.md has the times and errors behind these.
+# docs/layouts.md has the times and errors behind these.
 CPU_GROUPS = 8
 TOLERANCE = 0.005
 USUAL_PASSES = 4
@@ -60,6 +60,9 @@ class Prefill:
         require(0 <= tolerance < math.inf, f"the tolerance is {tolerance}; use 0 or more")
         at_least(1, self, "groups passes")
 
+    def makes_passes(self, config: ModelConfig) -> bool:
+        return bool(config.layout.spans) and not (self.sequential or config.use_sequential)
+
     def chunk_for(self, model: Llama, streaming: Streaming | None = None) -> int:
         """The most tokens of one sequence in a call."""
         layout = model.config.layout
@@ -72,13 +75,21 @@ class Prefill:
         return max(self.chunk, min([most, *reaches]))
 
     def calls(
-        self, model: Llama, texts: Mapping[int, Sequence[int]], all_logits: bool, chunk: int
+        self,
+        model: Llama,
+        texts: Mapping[int, Sequence[int]],
+        all_logits: bool,
+        chunk: int,
+        room: Callable[[int], int],
     ) -> Iterator[PrefillCall]:
-        """The calls that read each slot's text, in chunks of at most `chunk` tokens."""
+        """The calls that read each slot's text, in chunks of at most `chunk` tokens.
+
+        `room` gives the cells that a slot has left, which a chunk's padding must fit in too.
+        """
         config = model.config
         limit, padding = self._call_limits(model, all_logits)
         size = max(min(chunk, limit), self.chunk)
-        if config.layout.spans and (self.sequential or config.use_sequential):
+        if config.layout.spans and not self.makes_passes(config):
             size = 1
         for start in range(0, max(map(len, texts.values())), size):
             chains = {}
@@ -86,7 +97,8 @@ class Prefill:
                 if tokens := text[start : start + size]:
                     is_last = len(text) <= start + size
                     chains[slot] = Tree.chain(tokens, len(tokens) if all_logits else int(is_last))
-            for slots in _batches({slot: len(chains[slot]) for slot in chains}, limit, padding):
+            lengths = {slot: len(chain) for slot, chain in chains.items()}
+            for slots in _batches(lengths, limit, padding, room):
                 yield self._call(model, slots, [chains[slot] for slot in slots], size)
 
     def _call_limits(self, model: Llama, all_logits: bool) -> tuple[int, int]:
@@ -143,13 +155,15 @@ def token_by_token(chains: Mapping[int, Tree]) -> Iterator[PrefillCall]:
         yield PrefillCall(slots, singles, StepPlan(1, wanted, not wanted), is_full=True)
 
 
-def _batches(lengths: dict[int, int], limit: int, padding: int) -> Iterator[list[int]]:
+def _batches(
+    lengths: dict[int, int], limit: int, padding: int, room: Callable[[int], int]
+) -> Iterator[list[int]]:
     """The slots whose chunks share each call. Taking the longest first needs the least padding."""
     batch: list[int] = []
     for slot in sorted(lengths, key=lengths.__getitem__, reverse=True):
         joined = [lengths[each] for each in (*batch, slot)]
         padded = len(joined) * max(joined)
-        if batch and (padded > limit or padded - sum(joined) > padding):
+        if batch and (padded > limit or padded - sum(joined) > padding or max(joined) > room(slot)):
             yield sorted(batch)
             batch = []
         batch.append(slot)

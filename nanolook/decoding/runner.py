@@ -104,25 +104,36 @@ class Runner:
 
     def require_fits(self, slots: int, length: int) -> None:
         """Refuses a cache that the device cannot hold, before any of it is allocated."""
-        if not self._holds(slots, length):
+        if not self.holds(slots, length):
             nbytes = self.cache_shape(slots, length).nbytes
             require_memory(nbytes, self.model.device, "the KV cache", _MEMORY_HINT)
 
-    def _holds(self, slots: int, length: int) -> bool:
+    def holds(self, slots: int, length: int) -> bool:
         return slots <= self.cache.shape.slots and length <= self.cache.shape.max_length
 
-    def reserve(self, slots: int, length: int, keep: Collection[int] = ()) -> None:
+    def reserve(
+        self, slots: int, length: int, keep: Collection[int] = (), idle: Collection[int] = ()
+    ) -> None:
         """Call this before new sequences start. It makes sure of `slots` slots of that `length`.
 
-        If the cache must be replaced, only the slots in `keep` keep their contents.
+        If the cache must be replaced, the slots in `keep` keep their contents. The `idle` ones do
+        so too, as far as there is room for them.
         """
         repack(self.model)
         self._follow_model()
         if type(self.executor) is not _executor_class(self.model):  # it has been tuned again
             self._pick_executor()
-        if not self._holds(slots, length) or self.cache.shape.dtype != cache_dtype(self.model):
-            self._replace_cache(slots, length, keep)
+        if not self.holds(slots, length) or self.cache.shape.dtype != cache_dtype(self.model):
+            self._replace_cache(slots, length, {*keep, *self._with_room(slots, length, idle)})
         self.checks.start_request()
+
+    def _with_room(self, slots: int, length: int, idle: Collection[int]) -> list[int]:
+        """The slots that a new cache can take over, for which both caches must fit in memory."""
+        old = self.cache.shape
+        new = self.cache_shape(slots, length)
+        if new.dtype != old.dtype or old.nbytes + new.nbytes > free_memory(self.model.device) / 2:
+            return []
+        return [slot for slot in idle if self.cache.length(slot) <= new.max_length]
 
     def _replace_cache(self, slots: int, length: int, keep: Collection[int]) -> None:
         held = self.cache.shape
@@ -156,6 +167,11 @@ class Runner:
         affordable = int(_HEADROOM_FRACTION * free_memory(model.device)) // (slots * per_token)
         return max(length, min(wanted, affordable))
 
+    def copy_prefix(self, source: int, slot: int, length: int) -> None:
+        """Starts a slot with the K/V and the hidden states of another's first tokens."""
+        self.cache.copy_prefix(source, slot, length)
+        self.states.committed[slot] = self.states.committed[source][:length]
+
     def feed(
         self, texts: Mapping[int, Sequence[int]], all_logits: bool = False
     ) -> Iterator[tuple[int, Tensor]]:
@@ -165,7 +181,7 @@ class Runner:
         """
         self._follow_model()
         chunk = min(self.prefill.chunk_for(self.model, self.streaming), self.max_staged)
-        for call in self.prefill.calls(self.model, texts, all_logits, chunk):
+        for call in self.prefill.calls(self.model, texts, all_logits, chunk, self.cache.room):
             yield from self._feed_call(call)
 
     def _feed_call(self, call: PrefillCall) -> Iterator[tuple[int, Tensor]]:
@@ -196,7 +212,7 @@ class Runner:
 
     def read(self, text: Sequence[int], all_logits: bool = False) -> Iterator[Tensor]:
         """`feed` for one whole text in the first slot, on a runner that no decoder is using."""
-        self.cache.keep_prefix(0, [])
+        self.cache.clear(0)
         return (logits for _, logits in self.feed({0: text}, all_logits))
 
     def run(self, slots: Sequence[int], trees: Sequence[Tree], trim: int = 0) -> Output:

@@ -1,8 +1,7 @@
 """Which requests wait, and which run in which slot of the cache. They start in order of arrival."""
 
-import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nanolook.decoding.request import Request
 from nanolook.kernels.runtime.jit import power_of_two
@@ -17,6 +16,10 @@ class Scheduler:
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
+
+    @property
+    def can_admit(self) -> bool:
+        return bool(self.waiting) and len(self.running) < self.batch_size
 
     def cache_needed(self, more: Sequence[Request] = ()) -> tuple[int, int]:
         """The slots and the length of a cache for all these requests, and for some more."""
@@ -37,14 +40,18 @@ class Scheduler:
             self._ends -= Counter([request.end])
         return request
 
-    def admit(self) -> list[Request]:
-        """Moves waiting requests into the lowest free slots, and returns them."""
+    def admit(self, slots: int, best_slot: Callable[[list[int], list[int]], int]) -> list[Request]:
+        """Moves waiting requests into free slots, and returns them.
+
+        `best_slot` picks among the free ones for a prompt.
+        """
         taken = {request.slot for request in self.running.values()}
-        free = (slot for slot in itertools.count() if slot not in taken)
+        free = [slot for slot in range(slots) if slot not in taken]
         admitted = []
-        while self.waiting and len(self.running) < self.batch_size:
+        while self.can_admit:
             index, request = self.waiting.popitem(last=False)
-            request.slot = next(free)
+            request.slot = best_slot(request.text, free)
+            free.remove(request.slot)
             self.running[index] = request
             admitted.append(request)
         return admitted

@@ -33,6 +33,7 @@ BEFORE_START = -1  # stands before a text's start
 
 class Adaptive(Drafter):
     name = "auto"
+    needs_whole_prompt = False  # predictions for its end alone are of use too
 
     def __init__(
         self, rows: int | None = None, keep: bool = True, evidence: Evidence | None = None

@@ -101,6 +101,11 @@ class Drafter(Guesser):
     cyclic = False  # the decoder sets this if each level of candidates costs a pass
     trim = 0  # in this many last layers, nodes whose logits are not needed skip attention
 
+    @property
+    def needs_whole_prompt(self) -> bool:
+        """If so, no prefix is reused, since only a token that is read gets a prediction."""
+        return bool(self.prompt_top_k)
+
     def guesser(self) -> Guesser:
         """By default it is a copy of the drafter, so that one small class can be both.
 

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 
+from nanolook.decoding.prefixes import Prefixes
 from nanolook.decoding.runner import Runner
 from nanolook.drafters.adaptive import TOP_K, Adaptive
 from nanolook.drafters.draft import DecoderView, RequestView
@@ -32,8 +33,9 @@ OPTIMISM = 0.01  # a step; a model that is never called would never be found to 
 class _Follower:
     """One slot of the small model's cache, which follows one sequence's text."""
 
-    def __init__(self, runner: Runner, slot: int) -> None:
-        self.runner = runner
+    def __init__(self, prefixes: Prefixes, slot: int) -> None:
+        self.prefixes = prefixes
+        self.runner = prefixes.runner
         self.slot = slot
         self.staged: Tree | None = None
         self.reading_s = 0.0
@@ -49,9 +51,9 @@ class _Follower:
         return [min(token, last) for token in tokens]
 
     def start(self, text: list[int]) -> None:
-        """Keeps what the slot already holds of this text's start, as in a chat."""
-        cached = self._known(text[:-1])
-        self._feed(cached[self.runner.cache.keep_prefix(self.slot, cached) :])
+        known = self._known(text)
+        self._feed(known[self.prefixes.start(self.slot, known) : -1])
+        self.prefixes.remember(self.slot)
 
     def _feed(self, tokens: list[int]) -> None:
         started = time.perf_counter() - self.once_s
@@ -121,7 +123,7 @@ class DraftModel(Adaptive):
         """`model` must have the tokenizer of the one that it drafts for."""
         super().__init__(rows, keep, evidence)
         self.model = model
-        self.runners = WeakKeyDictionary[Runner, Runner]()  # one beside each decoder's
+        self.caches = WeakKeyDictionary[Runner, Prefixes]()  # one beside each decoder's
         self.worth = _Worth()
         self.once_s = 0.0  # in the step under way
 
@@ -130,14 +132,14 @@ class DraftModel(Adaptive):
         super().on_generation(decoder, generation)
         large = decoder.runner
         with naming("the draft model"):
-            if large not in self.runners:
+            if large not in self.caches:
                 max_nodes = max(self.max_rows, SIZES[-1])
-                self.runners[large] = Runner(self.model, max_nodes, large.streaming)
-            runner = self.runners[large]
+                self.caches[large] = Prefixes(Runner(self.model, max_nodes, large.streaming))
+            runner = self.caches[large].runner
             slots = large.cache.shape.slots
             length = max(generation.end, runner.cache.shape.max_length)
             runner.reserve(slots, length, keep=range(slots))
-        self.follower = _Follower(runner, generation.slot)
+        self.follower = _Follower(self.caches[large], generation.slot)
 
     def start(self, text: list[int]) -> None:
         super().start(text)

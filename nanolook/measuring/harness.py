@@ -13,6 +13,7 @@ from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.errors import UserError, first_line, require
 from nanolook.measuring.scoring import block_scores
+from nanolook.text.chat import ChatTemplate
 
 MAX_GEN_TOKS = 256  # the harness's own default
 _SHOWN = 40  # characters of a context, in a message
@@ -75,7 +76,7 @@ class HarnessModel(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
         for request in requests:
-            ids = self.tok_encode(request.args[0])
+            ids = self.codec.encode(request.args[0])  # no chat template is applied to it
             windows = utils.get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
             pairs = [(None, *utils.make_disjoint_window(window)) for window in windows]
             totals.append(sum(score for score, _ in self._loglikelihood_tokens(pairs)))
@@ -115,19 +116,44 @@ class HarnessModel(TemplateLM):
         return settings
 
 
+class HarnessChatModel(HarnessModel):
+    """For --chat. The harness puts each context through `apply_chat_template`."""
+
+    tokenizer_name = "nanolook"  # it names a cache of requests, which we do not use
+
+    def __init__(self, decoder: Decoder, eos: Sequence[int], max_length: int | None = None) -> None:
+        super().__init__(decoder, eos, max_length)
+        self.template = ChatTemplate(self.codec)
+        self.eos = self.template.ending(eos)
+
+    def apply_chat_template(self, messages: list[Any], add_generation_prompt: bool = True) -> str:
+        if add_generation_prompt:
+            return self.template.render(messages)
+        return self.template.render(messages[:-1]) + messages[-1]["content"]  # a task's gen_prefix
+
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        bare = add_special_tokens is False
+        return self.codec.encode_bare(string) if bare else self.template.ids_of(string)
+
+
 def run_tasks(args: Namespace, decoder: Decoder, eos: Sequence[int]) -> dict[str, Any]:
     """Each task's scores, as `eval.py --tasks` measures them."""
     manager = TaskManager(include_path=args.include_path and str(args.include_path))
     tasks = args.tasks.split(",")
     for task in tasks:
         require(task in manager.all_tasks, f"no task is called {task}; see `lm-eval ls tasks`")
+    model_class = HarnessChatModel if args.chat else HarnessModel
     try:
         report = simple_evaluate(
-            HarnessModel(decoder, eos, args.block),
+            model_class(decoder, eos, args.block),
             tasks=tasks,
             task_manager=manager,
             limit=args.limit,
             num_fewshot=args.num_fewshot,
+            apply_chat_template=args.chat,
+            log_samples=False,
         )
     except ConnectionError as error:
         raise UserError(f"cannot fetch a task's data ({first_line(error)}); go online") from None

@@ -103,7 +103,8 @@ class ChatTemplate:
         prepared = [thoughts.for_template(m) if m["role"] == "assistant" else m for m in messages]
         return Rendering(template, thoughts, form, tools or None, variables), prepared
 
-    def _ids(self, text: str) -> list[int]:
+    def ids_of(self, text: str) -> list[int]:
+        """The ids of what `render` has given."""
         # A checkpoint's own template writes BOS where it wants one.
         prefix = self.tokenizer.prefix if self._source is PLAIN else []
         return prefix + encode_whole(self.tokenizer.encode_chat, text)
@@ -112,10 +113,16 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Tools = None, variables: Variables = None
     ) -> list[int]:
         """The conversation's ids, up to where the assistant speaks next."""
+        return self.ids_of(self.render(messages, tools, variables))
+
+    def render(
+        self, messages: Sequence[Message], tools: Tools = None, variables: Variables = None
+    ) -> str:
+        """The same as text, in which the template's own special tokens are marked."""
         rendering, turns = self._prepare(messages, tools, variables)
         text = rendering.prompt(turns)
         rendering.require_shown(turns, _has_calls(turns))
-        return self._ids(text)
+        return text
 
     def ask(self, text: str) -> list[int]:
         return self.encode([{"role": "user", "content": text}])
@@ -178,7 +185,7 @@ class ChatTemplate:
             more = encode_more(self.tokenizer.encode_chat, earlier, text[len(earlier) :])
             if more is not None:
                 return ids + more
-        return self._ids(text)
+        return self.ids_of(text)
 
     def _answer_ids(self, asked: str, text: str, after: str) -> list[int]:
         """The ids up to and including the end token. `after` is what follows an ordinary answer."""
