@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint pytest
+.PHONY: setup demo test test-all lint pytest
 
 setup: .venv/installed
 
@@ -29,7 +29,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 
 pytest: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal $(PYTEST_FLAGS)
 
 test:
+	$(MAKE) --no-print-directory -j 2 lint pytest PYTEST_FLAGS=--quick
+
+test-all:
 	$(MAKE) --no-print-directory -j 2 lint pytest

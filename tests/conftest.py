@@ -2,6 +2,7 @@ import gc
 import inspect
 import os
 import textwrap
+from collections import Counter
 
 import pytest
 import torch
@@ -26,6 +27,24 @@ if not torch.cuda.is_available():
     # Only without a GPU: CUDA cannot start in a fork of a process that has touched it.
     slow = "torch._dynamo torch.distributed.checkpoint torch.distributed.fsdp"
     SERVER.set_forkserver_preload([*slow.split(), "transformers.models.llama.modeling_llama"])
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="follow the marks slow and one_in")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("quick"):
+        return
+    later_cases, left_out = Counter(), set()
+    for item in reversed(items):  # a list of cases tends to end with the hardest
+        sample = item.get_closest_marker("one_in")
+        is_passed_over = sample and later_cases[item.function] % sample.args[0]
+        later_cases[item.function] += 1
+        if is_passed_over or item.get_closest_marker("slow"):
+            left_out.add(item)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

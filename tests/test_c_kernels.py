@@ -347,6 +347,7 @@ def test_a_kernel_against_its_reference(variant, check, monkeypatch):
     check(variant)
 
 
+@pytest.mark.slow
 def test_under_the_address_sanitizer():
     asked = subprocess.run(["cc", "-print-file-name=libasan.so"], capture_output=True, text=True)
     runtime = Path(asked.stdout.strip())

@@ -9,6 +9,7 @@ SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 DTYPES = "bfloat16", "float16", "float32"
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_every_kernel_builds_and_fits(arch):
     pytest.importorskip("triton")

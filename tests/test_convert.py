@@ -70,6 +70,7 @@ def test_the_layers_that_matter_least_become_readers(original, texts, capsys):
     assert said == pytest.approx(kl(original, new, held), abs=1e-3)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     "layout, fraction",
     [

@@ -45,6 +45,7 @@ def ids_of(decoder, prompts, *args, **settings):
     return [done.ids for done in decoder.generate(prompts, Sampling(*args, **settings))]
 
 
+@pytest.mark.one_in(3)
 @every_layout
 @pytest.mark.parametrize("drafter", DRAFTERS.values(), ids=DRAFTERS)
 def test_prompts_of_any_length_one_after_another(layout, drafter):
@@ -59,6 +60,7 @@ def test_an_empty_prompt_is_bos_alone():
     assert ids_of(decoder, [[]], 8) == ids_of(decoder, [""], 8) == ids_of(decoder, [[5]], 8)
 
 
+@pytest.mark.one_in(3)
 @every_layout
 @pytest.mark.parametrize("kernels", ["auto", "pack,graphs"])
 def test_a_seed_gives_one_text_in_every_mode_and_batch(layout, kernels):
@@ -120,6 +122,7 @@ def test_a_stop_string_that_spans_two_steps(trained):
         assert done.ids == [token.id for token in free[:8]]
 
 
+@pytest.mark.one_in(3)
 @every_layout
 @pytest.mark.parametrize("drafter", DRAFTERS.values(), ids=DRAFTERS)
 def test_generation_reaches_the_last_position(layout, drafter):
@@ -147,6 +150,7 @@ def test_characters_split_across_tokens(checkpoint, request):
     assert "".join(stream.push(token, i == len(ids)) for i, token in enumerate(ids, 1)) == text
 
 
+@pytest.mark.one_in(4)
 @every_layout
 @pytest.mark.parametrize("drafter", [Drafter, Lookahead, Adaptive])
 def test_a_kept_cache_equals_a_fresh_prefill(layout, drafter):
@@ -271,6 +275,7 @@ def test_a_run_cannot_start_inside_anothers_step_but_can_on_its_own_decoder():
     assert [each.ids for each in decoder.generate(prompts, settings)] == wanted
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 @pytest.mark.parametrize("layout", ["standard", "lckv"])
 def test_a_weight_that_is_not_finite_gives_an_error_and_no_text(kernels, layout, tmp_path):

@@ -93,6 +93,7 @@ def test_attention_alone_learns_and_has_moments(args, trained, tmp_path):
     assert {name.removesuffix(".exp_avg") for name in stored if name.endswith("avg")} == changed
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("residual_weight", [0, 2])
 @pytest.mark.parametrize("layout", ["cla", "lckv"])
 def test_resuming_and_ranks_change_nothing(args, tmp_path, layout, residual_weight):

@@ -159,6 +159,7 @@ def assert_differs(logits, unedited):
     assert all((logits[name] - unedited[name]).abs().max() > 0.02 for name in unedited)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_to_the_model(probe, unedited, name):
     folder, logits, _ = probe(EDITS[name])
@@ -168,11 +169,13 @@ def test_an_edit_to_the_model(probe, unedited, name):
             load_model(folder / layout)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", HOOKS)
 def test_a_hook_or_a_change_after_tuning(probe, unedited, name):
     assert_differs(probe(hook=HOOKS[name])[1], unedited)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("name", REFERENCES)
 def test_an_edited_reference_runs_in_place_of_its_kernel(probe, unedited, name):
     pytest.importorskip("triton")
@@ -181,6 +184,7 @@ def test_an_edited_reference_runs_in_place_of_its_kernel(probe, unedited, name):
     assert log.count("was edited") == log.count(f"note: {name} in kernels/ was edited") == 1
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", MASKS)
 def test_an_edited_mask_runs_in_training_and_decoding(probe, unedited, name):
     _, logits, log = probe([("kernels/mask.py", *edit) for edit in MASKS[name]])

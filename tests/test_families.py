@@ -78,6 +78,7 @@ def tune_once(start, out_dir, corpus, trained, *overrides):
     train.main([str(out_dir.parent / "tune.yaml"), *data, *loop, *overrides])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_greedy_tokens_and_the_way_back(name, tmp_path, corpus, trained, capsys):
     notice_once.cache_clear()
@@ -173,6 +174,7 @@ def test_a_key_that_is_moved_gets_yarns_gain_once():
     torch.testing.assert_close(lengths[:, 4], lengths[:, 1])
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", EACH)
 @pytest.mark.parametrize("layout", ["lasagna-bottom-2", "pizza-bottom-2", "sandwich-top-3"])
 def test_every_layout_in_every_mode(name, layout, tmp_path, corpus, trained):
@@ -206,6 +208,7 @@ def test_shared_layers_compute_what_their_family_does(name, tmp_path):
     assert_equal(load_model(tmp_path / "new")(IDS), reference(IDS).logits)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("name", EACH)
 def test_tritons_kernels_train_and_decode_it(name, tmp_path):
     pytest.importorskip("triton")

@@ -317,7 +317,7 @@ def prompt_calls(gpu, decoder, prompts):
 def test_prompts_enter_in_calls_of_a_gpus_size(gpu):
     model = on(gpu, num_hidden_layers=1)
     assert prompt_calls(gpu, Decoder(model), [text(4096)]) == [(1, 4096)]
-    uneven = [text(length) for length in (500, 400, 450, 300)]
+    uneven = [text(length, seed=length) for length in (500, 400, 450, 300)]
     assert prompt_calls(gpu, Decoder(model, batch_size=4), uneven) == [(4, 500)]
     chosen = Decoder(model, prefill=Prefill(chunk=300))
     assert prompt_calls(gpu, chosen, [text(600)]) == [(1, 300)] * 2

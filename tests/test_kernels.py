@@ -248,6 +248,7 @@ def test_the_kernels_go_through_torch_compile_with_no_graph_break():
     assert_close(loss_and_gradients(model, TRITON_KERNELS), wanted, torch.float32)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "layout, streaming", [("yoco", Streaming(2, 3)), ("lckv", None), ("sliding", None)]
 )

@@ -115,9 +115,11 @@ def draw_case(seed):
     return model, drafter, prompt, streaming, draw.choice(["torch", "auto", "pack,graphs"])
 
 
-def test_lookahead_gives_plain_decodings_tokens():
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize("seeds", [60, 20])
+def test_lookahead_gives_plain_decodings_tokens(seeds):
     settings, full_depth = Sampling(max_new_tokens=30), Counter()
-    for seed in range(60):
+    for seed in range(seeds):
         model, drafter, prompt, streaming, kernels = draw_case(seed)
         (plain,) = Decoder(model, streaming=streaming).generate([prompt], settings)
         decoder = Decoder(tune(model, kernels), drafter=drafter, streaming=streaming)
@@ -130,7 +132,7 @@ def test_lookahead_gives_plain_decodings_tokens():
             full_depth["cyclic" if layout.spans else "one pass"] += 1
             full_depth["sliding"] += any(role.window for role in layout.roles)
             full_depth["streaming"] += bool(streaming)
-    assert len(full_depth) == 4 and min(full_depth.values()) >= 3, full_depth
+    assert len(full_depth) == 4 and min(full_depth.values()) >= seeds / 20, full_depth
 
 
 def worst_candidate_error(seed):

@@ -90,6 +90,7 @@ def test_a_run_resumes_bit_for_bit(corpus, trained, tmp_path, trainable):
     assert all(torch.equal(first[name], whole[name]) != (part in name) for name in whole)
 
 
+@pytest.mark.slow
 def test_the_losses_do_not_depend_on_the_processes(corpus, trained, tmp_path):
     def args(name, *more):
         model = "model.layer_types=sandwich-top-3", "model.intermediate_size=47"  # unequal shards

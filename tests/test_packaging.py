@@ -58,6 +58,7 @@ def test_the_installed_commands(repository, corpus, tmp_path):
     assert call(sys.executable, "-c", IMPORTS, **how).startswith(str(target))
 
 
+@pytest.mark.slow
 def test_the_checkouts_kernels_folder_does_not_break_transformers():
     assert os.path.samefile(
         call(sys.executable, "-c", IMPORTS, cwd=ROOT).strip(), ROOT / "model.py"

@@ -45,6 +45,7 @@ def fed(model, texts, prefill, streaming=None, all_logits=True):
     return found
 
 
+@pytest.mark.one_in(3)
 @every_cyclic
 @pytest.mark.parametrize(("groups", "passes"), [(1, 3), (2, 2), (3, 1), (4, 3)])
 def test_each_pass_makes_one_token_of_each_group_exact(layout, groups, passes):
@@ -72,6 +73,7 @@ def kl(found, wanted):
     return F.kl_div(found, wanted, reduction="batchmean", log_target=True)
 
 
+@pytest.mark.one_in(2)
 @every_cyclic
 @pytest.mark.parametrize(("size", "groups"), [(0.05, 1), (0.15, 1), (0.15, None)])
 def test_by_default_a_prompt_is_as_good_as_token_by_token(layout, size, groups):
@@ -109,6 +111,7 @@ def test_one_group_and_a_fixed_count_are_the_passes_of_training():
     close(fed(model, [IDS], Prefill(groups=1, passes=9))[0], model(torch.tensor([IDS]))[0].detach())
 
 
+@pytest.mark.one_in(3)
 @every_cyclic
 @pytest.mark.parametrize("size", [0.1, 0.3])
 def test_converging_prompts_share_replayed_calls_and_end_at_their_own_pass(layout, size):
@@ -181,6 +184,7 @@ def test_an_edit_that_links_the_passes_is_not_replayed_as_a_loop(monkeypatch):
     assert "from one pass to the next" in stepper.obstacle
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("layout", (LAYOUTS | CYCLIC).values(), ids=LAYOUTS | CYCLIC)
 def test_a_prompts_logits_do_not_depend_on_its_batch(layout):
     draw = random.Random(str(layout))

@@ -152,12 +152,14 @@ def check_random_traffic(seed, seen):
             seen[faults[sampling.seed][0]] += 1
 
 
-def test_requests_that_come_go_and_fail_at_random():
+@pytest.mark.one_in(2)
+@pytest.mark.parametrize("seeds", [range(10, 30), range(10)], ids=str)
+def test_requests_that_come_go_and_fail_at_random(seeds):
     seen = Counter()
-    for seed in range(30):
+    for seed in seeds:
         check_random_traffic(seed, seen)
     assert seen.keys() == {"survived", "cancelled under way", "cancelled waiting", *FAULTS}
-    assert seen["survived"] > 150
+    assert seen["survived"] > 5 * len(seeds)
 
 
 def finish(decoder):

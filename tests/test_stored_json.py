@@ -149,6 +149,7 @@ def test_metrics(resumed):
     check(file, resumed, lambda *_: False, lines=True)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("reader", ["train", "bench"])
 def test_the_record_of_a_run(reader, capsys):
     args = ["config.yaml", "train.out_dir=tuned", "train.init_from=run", "train.steps=1"]
