@@ -1,9 +1,12 @@
 """Measure speed and memory, side by side in one run. Run nothing else at the same time."""
 
+from __future__ import annotations
+
 import json
 from argparse import Namespace
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from nanolook.cli import drafting, options
 from nanolook.config import MAX_SIZE, at_least, at_most
@@ -12,13 +15,18 @@ from nanolook.measuring.plots import require_plotting
 from nanolook.storage.files import write_json
 from nanolook.storage.paths import output_file, user_path
 
+if TYPE_CHECKING:
+    from nanolook.benchmarks.report import Result
+
 PROMPTS = Path(__file__).parent / "benchmarks" / "prompts.jsonl"
 # Each subcommand is a function of that name. These are its module, its --repeats and its help.
 COMMANDS = {
+    "figures": ("figures", None, "every figure of docs/benchmarks.md, in under an hour"),
     "decode": ("decoding", 3, "the decode modes beside transformers and llama.cpp"),
     "sweep": ("decoding", 1, "lookahead at several W, N and G, and auto at fixed tree sizes"),
     "switches": ("decoding", 1, "lookahead with each of its research switches"),
     "edits": ("edits", 1, "plain decoding under common edits and hooks, beside the unedited model"),
+    "prefixes": ("reuse", 3, "the time to the first token after a shared system prompt"),
     "throughput": ("serving", 3, "each layout's latency and tokens/s at one batch size"),
     "batches": ("serving", 1, "the same as throughput, at batch sizes that double up to --memory"),
     "layouts": ("layouts", 7, "each layout's prefill and training time, against the standard's"),
@@ -52,12 +60,27 @@ def make_parser() -> Parser:
         add("--json", action="store_true", help="print JSON in place of tables")
         add("--out", type=output_file, metavar="FILE.json", help="save the JSON too")
         add("--plot", type=output_file, metavar="FILE.png", help="plot the first table")
-        add("--repeats", type=int, default=repeats, help=f"timed rounds; default {repeats}")
+        add(
+            "--repeats",
+            type=int,
+            default=repeats,
+            help=f"timed rounds; default {repeats or 'a few'}",
+        )
         options.add_device_flags(subparser)
         options.add_changed_model_flag(subparser)
     parsers = subparsers.choices
 
-    for name in ("decode", "sweep", "switches", "edits"):
+    add = parsers["figures"].add_argument
+    add("--dir", type=user_path, default=Path("out/figures"), help="for the tables and the plots")
+    add("--only", nargs="+", metavar="PART", help="measure only these parts")
+    add("--ckpt", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--large-ckpt", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="--ckpt drafts for it")
+    add("--gguf", type=user_path, nargs=4, default=[], metavar=("BF16", "Q8_0", "Q4_0", "LARGE"),
+        help="for llama.cpp: --ckpt at three precisions, and --large-ckpt in Q4_0")  # fmt: skip
+
+    parsers["prefixes"].add_argument("--prompt-length", type=int, default=400, help="shared tokens")
+
+    for name in ("decode", "sweep", "switches", "edits", "prefixes"):
         parsers[name].set_defaults(revision=None)  # --ckpt takes owner/name@revision
         add = parsers[name].add_argument
         add("--ckpt", help="a folder or a hub id; default: the newest run under out/")
@@ -159,6 +182,10 @@ def parse(argv: list[str] | None) -> Namespace:
         parser.refuse_unused(args, "--config --layouts", "--ckpt gives the models; drop one")
     if args.command == "throughput" and args.memory:
         parser.refuse_unused(args, "--batch-size", "--memory picks the batch size; drop one")
+    if args.command == "figures":
+        parser.refuse_unused(args, "--dtype --plot", "each part has its own; drop it")
+    if args.command == "prefixes":
+        parser.refuse_unused(args, "--batch-size --chat", "its chats go one at a time; drop it")
     if args.command == "gpu":
         parser.refuse_unused(args, "--kernels", "the check is of the Triton kernels; drop it")
     require_plotting(args.plot)
@@ -175,26 +202,44 @@ def _check_decode(parser: Parser, args: Namespace) -> None:
         parser.refuse_unused(args, "--draft-weights", "needs --draft too")
 
 
+# These import torch only once they are called, so that --help answers at once.
+
+
+def measure(args: Namespace) -> Result:
+    from nanolook.hardware import pick_device
+
+    benchmark = resolve_name(f"nanolook.benchmarks.{args.module}:{args.command}")
+    return benchmark(args, pick_device(args.device))
+
+
+def as_json(args: Namespace, result: Result) -> dict[str, Any]:
+    from nanolook.benchmarks.report import describe_machine
+    from nanolook.hardware import pick_device
+
+    machine = describe_machine(pick_device(args.device))
+    settings = json.loads(json.dumps(vars(args), default=str))  # paths become strings
+    return {"machine": machine, "settings": settings, "tables": result.tables}
+
+
+def save(args: Namespace, result: Result) -> None:
+    from nanolook.benchmarks.report import plot
+
+    if args.out:
+        write_json(args.out.resolve(), as_json(args, result))
+    if args.plot:
+        plot(args.plot, result)
+
+
 @command
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
 
-    # These import torch, so they come after parsing and --help answers at once.
-    from nanolook.benchmarks.report import describe_machine, markdown, plot
-    from nanolook.hardware import pick_device
+    from nanolook.benchmarks.report import markdown
 
-    benchmark = resolve_name(f"nanolook.benchmarks.{args.module}:{args.command}")
-    device = pick_device(args.device)
-    result = benchmark(args, device)
-
-    machine = describe_machine(device)
-    settings = json.loads(json.dumps(vars(args), default=str))  # paths become strings
-    report = {"machine": machine, "settings": settings, "tables": result.tables}
-    print(json.dumps(report) if args.json else markdown(machine, result.tables))
-    if args.out:
-        write_json(args.out.resolve(), report)
-    if args.plot:
-        plot(args.plot, result)
+    result = measure(args)
+    report = as_json(args, result)
+    print(json.dumps(report) if args.json else markdown(report["machine"], result.tables))
+    save(args, result)
 
 
 if __name__ == "__main__":

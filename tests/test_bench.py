@@ -11,15 +11,17 @@ import pytest
 import torch
 from forks import SERVER
 from helpers import command, train_args
+from internals import Stepper
 
 from nanolook import bench, generate, train
-from nanolook.benchmarks import gpu, llama_cpp
+from nanolook.benchmarks import figures, gpu, llama_cpp, serving
 from nanolook.benchmarks.decoding import DRAFTED, WARM
 from nanolook.benchmarks.quality import Reference
-from nanolook.benchmarks.race import loops
+from nanolook.benchmarks.race import in_lockstep, loops
 from nanolook.benchmarks.workload import Workload
 from nanolook.checkpoint import load_model
 from nanolook.decoding.decode import Decoder
+from nanolook.decoding.generation import Sampling
 
 
 @pytest.fixture
@@ -203,8 +205,8 @@ def test_layouts_and_train(tables):
     assert [row["corpus MiB"] for row in found["tokenizing"]] == [0.01, 0.1]
 
 
-def test_the_gpu_check_at_a_small_size(capfd, monkeypatch):
-    monkeypatch.setattr("multiprocessing.get_context", lambda _: SERVER)  # the next test spawns
+@pytest.mark.slow
+def test_the_gpu_check_at_a_small_size(capfd):
     bench.main("gpu --small --repeats 1 --json".split())
     found = json.loads(capfd.readouterr().out)["tables"]
     assert len(found) == 7 and all(found.values()) and found["tests"][0]["passed"]
@@ -214,6 +216,7 @@ def test_the_gpu_check_at_a_small_size(capfd, monkeypatch):
 
 
 def test_a_failing_part_does_not_stop_the_rest(tables, monkeypatch):
+    monkeypatch.setattr("multiprocessing.get_context", lambda _: SERVER)  # it starts sooner
     monkeypatch.setattr(gpu, "PARTS", dict.fromkeys(["no such part", "layouts"], (None, 60)))
     found = tables("gpu", "--small")
     assert "KeyError" in found["no such part"][0]["error"] and len(found["layouts"]) == 4
@@ -253,6 +256,41 @@ def test_near_ties_give_the_logit_gap_where_texts_first_differ(trained, tmp_path
     gap = logits[plain.ids[2]] - logits[plain.ids[2] + 1]
     assert (ours["flips"], theirs["flips"], theirs["in tokens"]) == (0, 1, 3)
     assert theirs["largest logit gap"] == pytest.approx(gap, abs=1e-3)
+
+
+def test_the_figures_follow_from_their_rows(
+    trained, gguf, stand_in, tmp_path, monkeypatch, refusal
+):
+    stand_in("llama-batched-bench", {"t": 2.0, "t_tg": 1.0})
+    monkeypatch.setattr("nanolook.benchmarks.decoding.in_new_process", lambda *_: (None, 0))
+    (tmp_path / "one.jsonl").write_text('{"prompt": "def wrap(text):"}')
+    monkeypatch.setattr(bench, "PROMPTS", tmp_path / "one.jsonl")
+    measure = bench.measure
+    briefly = {"max_new_tokens": 2, "prompt_length": 8}
+    monkeypatch.setattr(bench, "measure", lambda a: vars(a).update(briefly) or measure(a))
+    line = ["figures", "--ckpt", trained, "--large-ckpt", trained, "--gguf", *[gguf] * 4]
+    line += ["--dir", tmp_path / "the figures", "--repeats", 1, "--out", tmp_path / "all.json"]
+    assert len(list(figures._commands(bench.parse([*map(str, line)])))) == 12
+    assert "no part is called" in refusal(bench, *line, "--only", "decode", "bach")
+    bench.main([*map(str, line), "--only", "decode", "prefixes", "batch"])
+    found = json.loads((tmp_path / "all.json").read_text())["tables"]
+    whole = json.loads((tmp_path / "the figures/decode.json").read_text())["tables"]
+    assert [row["KL"] for row in found["decode"]] == [row["KL"] for row in whole["speed and KL"]]
+    for row in found["decode"]:  # the stand-in's faster way gives 10 tokens a second
+        assert row["x llama.cpp"] == pytest.approx(row["tokens/s"] / 10)
+    ours, theirs = found["batch"]
+    assert theirs["x first"] == pytest.approx(32 / ours["tokens/s"])
+    assert len(found["prefixes"]) == 3 and (tmp_path / "the figures/decode.png").exists()
+    assert "| 4 bits | auto |" in (tmp_path / "the figures/figures.md").read_text()
+
+
+def test_no_benchmark_gains_from_a_prompt_that_it_has_timed_before(trained):
+    decoder = Decoder(load_model(trained))
+    fed = Stepper.of(decoder).watch_prompts()
+    for _ in range(2):
+        in_lockstep({"plain": decoder}, [[1, 2, 3]], Sampling(1))
+        serving._serve(decoder, 5, 1)
+    assert fed == [3, 5, 3, 5]
 
 
 def test_what_counts_as_a_loop():

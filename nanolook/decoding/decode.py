@@ -327,7 +327,8 @@ class Decoder:
         seconds = time.perf_counter() - started
         setup_s = self.runner.executor.setup_s - setup_before
         self._record_time(seconds, setup_s, emitted=sum(map(len, paths)))
-        for request, tree, path, length in zip(requests, trees, paths, lengths, strict=True):
+        done = zip(requests, trees, paths, lengths, strict=True)
+        for request, tree, path, length in sorted(done, key=lambda each: each[0].arrival):
             request.result.steps += 1
             request.result.passes += passes
             request.result.decode_s += seconds

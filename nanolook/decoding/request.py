@@ -17,7 +17,9 @@ from nanolook.tree import Tree
 
 
 class Request:
-    slot: int  # the scheduler sets it
+    # The scheduler sets these.
+    arrival: int
+    slot: int
     # The decoder sets these after the prefill.
     guesser: Guesser
     cached: list[int]  # the cache's own list of the slot's tokens

@@ -1,5 +1,6 @@
 """Which requests wait, and which run in which slot of the cache. They start in order of arrival."""
 
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 
@@ -13,6 +14,7 @@ class Scheduler:
         self.waiting = OrderedDict[int, Request]()  # by index
         self.running: dict[int, Request] = {}
         self._ends = Counter[int]()  # how many of them may reach each length
+        self._arrivals = itertools.count()
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -30,6 +32,7 @@ class Scheduler:
         return slots, length
 
     def add(self, request: Request) -> None:
+        request.arrival = next(self._arrivals)
         self._ends[request.end] += 1
         self.waiting[request.index] = request
 
