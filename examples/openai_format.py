@@ -3,10 +3,11 @@
 import secrets
 import time
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Event, Sampling, Token
@@ -18,6 +19,10 @@ from nanolook.text.variables import read_variables
 
 Json = dict[str, Any]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Count = Annotated[int, Field(ge=0)]
+Item = TypeVar("Item")
+# An error for each of a million items would take seconds.
+Many = Annotated[list[Item], Field(fail_fast=True)]
 TopCount = Annotated[int, Field(ge=0, le=20)]
 # Parameters that are not implemented, with the value at which they ask for nothing.
 NEUTRAL: Json = {
@@ -59,17 +64,16 @@ class StreamOptions(Strict):
 class Asked(Strict):
     """What both endpoints take. The defaults are OpenAI's."""
 
-    max_tokens: int | None = Field(
-        None, ge=0, validation_alias=AliasChoices("max_completion_tokens", "max_tokens")
-    )
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None  # its newer name
     temperature: float = Field(1.0, ge=0)
     top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=0)
+    top_k: Count = 0
     min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, gt=0)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     seed: int = Field(default_factory=lambda: secrets.randbits(63))
     n: int = Field(1, ge=1)
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = Field(default_factory=list)
+    stop: Stop | Annotated[Many[Stop], Field(max_length=16)] = Field(default_factory=list)
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -79,7 +83,8 @@ class Asked(Strict):
     def _without_idle(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        idle = [key for key, value in given.items() if value in (None, NEUTRAL.get(key))]
+        given = {key: value for key, value in given.items() if value is not None}
+        idle = [key for key in NEUTRAL if given.get(key) == NEUTRAL[key]]
         return {key: given[key] for key in given.keys() - {*idle, *LABELS}}
 
     @classmethod
@@ -90,12 +95,14 @@ class Asked(Strict):
             first = error.errors()[0]
         require(first["loc"], f"the body must be a JSON object ({first['msg']})")
         why = "not implemented" if first["type"] == "extra_forbidden" else first["msg"]
+        if first["loc"][0] == "prompt" and cls is AskedText:
+            why = "give a text, a list of token ids, or a list of either"
         raise BadParameter(str(first["loc"][0]), why)
 
 
 class AskedText(Asked):
-    prompt: str | list[int] | list[str] | list[list[int]]
-    max_tokens: int | None = Field(16, ge=0)
+    prompt: str | Many[int] | Many[str] | Many[Many[int]]
+    max_tokens: Count | None = 16
     logprobs: TopCount | None = None
 
     @property
@@ -109,7 +116,7 @@ class AskedText(Asked):
 
 
 class AskedChat(Asked):
-    messages: list[Json] = Field(min_length=1)
+    messages: Many[Json] = Field(min_length=1, max_length=1024)
     chat_template_kwargs: Json = Field(default_factory=dict)
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -128,8 +135,9 @@ class Served:
         self.template = ChatTemplate(self.tokenizer)
         self.chat_eos = self.template.ending(decoder.eos)
         self._letter = self.tokenizer.encode_plain("a")
+        self.spelling = cache(self._spelling)
 
-    def spelling(self, token: int) -> str:
+    def _spelling(self, token: int) -> str:
         """As in the middle of a text, where a token keeps its leading space."""
         return spell_each(self.tokenizer, [token], self._letter)[0]
 
@@ -158,7 +166,8 @@ class Reply:
         for ids in map(served.decoder.encode, prompts):
             room = served.max_length - len(ids)
             require(room > 0, f"the prompt has {len(ids)} tokens; the limit is {served.max_length}")
-            most = room if asked.max_tokens is None else min(asked.max_tokens, room)
+            limits = (asked.max_completion_tokens, asked.max_tokens, room)
+            most = min(room, next(each for each in limits if each is not None))
             for sample in range(asked.n):
                 self.texts.append((ids, Sampling(most, **own, logprobs=logprobs, sample=sample)))
         self.tokens: list[list[Token]] = [[] for _ in self.texts]
@@ -253,6 +262,7 @@ class ChatReply(Reply):
             raise BadParameter("top_logprobs", "it needs logprobs to be true")
         messages = read_messages(asked.messages, "messages")
         variables = read_variables(asked.chat_template_kwargs, "chat_template_kwargs")
+        served.template.require_read(variables)
         prompt = served.template.encode(messages, None, variables)
         logprobs = asked.top_logprobs if asked.logprobs else None
         super().__init__(served, asked, [prompt], served.chat_eos, logprobs)

@@ -74,7 +74,8 @@ class Server:
         self.key = os.environ.get(KEY_VARIABLE)
         self.served = api.Served(engine.decoder, args.ckpt or "nanolook", args.max_length)
         self.capacity = args.batch_size + args.queue
-        self.jobs: dict[asyncio.Task[None], int] = {}  # the number of texts of each open request
+        self.unfinished: dict[Inbox, int] = {}  # the texts of each open request
+        self.tasks: set[asyncio.Task[None]] = set()
         self.app = FastAPI(dependencies=[Depends(self.authorize)], openapi_url=None)
         for kind in (HTTPException, UserError, ClientDisconnect):
             self.app.add_exception_handler(kind, refusal)
@@ -108,31 +109,39 @@ class Server:
     def require_room(self, count: int) -> None:
         if count > self.capacity:
             raise api.BadParameter("n", f"{count} texts are too many; the limit is {self.capacity}")
-        if count + sum(self.jobs.values()) > self.capacity:
+        if count + sum(self.unfinished.values()) > self.capacity:
             raise HTTPException(429, "the queue is full; try again later")
 
     async def answer(self, request: Request, reply: api.Reply) -> Response:
         inbox: Inbox = asyncio.Queue()
-        call_soon = asyncio.get_running_loop().call_soon_threadsafe
-
-        def deliver(choice: int, event: Event) -> None:
-            call_soon(inbox.put_nowait, (choice, event))
-
-        async def clean_up() -> None:
-            await request.receive()  # returns once the client has left, or has its whole answer
-            self.engine.calls.put(partial(self.engine.cancel, listeners))
-            inbox.put_nowait(None)
-            del self.jobs[task]
-
-        listeners: list[Listener] = [partial(deliver, i) for i in range(len(reply.texts))]
+        listeners = [self.listener(inbox, choice) for choice in range(len(reply.texts))]
         self.engine.calls.put(partial(self.engine.add, reply.texts, listeners))
-        task = asyncio.create_task(clean_up())
-        self.jobs[task] = len(listeners)
+        self.unfinished[inbox] = len(listeners)
+        task = asyncio.create_task(self.clean_up(request, inbox, listeners))
+        self.tasks.add(task)  # the loop itself does not keep a task alive
+        task.add_done_callback(self.tasks.discard)
         if reply.asked.stream:
             return StreamingResponse(stream(inbox, reply), media_type="text/event-stream")
         while not reply.is_finished:
             await receive(inbox, reply)
         return JSONResponse(reply.whole())
+
+    def listener(self, inbox: Inbox, choice: int) -> Listener:
+        """For the engine's thread to call."""
+
+        def deliver(event: Event) -> None:
+            inbox.put_nowait((choice, event))
+            if isinstance(event, Completion) and inbox in self.unfinished:
+                self.unfinished[inbox] -= 1
+
+        loop = asyncio.get_running_loop()
+        return lambda event: loop.call_soon_threadsafe(deliver, event)
+
+    async def clean_up(self, request: Request, inbox: Inbox, listeners: list[Listener]) -> None:
+        await request.receive()  # returns once the client has left, or has its whole answer
+        self.engine.calls.put(partial(self.engine.cancel, listeners))
+        del self.unfinished[inbox]
+        inbox.put_nowait(None)
 
 
 async def receive(inbox: Inbox, reply: api.Reply) -> None:

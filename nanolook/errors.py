@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, wraps
+from functools import cache, wraps
 from typing import NoReturn
 
 from nanolook.escaping import escape_controls, one_line
@@ -27,7 +27,7 @@ def notice(message: str) -> None:
     print(escape_controls(message), file=sys.stderr, flush=True)
 
 
-@lru_cache(maxsize=1024)  # a server may be given any number of things to note
+@cache
 def notice_once(message: str) -> None:
     notice(message)
 

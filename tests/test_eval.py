@@ -168,3 +168,15 @@ def test_a_tasks_generation_settings_are_followed_or_refused(trained, given, tok
             ask()
     else:
         assert ask() == [decoder.generate(["a"], Sampling(tokens, eos=()))[0].text]
+
+
+def test_a_chat_with_no_template_is_scored_on_the_ids_that_training_would_see(trained):
+    from nanolook.measuring.harness import HarnessChatModel
+
+    model = HarnessChatModel(Decoder(load_model(trained), load_tokenizer(trained)), ())
+    turns = [{"role": "user", "content": "Which?"}, {"role": "assistant", "content": "the text"}]
+    (sample,) = model.template.samples(turns)
+    begun = model.apply_chat_template([turns[0], turns[1] | {"content": "the"}], False)
+    for pair in ((model.apply_chat_template(turns[:1]), "the text"), (begun, " text")):
+        context, answer = model._encode_pair(*pair)
+        assert context + answer == sample.ids[:-1]

@@ -98,7 +98,7 @@ def until(condition):
 
 
 def is_idle(server):
-    return not (server.jobs or server.engine.listeners or server.engine.decoder.busy)
+    return not (server.unfinished or server.engine.listeners or server.engine.decoder.busy)
 
 
 def generated(trained, capsys, *flags):
@@ -175,6 +175,7 @@ def test_lm_eval_gets_the_same_answers(server, client):
         ("stop", ["x" * 300]),
         ("top_logprobs", 2),
         ("n", 10**9),
+        ("repetition_penalty", 1e-39),
         ("messages", []),
     ],
 )
@@ -185,9 +186,13 @@ def test_a_bad_parameter_is_named(client, name, value):
 
 
 def test_parameters_that_ask_for_nothing_are_accepted(server):
-    idle = {"presence_penalty": 0.0, "tools": None, "user": "me", "stop": None, "max_tokens": 0}
+    idle = {"presence_penalty": 0.0, "tools": None, "user": "me", "stop": None}
+    idle |= {"max_tokens": 9, "max_completion_tokens": 0}
     status, reply = ask(server, {"messages": QUESTION, **idle}, "chat/completions")
-    assert status == 200 and reply["choices"][0]["finish_reason"] == "length"
+    assert status == 200 and reply["usage"]["completion_tokens"] == 0
+    unread = {"messages": QUESTION, "chat_template_kwargs": {"thinking": True}}
+    status, reply = ask(server, unread, "chat/completions")
+    assert status == 400 and "thinking" in reply["error"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ go into one page. A ratio there is always of two figures in its own table.
 import shlex
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -65,7 +65,7 @@ def _each_precision(tables: Tables) -> list[Row]:
     return rows
 
 
-def _against_first(table: str, columns: dict[str, str | None], tables: Tables) -> list[Row]:
+def _against_first(table: str, columns: Mapping[str, str | None], tables: Tables) -> list[Row]:
     """A column that has a name beside it is followed by its ratio to the first row's."""
     first = tables[table][0]
     rows = _columns(table, [], tables)

@@ -54,7 +54,7 @@ class Checks:
 
     def _identify(self) -> object:
         tensors = self.watch.values.tensors
-        # A count of writes also shows one that was undone, after it had changed some K/V.
+        # These also show a write that was undone since, unless it went through `.data`.
         writes = [tensor._version for tensor in tensors if not tensor.is_inference()]
         return self.watch.generation, writes, _checksums(tensors)
 

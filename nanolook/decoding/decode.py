@@ -221,12 +221,11 @@ class Decoder:
         if self.runner.holds(slots, length):
             slots = self.runner.cache.shape.slots
         unread = {each.slot: each for each in self.scheduler.admit(slots, self.prefixes.best_slot)}
+        if self.drafter.needs_whole_prompt:  # so none would gain by waiting
+            self._isolate(self._prefill, list(unread.values()))
+            return
         while unread:
-            first = list(unread)
-            if self.drafter.needs_whole_prompt:
-                self.prefixes.forget()
-            else:
-                first = self.prefixes.to_read_first({slot: unread[slot].text for slot in first})
+            first = self.prefixes.to_read_first({slot: unread[slot].text for slot in unread})
             self._isolate(self._prefill, [unread.pop(slot) for slot in first])
 
     def _reserve(self, slots: int, length: int) -> None:
@@ -252,6 +251,8 @@ class Decoder:
         """Reads the prompts into their slots, and emits each one's first token."""
         self._reserve(*self.scheduler.cache_needed())
         started = time.perf_counter()
+        if self.drafter.needs_whole_prompt:
+            self.prefixes.forget()
         for request in requests:
             request.start()
             request.result.cached_tokens = self.prefixes.start(request.slot, request.text)

@@ -10,7 +10,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from nanolook.decoding.runner import Runner
-from nanolook.kernels.runtime.jit import cdiv
 
 WORTH_WAITING = 16  # tokens; reading fewer again costs less than one more model call
 
@@ -60,12 +59,16 @@ class Prefixes:
             return list(prompts)
         first: list[int] = []
         for slot, prompt in prompts.items():
-            _, has = self._longest(prompt)
-            wants = cdiv(has + WORTH_WAITING, self._grain) * self._grain
-            sources = (prompts[each] for each in first if _agree(prompts[each], prompt, wants))
-            if all(self._reusable(each, len(each), prompt) < wants for each in sources):
+            if not self._gains_from(prompt, [prompts[each] for each in first]):
                 first.append(slot)
         return first
+
+    def _gains_from(self, prompt: list[int], others: list[list[int]]) -> bool:
+        """Whether a prompt could reuse much more than now, once those others have been read."""
+        _, now = self._longest(prompt)
+        enough = now + WORTH_WAITING
+        alike = (other for other in others if _agree(other, prompt, enough))
+        return any(self._reusable(other, len(other), prompt) >= enough for other in alike)
 
     def start(self, slot: int, prompt: list[int]) -> int:
         """Fills a slot with as much of a prompt as can be reused, and returns that length."""

@@ -13,7 +13,7 @@ from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
 from nanolook.errors import UserError, first_line, require
 from nanolook.measuring.scoring import block_scores
-from nanolook.text.chat import ChatTemplate
+from nanolook.text.chat import PLAIN_PROMPT, ChatTemplate, has_template
 
 MAX_GEN_TOKS = 256  # the harness's own default
 _SHOWN = 40  # characters of a context, in a message
@@ -129,7 +129,16 @@ class HarnessChatModel(HarnessModel):
     def apply_chat_template(self, messages: list[Any], add_generation_prompt: bool = True) -> str:
         if add_generation_prompt:
             return self.template.render(messages)
-        return self.template.render(messages[:-1]) + messages[-1]["content"]  # a task's gen_prefix
+        asked = self.template.render(messages[:-1])
+        return asked + self._as_answer(asked, messages[-1]["content"])  # a task's gen_prefix
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        return super()._encode_pair(context, self._as_answer(context, continuation))
+
+    def _as_answer(self, asked: str, text: str) -> str:
+        """The plain template has a space before an answer, and the harness adds none to a chat."""
+        lacks_space = asked.endswith(PLAIN_PROMPT) and not text.startswith(" ")
+        return " " + text if lacks_space and not has_template(self.codec) else text
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any

@@ -1,7 +1,7 @@
 """From a conversation to token ids, for generating and for training."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,11 +19,12 @@ from nanolook.text.tool_calls import ToolForm, find_form
 from nanolook.text.variables import RESERVED
 
 Variables = dict[str, Any] | None  # what else a template reads, such as enable_thinking
+PLAIN_PROMPT = "Assistant:"
 # An earlier answer keeps the end token that it was trained with, so a conversation is one sample.
 PLAIN = (
     "{% for message in messages %}{{ message['role'] | capitalize }}: "
     "{{ message['content'] | trim }}{{ eos_token if message['role'] == 'assistant' }}\n"
-    "{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
+    "{% endfor %}{{ '" + PLAIN_PROMPT + "' if add_generation_prompt }}"
 )
 
 
@@ -61,7 +62,10 @@ class ChatTemplate:
         self._compiled: dict[str, tuple[Template, Thoughts]] = {}
         self._forms: dict[str, ToolForm | None] = {}
         self._reserved = RESERVED.union(self.sandbox.globals, token_variables(tokenizer))
-        for name in self.variables:
+        self.require_read(self.variables)
+
+    def require_read(self, names: Iterable[str]) -> None:
+        for name in names:
             require(self._reads(name), f"{self._unread(name)}; correct its name, or remove it")
 
     def _compile(self, source: str) -> tuple[Template, Thoughts]:

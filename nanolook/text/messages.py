@@ -140,7 +140,8 @@ def _spelled_calls(text: str) -> tuple[str, list[str]]:
     """LLaMA-Factory lets a thought come before the calls, and each call stand between tags."""
     thought = found[0] if (found := _THOUGHT.match(text)) else ""
     rest = text.removeprefix(thought)
-    is_tagged = rest.strip() and not _TAGGED_CALL.sub("", rest).strip()
+    is_closed = rest.rstrip().endswith("</tool_call>")  # or else the search takes quadratic time
+    is_tagged = is_closed and not _TAGGED_CALL.sub("", rest).strip()
     return thought, _TAGGED_CALL.findall(rest) if is_tagged else [rest]
 
 
