@@ -11,6 +11,7 @@ import queue
 import secrets
 import socket
 import threading
+import time
 from argparse import Namespace
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -26,12 +27,13 @@ from nanolook.cli import decoders, options
 from nanolook.config import at_least, at_most
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Completion, Event, Sampling
-from nanolook.errors import Parser, UserError, command, first_line, notice, require
+from nanolook.errors import Parser, UserError, command, first_line, naming, notice, require
 from nanolook.examples import openai_format as api
 
 KEY_VARIABLE = "NANOLOOK_API_KEY"  # a flag would show the key to the machine's other users
 MAX_BODY = 1 << 20  # bytes
-MAX_LENGTH = 4096  # tokens
+MAX_LENGTH = 2048  # tokens
+CHUNK_INTERVAL = 0.125  # seconds; a chunk for every token would take a core from the kernels
 Listener = Callable[[Event], object]
 Inbox = asyncio.Queue[tuple[int, Event] | None]  # a choice and its event, or None at the end
 
@@ -160,9 +162,12 @@ async def receive(inbox: Inbox, reply: api.Reply) -> None:
 async def stream(inbox: Inbox, reply: api.Reply) -> AsyncIterator[str]:
     try:
         yield as_events(reply.first_chunks())
+        due = 0.0
         while not reply.is_finished:
             await receive(inbox, reply)
-            yield as_events(reply.chunks())
+            if reply.is_finished or time.monotonic() >= due:
+                due = time.monotonic() + CHUNK_INTERVAL
+                yield as_events(reply.chunks())
         yield "data: [DONE]\n\n"
     except HTTPException as error:  # the status has been sent already
         yield as_events([api.error_body(error.status_code, error.detail)])
@@ -230,7 +235,8 @@ def main(argv: list[str] | None = None) -> None:
         args.max_length = args.max_length or min(MAX_LENGTH, context)
         fits = args.window or args.max_length <= context
         require(fits, f"--max-length exceeds the model's context of {context}; lower it")
-        decoder.reserve(args.max_length)  # so that no request can take the memory of another
+        with naming(f"--max-length {args.max_length}"):
+            decoder.reserve(args.max_length)  # so that no request can take the memory of another
         engine = Engine(decoder)
         config = uvicorn.Config(Server(engine, args).app, log_level="warning", ws="none")
         speak_http = partial(uvicorn.Server(config).run, [listening])

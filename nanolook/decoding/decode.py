@@ -105,6 +105,8 @@ class Decoder:
     def reserve(self, length: int) -> None:
         """Allocates the cache now, for a full batch of texts of up to `length` tokens."""
         self._reserve(self.batch_size, length)
+        for stored in self.runner.cache.storage.values():
+            stored.mul_(1)  # or else the first requests would wait for its pages
 
     def forget_prefixes(self) -> None:
         """Later prompts reuse nothing of the requests that have started so far."""
