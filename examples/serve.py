@@ -31,7 +31,7 @@ from nanolook.errors import Parser, UserError, command, first_line, naming, noti
 from nanolook.examples import openai_format as api
 
 KEY_VARIABLE = "NANOLOOK_API_KEY"  # a flag would show the key to the machine's other users
-MAX_BODY = 1 << 20  # bytes
+BODY_BYTES = 64  # for each token of --max-length; tokenizing much more would stall the others
 MAX_LENGTH = 2048  # tokens
 CHUNK_INTERVAL = 0.125  # seconds; a chunk for every token would take a core from the kernels
 Listener = Callable[[Event], object]
@@ -75,6 +75,7 @@ class Server:
         self.engine = engine
         self.key = os.environ.get(KEY_VARIABLE)
         self.served = api.Served(engine.decoder, args.ckpt or "nanolook", args.max_length)
+        self.max_body = BODY_BYTES * max(args.max_length, MAX_LENGTH)
         self.capacity = args.batch_size + args.queue
         self.unfinished: dict[Inbox, int] = {}  # the texts of each open request
         self.tasks: set[asyncio.Task[None]] = set()
@@ -99,14 +100,22 @@ class Server:
         return {"object": "list", "data": [model]}
 
     async def complete_text(self, request: Request) -> Response:
-        asked = api.AskedText.parse(await read_body(request))
+        asked = api.AskedText.parse(await self.read_body(request))
         self.require_room(asked.count)
         return await self.answer(request, api.TextReply(self.served, asked))
 
     async def complete_chat(self, request: Request) -> Response:
-        asked = api.AskedChat.parse(await read_body(request))
+        asked = api.AskedChat.parse(await self.read_body(request))
         self.require_room(asked.n)
         return await self.answer(request, api.ChatReply(self.served, asked))
+
+    async def read_body(self, request: Request) -> bytes:
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            if len(body) > self.max_body:
+                raise HTTPException(413, f"the body has more than {self.max_body:,} bytes")
+        return bytes(body)
 
     def require_room(self, count: int) -> None:
         if count > self.capacity:
@@ -177,15 +186,6 @@ async def stream(inbox: Inbox, reply: api.Reply) -> AsyncIterator[str]:
 
 def as_events(chunks: list[api.Json]) -> str:
     return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
-
-
-async def read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY:
-            raise HTTPException(413, f"the body has more than {MAX_BODY:,} bytes")
-    return bytes(body)
 
 
 async def refusal(_: Request, error: Exception) -> Response:

@@ -205,11 +205,12 @@ def test_parameters_that_ask_for_nothing_are_accepted(server):
         (b'{"prompt": "\xff"}', 400),
         (b'{"prompt": "a", "temperature": NaN}', 400),
         (b'{"prompt": [99999]}', 400),
-        (b" " * (serve.MAX_BODY + 1), 413),
+        (b" " * 100_001, 413),
     ],
     ids=range(8),
 )
-def test_a_bad_body(server, body, status):
+def test_a_bad_body(server, body, status, monkeypatch):
+    monkeypatch.setattr(server, "max_body", 100_000)
     found, reply = ask(server, body)
     assert found == status and reply["error"]["message"]
 
