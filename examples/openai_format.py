@@ -36,6 +36,11 @@ NEUTRAL: Json = {
     "tool_choice": "none",
     "response_format": {"type": "text"},
 }
+# For a parameter with several forms, pydantic's own message names only the first.
+FORMS = {
+    "prompt": "give a text, a list of token ids, or a list of either",
+    "stop": "give a string of 1 to 256 characters, or a list of up to 16 such strings",
+}
 LABELS = ("model", "user", "metadata")  # they cannot change an answer
 SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop"}
 FINISH_REASONS = {"eos": "stop", "stop": "stop", "length": "length", "context": "length"}
@@ -94,10 +99,9 @@ class Asked(Strict):
         except ValidationError as error:
             first = error.errors()[0]
         require(first["loc"], f"the body must be a JSON object ({first['msg']})")
-        why = "not implemented" if first["type"] == "extra_forbidden" else first["msg"]
-        if first["loc"][0] == "prompt" and cls is AskedText:
-            why = "give a text, a list of token ids, or a list of either"
-        raise BadParameter(str(first["loc"][0]), why)
+        name = str(first["loc"][0])
+        is_unknown = first["type"] == "extra_forbidden"
+        raise BadParameter(name, "not implemented" if is_unknown else FORMS.get(name, first["msg"]))
 
 
 class AskedText(Asked):

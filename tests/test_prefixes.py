@@ -80,6 +80,21 @@ def test_requests_that_arrive_together_read_each_prefix_once(kernels):
     assert fed == [60, 2, 20, 1, 1]
 
 
+def test_a_burst_shares_a_prefix_whose_slot_one_of_them_takes():
+    decoder = Decoder(tiny_model(), batch_size=4)
+    cached(decoder, SYSTEM)
+    assert cached(decoder, *([*SYSTEM, last] for last in range(3))) == [40, 40, 40]
+
+
+def test_a_cache_that_grows_longer_keeps_its_slots_unless_memory_is_short(monkeypatch):
+    decoder = Decoder(tiny_model(), batch_size=2)
+    cached(decoder, [1] * 9, SYSTEM)
+    assert cached(decoder, SYSTEM + SYSTEM[::-1]) + cached(decoder, [1] * 9) == [40, 8]
+    monkeypatch.setattr("nanolook.decoding.runner.free_memory", lambda _: 1)
+    cached(decoder, SYSTEM * 5)
+    assert decoder.runner.cache.shape.slots == 1
+
+
 def test_a_running_request_gives_its_prefix_and_goes_on():
     model = tiny_model()
     decoder = Decoder(model, batch_size=2)

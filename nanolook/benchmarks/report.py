@@ -25,7 +25,7 @@ class Result:
     tables: Tables
     plotted: list[str]  # the columns of the first table that --plot shows
     x_axis: str | None = None  # plot curves against this column, in place of bars
-    scatters: bool = False  # the curves' points differ by factors, so that axis is logarithmic
+    scatters: bool = False  # plot points in place of curves, with x on a logarithmic axis
     panels: Tables | None = None  # plot these side by side, each row as a point and its interval
 
 
@@ -116,11 +116,16 @@ def _plot_curves(axes: Any, rows: Sequence[Row], x: str, y: str, named: bool) ->
 
 
 def _plot_points(axes: Any, rows: Sequence[Row], x: str, y: str) -> None:
-    """All the rows with the same name make one curve."""
+    """Rows with the same name get one colour. Our points at one x are named by their weights."""
     lines = {}
     for name in dict.fromkeys(map(_name, rows)):
         points = sorted((row[x], row[y]) for row in rows if _name(row) == name)
-        (lines[name],) = axes.plot(*zip(*points, strict=True), marker="o")
+        (lines[name],) = axes.plot(*zip(*points, strict=True), "o")
+    for own in (row for row in rows if _name(row) == _name(rows[0])):
+        top = max(row[y] for row in rows if row[x] == own[x])
+        where = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center", "size": "small"}
+        axes.annotate(label(own["weights"]), (own[x], top), **where)
     axes.set_xscale("symlog", linthresh=LINEAR_BELOW)
+    axes.margins(0.1, 0.15)
     axes.set(xlabel=x, ylabel=y, ylim=0)
     add_legend(axes, lines, loc="upper left", bbox_to_anchor=(1, 1))

@@ -219,9 +219,7 @@ class Decoder:
 
     def _admit(self) -> None:
         """Starts the requests that get a slot. Those that can copy from another start after it."""
-        slots, length = self.scheduler.cache_needed()
-        if self.runner.holds(slots, length):
-            slots = self.runner.cache.shape.slots
+        slots = self.runner.slots_for(*self.scheduler.cache_needed())
         unread = {each.slot: each for each in self.scheduler.admit(slots, self.prefixes.best_slot)}
         if self.drafter.needs_whole_prompt:  # so none would gain by waiting
             self._isolate(self._prefill, list(unread.values()))
@@ -232,6 +230,7 @@ class Decoder:
 
     def _reserve(self, slots: int, length: int) -> None:
         in_use = [each.slot for each in self.scheduler.unfinished() if each.result.ids]
+        slots = self.runner.slots_for(slots, length)
         self.runner.reserve(slots, length, keep=in_use, idle=self.prefixes.usable())
 
     def _isolate(self, work: Callable[[list[Request]], None], requests: list[Request]) -> None:
@@ -255,9 +254,10 @@ class Decoder:
         started = time.perf_counter()
         if self.drafter.needs_whole_prompt:
             self.prefixes.forget()
+        cached = self.prefixes.start({request.slot: request.text for request in requests})
         for request in requests:
             request.start()
-            request.result.cached_tokens = self.prefixes.start(request.slot, request.text)
+            request.result.cached_tokens = cached[request.slot]
         counts = [len(each.text) - each.result.cached_tokens for each in requests]
         self._read_and_emit(requests)
         per_token_s = (time.perf_counter() - started) / sum(counts)

@@ -70,11 +70,18 @@ class Prefixes:
         alike = (other for other in others if _agree(other, prompt, enough))
         return any(self._reusable(other, len(other), prompt) >= enough for other in alike)
 
-    def start(self, slot: int, prompt: list[int]) -> int:
-        """Fills a slot with as much of a prompt as can be reused, and returns that length."""
-        source, length = self._longest(prompt)
-        self.runner.copy_prefix(source, slot, length)
-        return length
+    def start(self, prompts: Mapping[int, list[int]]) -> dict[int, int]:
+        """Fills each slot with as much of its prompt as can be reused. Returns those lengths."""
+        lengths: dict[int, int] = {}
+        sources = {slot: self._longest(prompt)[0] for slot, prompt in prompts.items()}
+        while sources:
+            # A slot that another has yet to copy from is overwritten last.
+            needed = {source for slot, source in sources.items() if source != slot}
+            slot = min(sources, key=needed.__contains__)
+            del sources[slot]
+            source, lengths[slot] = self._longest(prompts[slot])  # two may need each other's
+            self.runner.copy_prefix(source, slot, lengths[slot])
+        return lengths
 
     def _longest(self, prompt: list[int]) -> tuple[int, int]:
         """The slot with the most to reuse, and how many tokens that is."""

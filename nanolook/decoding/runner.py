@@ -104,12 +104,20 @@ class Runner:
 
     def require_fits(self, slots: int, length: int) -> None:
         """Refuses a cache that the device cannot hold, before any of it is allocated."""
-        if not self.holds(slots, length):
+        if not self._holds(slots, length):
             nbytes = self.cache_shape(slots, length).nbytes
             require_memory(nbytes, self.model.device, "the KV cache", _MEMORY_HINT)
 
-    def holds(self, slots: int, length: int) -> bool:
+    def _holds(self, slots: int, length: int) -> bool:
         return slots <= self.cache.shape.slots and length <= self.cache.shape.max_length
+
+    def slots_for(self, slots: int, length: int) -> int:
+        """A cache that grows longer keeps its spare slots, and their prefixes, if that is cheap."""
+        most = max(slots, self.cache.shape.slots)
+        if self._holds(slots, length):
+            return most
+        spare_memory = _HEADROOM_FRACTION * free_memory(self.model.device)
+        return most if self.cache_shape(most, length).nbytes <= spare_memory else slots
 
     def reserve(
         self, slots: int, length: int, keep: Collection[int] = (), idle: Collection[int] = ()
@@ -123,7 +131,7 @@ class Runner:
         self._follow_model()
         if type(self.executor) is not _executor_class(self.model):  # it has been tuned again
             self._pick_executor()
-        if not self.holds(slots, length) or self.cache.shape.dtype != cache_dtype(self.model):
+        if not self._holds(slots, length) or self.cache.shape.dtype != cache_dtype(self.model):
             self._replace_cache(slots, length, {*keep, *self._with_room(slots, length, idle)})
         self.checks.start_request()
 

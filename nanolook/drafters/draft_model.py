@@ -52,7 +52,8 @@ class _Follower:
 
     def start(self, text: list[int]) -> None:
         known = self._known(text)
-        self._feed(known[self.prefixes.start(self.slot, known) : -1])
+        cached = self.prefixes.start({self.slot: known})[self.slot]
+        self._feed(known[cached:-1])
         self.prefixes.remember(self.slot)
 
     def _feed(self, tokens: list[int]) -> None:
