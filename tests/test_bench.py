@@ -49,6 +49,7 @@ def stand_in(tmp_path, monkeypatch):
     return make
 
 
+@pytest.mark.slow
 def test_decode_with_tables_a_draft_model_and_a_users_drafter(tables, trained, tmp_path, refusal):
     file = tmp_path / "warm.tables"
     own = "examples.copy_drafter:CopyDrafter"
@@ -215,6 +216,7 @@ def test_the_gpu_check_at_a_small_size(capfd):
     ]
 
 
+@pytest.mark.slow
 def test_a_failing_part_does_not_stop_the_rest(tables, monkeypatch):
     monkeypatch.setattr("multiprocessing.get_context", lambda _: SERVER)  # it starts sooner
     monkeypatch.setattr(gpu, "PARTS", dict.fromkeys(["no such part", "layouts"], (None, 60)))

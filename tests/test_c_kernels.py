@@ -358,6 +358,7 @@ def test_under_the_address_sanitizer():
     assert run(__file__, env=env).stdout.split() == build.runnable_variants()
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "layout, streaming, dtype",
     [

@@ -45,7 +45,7 @@ def ids_of(decoder, prompts, *args, **settings):
     return [done.ids for done in decoder.generate(prompts, Sampling(*args, **settings))]
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(7)
 @every_layout
 @pytest.mark.parametrize("drafter", DRAFTERS.values(), ids=DRAFTERS)
 def test_prompts_of_any_length_one_after_another(layout, drafter):

@@ -159,7 +159,7 @@ def assert_differs(logits, unedited):
     assert all((logits[name] - unedited[name]).abs().max() > 0.02 for name in unedited)
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_to_the_model(probe, unedited, name):
     folder, logits, _ = probe(EDITS[name])
@@ -169,7 +169,7 @@ def test_an_edit_to_the_model(probe, unedited, name):
             load_model(folder / layout)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 @pytest.mark.parametrize("name", HOOKS)
 def test_a_hook_or_a_change_after_tuning(probe, unedited, name):
     assert_differs(probe(hook=HOOKS[name])[1], unedited)

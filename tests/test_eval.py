@@ -84,6 +84,7 @@ def test_a_cyclic_layout_is_scored_as_it_decodes_however_it_was_trained(sequenti
         torch.testing.assert_close(losses, wanted, atol=1e-4, rtol=0)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("chat", [False, True])
 def test_task_scores_equal_the_harnesss_own_back_end(chat, smol, tmp_path, capsys, monkeypatch):
     from lm_eval import simple_evaluate

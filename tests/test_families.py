@@ -78,7 +78,7 @@ def tune_once(start, out_dir, corpus, trained, *overrides):
     train.main([str(out_dir.parent / "tune.yaml"), *data, *loop, *overrides])
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_greedy_tokens_and_the_way_back(name, tmp_path, corpus, trained, capsys):
     notice_once.cache_clear()

@@ -65,6 +65,7 @@ def ids_of(decoder, prompts, count=4):
     return [done.ids for done in decoder.generate(prompts, Sampling(count))]
 
 
+@pytest.mark.one_in(5)
 @pytest.mark.parametrize("drafter", [Drafter, Lookahead, Adaptive])
 @pytest.mark.parametrize("reuses, first", [(True, 5), (False, 200)])
 def test_a_chat_builds_and_captures_next_to_nothing(gpu, drafter, reuses, first):

@@ -151,6 +151,7 @@ def test_cross_entropy(dtype, vocabulary, monkeypatch):
     check(functions, lambda x, w: F.cross_entropy((x @ w.T).mT, targets), inputs, dtype)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "rule, lengths, nodes, queries, heads, kv_heads, size",
     [

@@ -185,6 +185,7 @@ def test_a_head_learns_on_a_frozen_model_and_resumes(with_head, args, trained, t
     assert logged(tmp_path / "again", "head")[0] < losses[-1]
 
 
+@pytest.mark.slow
 def test_any_division_of_the_work_gives_the_same_losses(with_head, args, tmp_path):
     script = tmp_path / "edited.py"
     script.write_text(

@@ -252,6 +252,7 @@ class Killed(BaseException):
     pass
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("folder", ["run", "new"])
 def test_a_kill_at_any_rename_of_a_save(folder, monkeypatch):
     rename, left, args = Path.replace, [0], [f"train.out_dir={folder}", "train.steps=5"]

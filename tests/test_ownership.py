@@ -124,6 +124,7 @@ def test_loading_changes_nothing_for_another_thread(tmp_path, trained, monkeypat
     assert logprobs(other.result()) == wanted
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("method", ["generate", "stream"])
 def test_threads_take_turns_with_one_model(trained, monkeypatch, method):
     loaded = nanolook.load(trained, kernels="torch")

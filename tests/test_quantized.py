@@ -292,6 +292,7 @@ def test_approximate_decoding_rotates_the_keys_of_an_int8_cache():
     assert texts[0] == texts[1]
 
 
+@pytest.mark.slow
 def test_smollm2_stays_near_its_own_predictions(smol):
     """llama.cpp's Q8_0 and Q4_0 have a KL of 0.0035 and 0.2 on WikiText-2."""
     loaded = nanolook.load(smol)

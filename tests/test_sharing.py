@@ -40,6 +40,7 @@ def handed(tmp_path_factory, trained):
     return folder
 
 
+@pytest.mark.slow
 def test_transformers_alone_gives_our_logits_and_text(handed, subtests):
     for name in SHARED:
         with subtests.test(name):

@@ -76,6 +76,7 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/format-1", tmp_path / "here"))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "name",
     "config.json generation_config.json tokenizer_config.json added_tokens.json tokenizer.json "

@@ -136,7 +136,7 @@ def test_what_would_spoil_a_run_is_refused(corpus, trained, resumable, refusal):
     assert_same_weights(trained, resumable)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("layout", SHARING)
 def test_ranks_accumulation_and_recomputing_give_the_same_losses(corpus, tmp_path, refusal, layout):
     def args(name, *more):
