@@ -101,6 +101,8 @@ def test_a_running_request_gives_its_prefix_and_goes_on():
     long = Sampling(70, logprobs=0)
     decoder.add(SYSTEM, long)
     events = decoder.step() + decoder.step()
+    decoder.reserve(8)
+    assert decoder.runner.cache.shape.max_length >= len(SYSTEM) + 70
     decoder.add([*SYSTEM[:30], 0, 0], SHORT)
     while decoder.busy:
         events += decoder.step()

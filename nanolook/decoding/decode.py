@@ -104,7 +104,8 @@ class Decoder:
     @torch.inference_mode()
     def reserve(self, length: int) -> None:
         """Allocates the cache now, for a full batch of texts of up to `length` tokens."""
-        self._reserve(self.batch_size, length)
+        _, under_way = self.scheduler.cache_needed()
+        self._reserve(self.batch_size, max(length, under_way))
         for stored in self.runner.cache.storage.values():
             stored.mul_(1)  # or else the first requests would wait for its pages
 
