@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Annotated, Any, Self, TypeVar
 
@@ -14,7 +14,7 @@ from nanolook.decoding.generation import Completion, Event, Sampling, Token
 from nanolook.errors import UserError, require
 from nanolook.text.chat import ChatTemplate
 from nanolook.text.messages import read_messages
-from nanolook.text.stream import spell_each
+from nanolook.text.stream import spell_token
 from nanolook.text.variables import read_variables
 
 Json = dict[str, Any]
@@ -135,15 +135,9 @@ class Served:
         self.decoder = decoder
         self.name = name
         self.max_length = max_length
-        self.tokenizer = decoder.tokenizer
-        self.template = ChatTemplate(self.tokenizer)
+        self.template = ChatTemplate(decoder.tokenizer)
         self.chat_eos = self.template.ending(decoder.eos)
-        self._letter = self.tokenizer.encode_plain("a")
-        self.spelling = cache(self._spelling)
-
-    def _spelling(self, token: int) -> str:
-        """As in the middle of a text, where a token keeps its leading space."""
-        return spell_each(self.tokenizer, [token], self._letter)[0]
+        self.spelling = cache(partial(spell_token, decoder.tokenizer))
 
 
 class Reply:

@@ -94,12 +94,6 @@ def loops(ids: list[int]) -> bool:
     return len(set(ngrams)) < (1 - LOOP_FRACTION) * len(ngrams)
 
 
-def common_prefix(a: Completion, b: Completion) -> int:
-    """The number of tokens before two texts first differ."""
-    length = min(len(a.ids), len(b.ids))
-    return next((i for i in range(length) if a.ids[i] != b.ids[i]), length)
-
-
 def speed_table(results: dict[str, Rounds], rivals: Mapping[str, str] | None = None) -> list[Row]:
     """Each of the `rivals` gives a column its name, and the system that it compares with."""
     plain = results["plain"]

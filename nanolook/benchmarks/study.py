@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from nanolook.benchmarks.intervals import half_width
 from nanolook.benchmarks.layouts import held_out
 from nanolook.benchmarks.model_calls import prefiller
-from nanolook.benchmarks.race import common_prefix, race, speed_table
+from nanolook.benchmarks.race import race, speed_table
 from nanolook.benchmarks.random_models import random_ids
 from nanolook.benchmarks.report import Result, Row
 from nanolook.benchmarks.serving import largest_batch, throughput_table
@@ -29,6 +29,7 @@ from nanolook.checkpoint import load_model, read_config
 from nanolook.cli.summary import cache_bytes_per_token
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
+from nanolook.decoding.prefixes import common_length
 from nanolook.decoding.tuning import tune
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
@@ -132,7 +133,8 @@ def drafting(name: str, model: Llama, split: Split, args: Namespace) -> list[Row
         results = race(makers, prompts, Sampling(half, temperature, eos=()), args.repeats, peers={})
         for speed in speed_table(results)[1:]:
             # A text is compared with plain decoding's up to and including its first other token.
-            same = list(map(common_prefix, results["plain"][0], results[speed["system"]][0]))
+            pairs = zip(results["plain"][0], results[speed["system"]][0], strict=True)
+            same = [common_length(plain.ids, own.ids) for plain, own in pairs]
             different = sum(tokens < half for tokens in same)
             row: Row = {"layout": name, "temperature": temperature}
             row |= {key: speed[key] for key in ("system", "tokens/step", "x plain", "same text")}

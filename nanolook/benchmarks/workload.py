@@ -14,6 +14,7 @@ from nanolook.cli import drafting, options
 from nanolook.cli.inputs import read_prompts, template_for
 from nanolook.decoding.decode import Decoder
 from nanolook.decoding.generation import Sampling
+from nanolook.decoding.prefixes import common_length
 from nanolook.decoding.tuning import weight_dtype
 from nanolook.drafters.adaptive import Adaptive
 from nanolook.drafters.draft import Drafter
@@ -98,7 +99,7 @@ class Workload:
         compared = 0
         texts = zip(self.prompts, results["plain"][0], results[name][0], strict=True)
         for prompt, plain, other in texts:
-            at = race.common_prefix(plain, other)
+            at = common_length(plain.ids, other.ids)
             compared += at
             if at < min(len(plain.ids), len(other.ids)):
                 ids = prompt + plain.ids[:at]

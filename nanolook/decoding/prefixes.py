@@ -97,7 +97,7 @@ class Prefixes:
         decodes_alike = self._grain == 1 and not self.runner.approximate
         exact = len(tokens) if decodes_alike else prefilled
         # The prompt's last token is always read, since its logits are needed.
-        length = min(_common_length(tokens, prompt), exact, len(prompt) - 1)
+        length = min(common_length(tokens, prompt), exact, len(prompt) - 1)
         length -= length % self._grain
         has_evicted = len(tokens) > self.runner.cache.shape.intact_length
         return 0 if has_evicted and length < len(tokens) else length
@@ -109,7 +109,7 @@ class Prefixes:
         return prefill.chunk if prefill.makes_passes(self.runner.model.config) else 1
 
 
-def _common_length(a: Sequence[int], b: Sequence[int]) -> int:
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     differences = itertools.compress(itertools.count(), map(operator.ne, a, b))
     return next(differences, min(len(a), len(b)))
 

@@ -71,6 +71,11 @@ def spell(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
     return "".join(spell_each(tokenizer, ids))
 
 
+def spell_token(tokenizer: Tokenizer, token: int) -> str:
+    """It is decoded after a word, since a tokenizer may drop the space that starts a text."""
+    return spell_each(tokenizer, [token], tokenizer.encode_plain("a"))[0]
+
+
 def spell_each(tokenizer: Tokenizer, ids: Sequence[int], after: Sequence[int] = ()) -> list[str]:
     """The text that each token adds. A character belongs to the token that completes it."""
     stream = TextStream(tokenizer, after, ())

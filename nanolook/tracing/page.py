@@ -11,7 +11,7 @@ from nanolook.decoding.generation import StepRecord
 from nanolook.lookahead import Details
 from nanolook.storage.files import replacing
 from nanolook.storage.paths import as_path
-from nanolook.text.stream import spell_each
+from nanolook.text.stream import spell_each, spell_token
 
 MAX_BYTES = 4 << 20  # of a page's data; the steps that come after are only counted
 MAX_PROMPT = 512  # tokens, at the end of each prompt
@@ -86,9 +86,8 @@ class TracePage:
         return spell_each(tokenizer, ids, after or []) if tokenizer else [f"{i} " for i in ids]
 
     def _label(self, token: int) -> str:
-        """It is decoded after a word, since a tokenizer may drop the space that starts a text."""
         tokenizer = self.decoder.tokenizer
-        return self._spell([token], tokenizer.encode_plain("a"))[0] if tokenizer else str(token)
+        return spell_token(tokenizer, token) if tokenizer else str(token)
 
 
 def _step(record: StepRecord) -> Json:
